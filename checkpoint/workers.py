@@ -1,0 +1,93 @@
+"""Running the pieces of one save or restore on several threads, and other process-wide care."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from checkpoint.options import CheckpointOptions
+
+# The bytes a job moves, and the job.
+Job = tuple[int, Callable[[], Any]]
+
+_MAX_DEFAULT_THREADS = 8  # Each holds a few MB of scratch, and memory bandwidth runs out.
+_WORTH_A_THREAD = 1 << 20
+
+
+class Workers:
+    """Runs jobs and reports progress, always from the calling thread."""
+
+    def __init__(self, options: CheckpointOptions | None = None, threads: int | None = None):
+        default = threads or min(os.cpu_count() or 1, _MAX_DEFAULT_THREADS)
+        self.threads = (options and options.threads) or default
+        self._progress = options.progress if options else None
+        self._done = 0
+        self._total = 0
+
+    def expect(self, size: int) -> None:
+        self._total += size
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if self._progress:
+            self._progress(self._done, max(self._done, self._total))
+
+    def run(self, jobs: Sequence[Job], in_order: bool = False) -> None:
+        """Run all jobs. After a failure or Ctrl-C, no thread is still working when this raises.
+
+        These are plain threads because an executor refuses work once the interpreter begins to
+        exit, which is when a last background save may be running.
+        """
+        waiting = iter(jobs)
+        failures: list[BaseException] = []
+        finished: list[int] = []
+
+        def work(report: bool) -> None:
+            try:
+                for size, job in waiting:
+                    if failures:
+                        return
+                    job()
+                    finished.append(size)
+                    while report and finished:
+                        self.advance(finished.pop())
+            except BaseException as error:
+                failures.append(error)
+
+        worthwhile = 1 + sum(size for size, _ in jobs) // _WORTH_A_THREAD
+        helpers = []
+        try:
+            for _ in range(0 if in_order else min(self.threads, len(jobs), worthwhile) - 1):
+                helpers.append(threading.Thread(target=work, args=(False,)))
+                with contextlib.suppress(RuntimeError):  # Fewer threads will do.
+                    helpers[-1].start()
+            work(True)
+        except BaseException as error:
+            failures.append(error)
+        for helper in helpers:
+            while helper.is_alive():
+                try:
+                    helper.join()
+                except BaseException as error:
+                    failures.insert(0, error)
+        if failures:
+            raise failures[0]
+        if finished:
+            self.advance(sum(finished))
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Hold the cycle collector, which would rescan every live object while we make many records."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,200 @@
+"""`Trackable`: an object whose attributes are the edges of an object graph."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from trackable.watching import Watchers
+
+T = TypeVar("T")
+
+# Bookkeeping lives in the instance dict, so that copies and pickles carry it along. An edge that
+# is not an attribute is stored there too, which keeps all edges in the order they were made.
+_PRIVATE = "_trackable:"
+_EDGE = _PRIVATE + "edge:"
+_UNTRACKED = _PRIVATE + "untracked"
+_WATCHERS = _PRIVATE + "watchers"
+
+_PLACEHOLDERS = (type(None), int, float, str, bytes)
+
+
+class Untracked:
+    """What `untracked` returns. Assigning it to an attribute of a `Trackable` unwraps it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def untracked(value: T) -> T:
+    """Mark a value so that the attribute it is assigned to is neither saved nor restored."""
+    return cast(T, Untracked(value))
+
+
+class Trackable:
+    """Base class for objects that hold state. Subclasses need not call `super().__init__()`."""
+
+    if not TYPE_CHECKING:  # Type checkers would accept any attribute on a class with __setattr__.
+
+        def __setattr__(self, name, value):
+            _assign(self, name, value, super().__setattr__)
+
+        def __delattr__(self, name):
+            super().__delattr__(name)
+            if name in self.__dict__.get(_UNTRACKED, ()):
+                self.__dict__[_UNTRACKED] -= {name}
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        """Return the candidates for edges by name, in order. Plain values are passed over."""
+        held = self.__dict__
+        children = _slot_values(self)
+        for name, value in held.items():
+            if not name.startswith(_PRIVATE):
+                children[name] = value
+            elif name.startswith(_EDGE):
+                children[name.removeprefix(_EDGE)] = value
+        for name in held.get(_UNTRACKED, ()):
+            if _EDGE + name in held:
+                children[name] = held[_EDGE + name]
+            else:
+                children.pop(name, None)
+        return children
+
+    def _track_trackable(self, trackable: T, name: str, overwrite: bool = False) -> T:
+        """Add an edge that need not be an attribute, and return `trackable`."""
+        held = self.__dict__
+        current = held.get(_EDGE + name)
+        if current is None and name not in held.get(_UNTRACKED, ()):
+            current = held.get(name)
+        if not (overwrite or current is trackable or isinstance(current, _PLACEHOLDERS)):
+            raise ValueError(
+                f"{type(self).__name__} already has a child named {name!r}; "
+                "pass overwrite=True to replace it"
+            )
+        if held.get(_WATCHERS):
+            trackable = held[_WATCHERS].notify(self, name, trackable)
+        held[_EDGE + name] = trackable
+        return trackable
+
+    def _serialize_to_tensors(self) -> Mapping[str, Any]:
+        """Override to save values of the object's own: arrays, `SaveSpec`s or dicts of slices."""
+        return {}
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> object:
+        """Override to take back what `_serialize_to_tensors` gave, as numpy arrays."""
+        raise TypeError(f"{type(self).__name__} does not define _restore_from_tensors")
+
+    def _gather_saveables_for_checkpoint(self) -> Mapping[str, Any]:
+        """The legacy hook: map names to factories that take `name=` and give a `SaveableObject`."""
+        return {}
+
+    def __post_init__(self, *init_vars: object) -> None:
+        # A frozen dataclass sets its fields behind __setattr__'s back.
+        _unwrap_untracked(self)
+
+    @classmethod
+    def __attrs_init_subclass__(cls) -> None:
+        # The methods that attrs generates know only the declared fields and bypass __setattr__.
+        own = vars(cls)
+        generated = {}
+        if "__init__" in own:
+            generated["__init__"] = _then_unwrap(own["__init__"])
+        if own.get("__attrs_own_setattr__"):
+            generated["__setattr__"] = _through_assign(own["__setattr__"])
+        if getattr(own.get("__getstate__"), "__module__", "").startswith("attr."):
+            generated |= {"__getstate__": _get_state, "__setstate__": _set_state}
+        for name, method in generated.items():
+            setattr(cls, name, method)
+
+
+def watchers_of(owner: Trackable) -> Watchers:
+    """Return the callbacks that see each child as it is attached to `owner`."""
+    watchers: Watchers | None = owner.__dict__.get(_WATCHERS)
+    if watchers is None or watchers.owner_id != id(owner):
+        watchers = owner.__dict__[_WATCHERS] = Watchers(id(owner))
+    return watchers
+
+
+def replace_child(owner: Trackable, name: str, value: object) -> None:
+    """Point an existing edge at `value`, even on a frozen class, and tell no watcher."""
+    held = owner.__dict__
+    if _EDGE + name in held:
+        if held.get(name) is held[_EDGE + name]:
+            held[name] = value
+        held[_EDGE + name] = value
+    else:
+        object.__setattr__(owner, name, value)
+
+
+def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any], None]) -> None:
+    held = owner.__dict__
+    if type(value) is Untracked:
+        store(name, value.value)
+        held[_UNTRACKED] = held.get(_UNTRACKED, frozenset()) | {name}
+        return
+    if name in held.get(_UNTRACKED, ()):
+        # The mark outlasts `self.x += 1` on an array, and a copy that is filling in its slots.
+        if getattr(owner, name, value) is value:
+            store(name, value)
+            return
+        held[_UNTRACKED] -= {name}
+    if held.get(_WATCHERS):
+        value = held[_WATCHERS].notify(owner, name, value)
+    was_placeholder = name in held and isinstance(held[name], _PLACEHOLDERS)
+    store(name, value)
+    if _EDGE + name in held:
+        held[_EDGE + name] = value
+    elif was_placeholder and not isinstance(value, _PLACEHOLDERS) and name in held:
+        held[name] = held.pop(name)  # As in TensorFlow, `self.w = None` reserves no position.
+
+
+def _slot_values(owner: Any) -> dict[str, Any]:
+    names = _slots(owner.__class__)
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)} if names else {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(cls: type) -> tuple[str, ...]:
+    """Return the slots of `cls` in the order declared, base classes first."""
+    names = []
+    for base in reversed(cls.__mro__):
+        own = vars(base)
+        members = [n for n, member in own.items() if type(member) is types.MemberDescriptorType]
+        declared = [n for n in own.get("__slots__", ()) if n in members]
+        names += [*declared, *(members if "__slots__" in own else ())]
+    return tuple(dict.fromkeys(names))
+
+
+def _unwrap_untracked(owner: Trackable) -> None:
+    for name, value in Trackable._trackable_children(owner).items():
+        if type(value) is Untracked:
+            _assign(owner, name, value, functools.partial(object.__setattr__, owner))
+
+
+def _then_unwrap(init: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(init)
+    def wrapper(self: Trackable, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        _unwrap_untracked(self)
+
+    return wrapper
+
+
+def _through_assign(store: Callable[..., None]) -> Callable[..., Any]:
+    def wrapper(self: Trackable, name: str, value: Any) -> None:
+        _assign(self, name, value, functools.partial(store, self))
+
+    return wrapper
+
+
+def _get_state(owner: Trackable) -> dict[str, Any]:
+    return _slot_values(owner) | owner.__dict__
+
+
+def _set_state(owner: Trackable, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(owner, name, value)
