@@ -1,0 +1,1 @@
+"""TensorFlow's files. This layer knows nothing of object graphs."""

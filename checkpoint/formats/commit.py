@@ -1,0 +1,137 @@
+"""The one way in which files become a checkpoint. docs/guarantees.md explains the protocol.
+
+Invariant: a file that the live index names is never changed or replaced. The index names its
+data files through its shard count, so replacing the index alone switches to other files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
+from checkpoint.formats.index import DATA_SUFFIX, INDEX_SUFFIX, data_path, read_header
+from checkpoint.storage import Storage, WriteFile
+from checkpoint.storage.local import LocalStorage
+from checkpoint.storage.staging import staging_folder
+
+
+class BundleCommit:
+    """Write the files at `data_paths`, then `publish` them."""
+
+    def __init__(self, storage: LocalStorage, prefix: str, shard_count: int, staging: str):
+        self._storage = storage
+        self._prefix = prefix
+        self._staging = staging
+        self.data_paths = [self._staged(f"data-{shard}") for shard in range(shard_count)]
+
+    def adopt(self, shard: int, existing: str) -> None:
+        """Use a data file of another bundle, which stays where it is."""
+        self._storage.copy(existing, self.data_paths[shard])
+        self._storage.sync_file(self.data_paths[shard])
+
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        """Make the files live. `index_for` gives the index for a shard count."""
+        storage, count = self._storage, len(self.data_paths)
+        storage.write_bytes(self._staged("index"), index_for(count))
+        with storage.lock(os.path.dirname(self._prefix)):
+            try:
+                if _live_shard_count(storage, self._prefix) == count:
+                    # Our names are taken. Go live under those of one more shard, an empty one.
+                    bridge = [self._staged(f"bridge-{shard}") for shard in range(count + 1)]
+                    for source, target in zip(self.data_paths, bridge, strict=False):
+                        storage.copy(source, target)
+                    storage.write_bytes(bridge[-1], b"")
+                    storage.write_bytes(self._staged("bridge-index"), index_for(count + 1))
+                    self._switch(bridge, self._staged("bridge-index"))
+                self._switch(self.data_paths, self._staged("index"))
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    # Whichever index is live must be on the disk before the other's data goes.
+                    storage.sync_folder(os.path.dirname(self._prefix))
+                    remove_unnamed_data(storage, self._prefix)
+                raise
+            with contextlib.suppress(OSError):  # The save has succeeded; the next one tries again.
+                remove_unnamed_data(storage, self._prefix)
+
+    def _switch(self, data: list[str], index: str) -> None:
+        folder = os.path.dirname(self._prefix)
+        for shard, path in enumerate(data):
+            os.replace(path, data_path(self._prefix, shard, len(data)))
+        self._storage.sync_folder(folder)
+        os.replace(index, self._prefix + INDEX_SUFFIX)
+        self._storage.sync_folder(folder)
+
+    def _staged(self, name: str) -> str:
+        return os.path.join(self._staging, name)
+
+
+@contextlib.contextmanager
+def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterator[BundleCommit]:
+    assert isinstance(storage, LocalStorage)
+    with scratch_folder(storage, prefix) as staging:
+        yield BundleCommit(storage, prefix, shard_count, staging)
+
+
+@contextlib.contextmanager
+def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
+    """Yield a new file that replaces `path` as a whole when the block ends."""
+    folder = os.path.dirname(path)
+    with scratch_folder(storage, path) as staging:
+        staged = os.path.join(staging, "file")
+        with storage.create(staged) as file:
+            yield file
+        with storage.lock(folder):
+            os.replace(staged, path)
+            storage.sync_folder(folder)
+
+
+@contextlib.contextmanager
+def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
+    """Yield a private folder for work on `target`. If we are killed, the next save removes it."""
+    assert isinstance(storage, LocalStorage)
+    if os.path.basename(target) in ("", ".", ".."):
+        raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
+    tidy = functools.partial(_tidy_after_dead_writer, storage)
+    with storage_errors(f"write {target}"), staging_folder(storage, target, tidy) as staging:
+        yield staging
+
+
+def remove_bundle(storage: Storage, prefix: str) -> None:
+    """Delete a bundle, index first, so that what is left at any moment is whole or invisible."""
+    folder = os.path.dirname(prefix)
+    with storage_errors(f"delete {prefix}"):
+        if not storage.is_folder(folder):
+            return
+        with storage.lock(folder):
+            if storage.is_file(prefix + INDEX_SUFFIX):
+                storage.remove(prefix + INDEX_SUFFIX)
+                storage.sync_folder(folder)
+            remove_unnamed_data(storage, prefix)
+
+
+def remove_unnamed_data(storage: Storage, prefix: str) -> None:
+    """Delete the data files of `prefix` that its index does not name. The caller holds the lock."""
+    folder, name = os.path.split(prefix)
+    live = _live_shard_count(storage, prefix)
+    if live is None and storage.is_file(prefix + INDEX_SUFFIX):
+        return  # A damaged index may yet be repaired.
+    for other in storage.names_in(folder):
+        match = other.startswith(name) and DATA_SUFFIX.match(other, len(name))
+        if match and int(match[2]) != live:
+            storage.remove(os.path.join(folder, other))
+
+
+def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
+    storage.sync_folder(os.path.dirname(prefix))  # It may have died before its last rename's sync.
+    remove_unnamed_data(storage, prefix)
+
+
+def _live_shard_count(storage: Storage, prefix: str) -> int | None:
+    try:
+        with contextlib.closing(storage.open(prefix + INDEX_SUFFIX)) as file:
+            return read_header(file).num_shards
+    except (FileNotFoundError, CorruptCheckpointError):
+        return None

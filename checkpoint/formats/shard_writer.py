@@ -1,0 +1,171 @@
+"""Moving arrays into one data file of a bundle."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from checkpoint import dtypes, regions, tensors
+from checkpoint.dtypes import DType
+from checkpoint.errors import UsageError
+from checkpoint.formats import checksum, elements
+from checkpoint.formats.checksum import crc32c, mask
+from checkpoint.formats.index import Entry, Index
+from checkpoint.formats.sharding import Item, Part
+from checkpoint.storage import Storage, WriteFile
+from checkpoint.tensors import Array, Lazy
+from checkpoint.workers import Job, Workers
+
+_SMALL = 1 << 16  # Up to here, neighbours are written together.
+_SPAN = 1 << 23  # What a thread takes at a time.
+_STEP = 1 << 20  # Written while the checksum has just pulled it into the processor's cache.
+_SLAB = 1 << 21  # The copy made of an array that is not in the stored order.
+_MAX_HELD = 1 << 24  # Bytes that exist only for this save: gathered, encoded or lazily computed.
+
+
+def stored_bytes(array: Array) -> Array:
+    """Return the elements in C order and little-endian, as flat bytes; a view where possible."""
+    if array.dtype not in dtypes.STORED_AS_IS:
+        array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def known_size(items: Sequence[Item]) -> int:
+    """Return the bytes that `items` are known to take before any is computed or encoded."""
+    return sum(
+        (value.dtype.size * math.prod(value.shape) if value.dtype and value.shape else 0)
+        if isinstance(value, Lazy)
+        else value.nbytes * (value.dtype.kind not in "OSUT")
+        for _, value, _ in items
+    )
+
+
+def write_shard(
+    storage: Storage, path: str, shard: int, items: Sequence[Item], index: Index, workers: Workers
+) -> None:
+    """Write `items` back to back, and add their entries to `index`."""
+    with storage.create(path) as file:
+        writer = _ShardWriter(file, shard, index, workers, in_order=not storage.is_local)
+        writer.write(items)
+
+
+class _ShardWriter:
+    """Offsets are handed out first, so that threads can then write the pieces in any order."""
+
+    def __init__(self, file: WriteFile, shard: int, index: Index, workers: Workers, in_order: bool):
+        self._file = file
+        self._shard = shard
+        self._index = index
+        self._workers = workers
+        self._in_order = in_order
+        self._offset = self._flushed = self._held = 0
+        self._gathered: list[bytes] = []
+        self._jobs: list[Job] = []
+        self._unfinished: list[tuple[str, Part | None, Entry, list[list[int]]]] = []
+
+    def write(self, items: Sequence[Item]) -> None:
+        entries, as_is, shard = self._index.tensors, dtypes.STORED_AS_IS, self._shard
+        new = tuple.__new__
+        for name, value, part in items:
+            if part is None and type(value) is np.ndarray and value.nbytes <= _SMALL:
+                dtype = as_is.get(value.dtype)
+            else:
+                dtype = None
+            if dtype and type(value) is np.ndarray:  # Most tensors of a large graph.
+                data = value.tobytes()
+                size = len(data)
+                fields = dtype, value.shape, shard, self._offset, size, mask(crc32c(data)), ()
+                entries[name] = new(Entry, fields)
+                self._gathered.append(data)
+                self._offset += size
+                self._held += size
+            else:
+                self._add(name, value, part)
+            if self._held > _MAX_HELD:
+                self._flush()
+        self._flush()
+
+    def _add(self, name: str, value: Array | Lazy, part: Part | None) -> None:
+        array = tensors.load(value, name)
+        if array is None:
+            return
+        dtype = tensors.dtype_of(value) or tensors.dtype_of(array)
+        assert dtype is not None
+        if dtype.size and array.nbytes > _SMALL:
+            self._add_large(name, array, dtype, part)
+            self._held += array.nbytes if isinstance(value, Lazy) else 0
+            return
+        if dtype is dtypes.STRING:
+            data, crc = elements.encode_strings(array)
+        elif dtype is dtypes.VARIANT:
+            data, crc = elements.encode_variants(array)
+        else:
+            data = stored_bytes(array).tobytes()
+            crc = mask(crc32c(data))
+        entry = Entry(dtype, array.shape, self._shard, self._offset, len(data), crc)
+        self._list(name, part, entry)
+        self._record(name, part, entry)
+        self._gathered.append(data)
+        self._offset += len(data)
+        self._held += len(data)
+
+    def _add_large(self, name: str, array: Array, dtype: DType, part: Part | None) -> None:
+        self._close_gathered()
+        entry = Entry(dtype, array.shape, self._shard, self._offset, array.nbytes)
+        if array.flags.c_contiguous and array.dtype in dtypes.STORED_AS_IS:
+            flat = stored_bytes(array)
+            views = [flat[at : at + _SPAN] for at in range(0, flat.size, _SPAN)]
+        else:
+            boxes = regions.slabs(array.shape, _SLAB // dtype.size)
+            views = [array[regions.index_of(box)] for box in boxes]
+        spans = [[view.nbytes, 0] for view in views]  # Size and checksum.
+        for view, span in zip(views, spans, strict=True):
+            job = functools.partial(self._write_span, self._offset, view, span)
+            self._jobs.append((view.nbytes, job))
+            self._offset += view.nbytes
+        self._list(name, part, entry)
+        self._unfinished.append((name, part, entry, spans))
+
+    def _write_span(self, offset: int, view: Array, span: list[int]) -> None:
+        data = stored_bytes(view).data
+        for at in range(0, len(data), _STEP):
+            step = data[at : at + _STEP]
+            span[1] = crc32c(step, span[1])
+            self._file.write(offset + at, step)
+        self._file.written(offset, len(data))
+
+    def _close_gathered(self) -> None:
+        if self._gathered:
+            data = b"".join(self._gathered)
+            self._gathered.clear()
+            job = functools.partial(self._file.write, self._offset - len(data), data)
+            self._jobs.append((len(data), job))
+
+    def _flush(self) -> None:
+        self._close_gathered()
+        self._file.reserve(self._flushed, self._offset - self._flushed)
+        self._workers.run(self._jobs, self._in_order)
+        for name, part, entry, spans in self._unfinished:
+            crc = 0
+            for size, span_crc in spans:
+                crc = checksum.join(crc, span_crc, size)
+            self._record(name, part, entry._replace(crc=mask(crc)))
+        self._jobs, self._unfinished = [], []
+        self._flushed, self._held = self._offset, 0
+
+    def _list(self, name: str, part: Part | None, entry: Entry) -> None:
+        """Add a slice to its tensor's entry, which lists them in the order they were given."""
+        if part is not None:
+            full = self._index.tensors.get(name) or Entry(entry.dtype, part.shape)
+            if full.dtype is not entry.dtype:
+                raise UsageError(f"{name}: its slices are both {full.dtype} and {entry.dtype}")
+            self._index.tensors[name] = full._replace(slices=(*full.slices, part.extents))
+
+    def _record(self, name: str, part: Part | None, entry: Entry) -> None:
+        if part is None:
+            self._index.tensors[name] = entry
+        else:
+            self._index.pieces[name, part.extents] = entry

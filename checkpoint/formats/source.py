@@ -1,0 +1,125 @@
+"""`Source`: named tensors that can be read, whatever file holds them."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+
+from checkpoint import dtypes, regions
+from checkpoint.dtypes import DType
+from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError, did_you_mean
+from checkpoint.regions import Box, Shape
+from checkpoint.tensors import Array, Lazy, Read
+from checkpoint.workers import Workers
+
+if TYPE_CHECKING:
+    from checkpoint.options import CheckpointOptions
+
+# Checked bytes up to this total stay in memory, so that they need not be read a second time.
+KEEP_BUDGET = 1 << 24
+
+
+class TensorInfo(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Source(abc.ABC):
+    """One save. It keeps giving that save's values even if its files are replaced."""
+
+    path: str
+    format: str
+    threads: int | None = None
+
+    @property
+    @abc.abstractmethod
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    @abc.abstractmethod
+    def check_readable(self, key: str, box: Box | None) -> None:
+        """Raise unless the files can hold what the metadata claims. Reads no tensor data."""
+
+    @abc.abstractmethod
+    def fill(self, reads: Sequence[Read], workers: Workers) -> None:
+        """Carry out `reads`, checking as they go. A failure may leave arrays partly written."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
+        """Check every byte that `reads` need, and return the function that carries them out."""
+        self.fill([read._replace(into=None) for read in reads], workers)
+        return lambda: self.fill(reads, workers)
+
+    def workers(self, options: CheckpointOptions | None = None) -> Workers:
+        return Workers(options, self.threads)
+
+    def find(self, key: str) -> TensorInfo | None:
+        return self.tensors.get(key)
+
+    def info(self, key: str) -> TensorInfo:
+        info = self.find(key)
+        if info is None:
+            hint = did_you_mean(str(key), self.tensors)
+            raise TensorNotFoundError(f"{self.path} has no tensor {key!r}.{hint}")
+        return info
+
+    def blank(self, key: str, box: Box | None = None) -> Read:
+        """Return a read into new memory, which is allocated only if the files can fill it."""
+        info = self.info(key)
+        if info.dtype.as_datatype_enum not in dtypes.BY_NUMBER:
+            raise CorruptCheckpointError(f"{self.path}: tensor {key!r} has dtype {info.dtype}")
+        self.check_readable(key, box)
+        shape = info.shape if box is None else regions.shape_of(box)
+        return Read(key, np.empty(shape, info.dtype.dtype), box)
+
+    def read(self, key: str, box: Box | None = None) -> Array:
+        [array] = self.read_many([(key, box)], self.workers())
+        return array
+
+    def read_many(self, wanted: Sequence[tuple[str, Box | None]], workers: Workers) -> list[Array]:
+        reads = [self.blank(key, box) for key, box in wanted]
+        self.fill(reads, workers)
+        return [read.into for read in reads if read.into is not None]
+
+    def lazy(self, key: str) -> Lazy:
+        info = self.info(key)
+        return Lazy(lambda: self.read(key), info.dtype, info.shape)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def overlapping(boxes: Sequence[Box], wanted: Box, shape: Shape, subject: str) -> list[int]:
+    """Return the positions of the stored slices that make up `wanted`."""
+    full = regions.whole(shape)
+    if not regions.volume(wanted):
+        return []
+    overlaps = [regions.intersect(box, wanted) for box in boxes]
+    used = [box for box in overlaps if box is not None]
+    if regions.tiles(used, wanted) and sum(map(regions.volume, boxes)) <= regions.volume(full):
+        return [i for i, box in enumerate(overlaps) if box is not None]
+    held, needed = sum(map(regions.volume, used)), regions.volume(wanted)
+    if held >= needed:
+        raise CorruptCheckpointError(f"{subject} is damaged: its stored slices overlap")
+    raise CorruptCheckpointError(
+        f"{subject} has a hole: its stored slices hold {held:,} of the {needed:,} elements "
+        f"in {regions.describe_box(wanted)}"
+    )
+
+
+def place(values: Array, box: Box, into: Array, origin: Box) -> None:
+    """Copy `values`, the `box` of a tensor, to where they overlap `into`, its `origin`."""
+    common = regions.intersect(box, origin)
+    if common is not None:
+        target = into.view(into.dtype[0]) if into.dtype.names else into
+        target[regions.index_of(common, origin)] = values[regions.index_of(common, box)]
