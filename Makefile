@@ -1,0 +1,62 @@
+# Each target sets up what it needs, in a virtual environment inside the checkout.
+PYTHON ?= python3
+PROTO_PYTHON ?= python3.11
+export JAX_PLATFORMS = cpu
+export AWS_EC2_METADATA_DISABLED = true
+
+LIGHT = .venv/bin
+PEERS = .venv-peers/bin
+PROTO = .venv-proto/bin
+PIP = -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-interop test-install lint proto check-proto fuzz
+
+demo: $(LIGHT)/.ready
+	$(LIGHT)/python examples/train_digits.py
+
+test: $(LIGHT)/.ready
+	$(LIGHT)/python -m pytest -q
+
+test-interop: $(PEERS)/.ready
+	$(PEERS)/python -m pytest -q tests/interop
+
+test-install: $(LIGHT)/.ready
+	$(LIGHT)/python -m tests.install_check
+
+lint: $(PEERS)/.ready
+	$(PEERS)/ruff check .
+	$(PEERS)/ruff format --check .
+	$(PEERS)/mypy
+	$(PEERS)/lint-imports
+
+# This compiler's output loads on old and new protobuf runtimes; a current one's does not.
+PROTO_OUT = .
+proto: $(PROTO)/.ready
+	$(PROTO)/python -m grpc_tools.protoc -Iproto --python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) proto/checkpoint/_proto/*.proto
+
+check-proto:
+	rm -rf build/proto && mkdir -p build/proto
+	$(MAKE) proto PROTO_OUT=build/proto
+	diff -r -x __init__.py -x __pycache__ build/proto/checkpoint/_proto checkpoint/_proto
+
+FUZZ_SECONDS = 600
+fuzz: $(LIGHT)/.ready
+	$(LIGHT)/python $(PIP) atheris
+	for target in $$($(LIGHT)/python -m tests.fuzz); do $(LIGHT)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit; done
+
+$(LIGHT)/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(LIGHT)/python $(PIP) -e ".[test]"
+	touch $@
+
+# tf-keras would bring a second TensorFlow with it.
+$(PEERS)/.ready: pyproject.toml tests/interop/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/python $(PIP) --no-compile -e ".[test,lint]" -r tests/interop/requirements.txt
+	$(PEERS)/python $(PIP) --no-compile --no-deps tf-keras==2.21.0
+	touch $@
+
+$(PROTO)/.ready:
+	$(PROTO_PYTHON) -m venv .venv-proto
+	$(PROTO)/python $(PIP) --only-binary :all: grpcio-tools==1.49.1 "setuptools<80"
+	touch $@

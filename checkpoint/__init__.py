@@ -1,0 +1,97 @@
+"""Checkpoints in TensorFlow's format, without TensorFlow. docs/api.md describes each name."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from checkpoint import save_util
+    from checkpoint.core import Checkpoint
+    from checkpoint.errors import (
+        CheckpointError,
+        CheckpointNotFoundError,
+        CheckpointWarning,
+        CorruptCheckpointError,
+        MismatchError,
+        StorageError,
+        UnsavableError,
+    )
+    from checkpoint.graph.savers import register_checkpoint_saver
+    from checkpoint.maker import CheckpointMaker
+    from checkpoint.named import merge_checkpoints, restore_tensors, save_tensors
+    from checkpoint.options import CheckpointOptions
+    from checkpoint.reading import (
+        get_checkpoint_state,
+        latest_checkpoint,
+        list_variables,
+        load_checkpoint,
+        load_variable,
+        object_metadata,
+    )
+    from checkpoint.save_util import ObjectGraphView, SaveableCompatibilityConverter
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointMaker",
+    "CheckpointNotFoundError",
+    "CheckpointOptions",
+    "CheckpointWarning",
+    "CorruptCheckpointError",
+    "MismatchError",
+    "ObjectGraphView",
+    "SaveableCompatibilityConverter",
+    "StorageError",
+    "UnsavableError",
+    "get_checkpoint_state",
+    "latest_checkpoint",
+    "list_variables",
+    "load_checkpoint",
+    "load_variable",
+    "merge_checkpoints",
+    "object_metadata",
+    "register_checkpoint_saver",
+    "restore_tensors",
+    "save_tensors",
+    "save_util",
+]
+
+# Each module is imported on first use, so that reading one tensor starts quickly.
+_NAMES_BY_MODULE = {
+    "core": ("Checkpoint",),
+    "errors": (
+        "CheckpointError",
+        "CheckpointNotFoundError",
+        "CheckpointWarning",
+        "CorruptCheckpointError",
+        "MismatchError",
+        "StorageError",
+        "UnsavableError",
+    ),
+    "graph.savers": ("register_checkpoint_saver",),
+    "maker": ("CheckpointMaker",),
+    "named": ("merge_checkpoints", "restore_tensors", "save_tensors"),
+    "options": ("CheckpointOptions",),
+    "reading": (
+        "get_checkpoint_state",
+        "latest_checkpoint",
+        "list_variables",
+        "load_checkpoint",
+        "load_variable",
+        "object_metadata",
+    ),
+    "save_util": ("ObjectGraphView", "SaveableCompatibilityConverter"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals().setdefault(name, value)
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__():
+        return __all__

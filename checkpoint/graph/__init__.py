@@ -1,0 +1,1 @@
+"""Live and saved object graphs. This layer knows nothing of files."""

@@ -1,0 +1,1 @@
+"""Restoring: match, plan and check everything, and only then change live objects."""

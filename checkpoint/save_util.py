@@ -1,0 +1,13 @@
+"""The save pipeline, for use on its own: view a graph and gather what a save would write."""
+
+from checkpoint.graph.legacy import SaveableCompatibilityConverter
+from checkpoint.graph.save_util import SerializedGraph, TrackableData, serialize_graph_view
+from checkpoint.graph.view import ObjectGraphView
+
+__all__ = [
+    "ObjectGraphView",
+    "SaveableCompatibilityConverter",
+    "SerializedGraph",
+    "TrackableData",
+    "serialize_graph_view",
+]

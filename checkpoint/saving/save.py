@@ -1,0 +1,71 @@
+"""Writing an object graph as a bundle."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
+from checkpoint.formats.bundle_reader import Bundle
+from checkpoint.formats.bundle_writer import write_bundle
+from checkpoint.formats.commit import scratch_folder
+from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.save_util import SerializedGraph
+from checkpoint.graph.savers import SAVERS
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import Storage, path_text, storage_for
+from checkpoint.tensors import Tensor
+
+
+class PreparedSave:
+    """A save that no longer needs the live objects, other than the arrays it was given."""
+
+    def __init__(self, graph: SerializedGraph, prefix: str, options: CheckpointOptions) -> None:
+        self._prefix = prefix
+        self._options = options
+        self._storage = storage_for(prefix, options)
+        self._tensors = with_graph(graph.tensors, graph.object_graph_proto)
+        with contextlib.ExitStack() as stack:
+            self._bundles = stack.enter_context(
+                _saver_bundles(self._storage, prefix, graph.registered_savers)
+            )
+            self._cleanup = stack.pop_all()
+
+    def write(self) -> None:
+        with self._cleanup:
+            write_bundle(self._storage, self._prefix, self._tensors, self._options, self._bundles)
+
+
+def with_graph(tensors: dict[str, Tensor], proto: Any) -> dict[str, Tensor]:
+    return {**tensors, GRAPH_KEY: np.array(proto.SerializeToString(), object)}
+
+
+@contextlib.contextmanager
+def _saver_bundles(
+    storage: Storage, prefix: str, savers: dict[str, dict[str, Any]]
+) -> Iterator[list[Bundle]]:
+    """Have each registered saver write into a scratch folder, and yield what they wrote."""
+    if not savers:
+        yield []
+        return
+    with scratch_folder(storage, prefix) as scratch, contextlib.ExitStack() as opened:
+        bundles = []
+        for name, objects in savers.items():
+            try:
+                written = SAVERS[name].save_fn(
+                    trackables=objects, file_prefix=os.path.join(scratch, name)
+                )
+            except CheckpointError:
+                raise
+            except Exception as error:
+                raise UnsavableError(
+                    f"{next(iter(objects))}: saver {name} raised {error!r}"
+                ) from error
+            for path in [written] if isinstance(written, str | os.PathLike) else written or ():
+                with storage_errors(f"read what saver {name} wrote"):
+                    bundles.append(opened.enter_context(Bundle(storage, path_text(path))))
+        yield bundles

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_savers_left_behind():
+    from checkpoint.graph.savers import SAVERS
+
+    yield
+    SAVERS.clear()
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    return str(tmp_path / "ckpt")

@@ -1,0 +1,17 @@
+"""Finding the examples in the docs. The Python blocks of one page make one program."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PEERS = re.compile(r"^(import|from) (torch|jax|tensorflow|safetensors|fsspec)\b", re.MULTILINE)
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def programs(need_peers):
+    found = {page.name: "\n".join(blocks(page)) for page in PAGES if blocks(page)}
+    return {name: code for name, code in found.items() if bool(PEERS.search(code)) == need_peers}

@@ -1,0 +1,195 @@
+"""One function for each parser, taking arbitrary bytes. Anything but a CheckpointError is a bug.
+
+Inputs are wrapped in correct checksums, so that mutations reach the code behind them.
+"""
+
+import contextlib
+import struct
+import warnings
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+import checkpoint
+from checkpoint import Checkpoint, CheckpointError, CheckpointOptions, dtypes, regions
+from checkpoint._proto.files_pb2 import BundleEntryProto
+from checkpoint.formats import elements, table, wire
+from checkpoint.formats.checksum import crc32c, mask
+from checkpoint.formats.locate import open_source
+from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.storage import LocalStorage
+from tests.helpers import FIXTURES, Node, dense
+from trackable import Optimizer, Variable
+
+SEPARATOR = b"\xfe|\xfe"
+FAST = CheckpointOptions(durable=False)
+TENSORFLOW = FIXTURES / "tensorflow"
+TARGETS = {}
+
+
+def target(seeds):
+    def register(function):
+        def run(data, folder):
+            with contextlib.suppress(CheckpointError), warnings.catch_warnings():
+                warnings.simplefilter("ignore", checkpoint.CheckpointWarning)
+                function(data, Path(folder))
+
+        TARGETS[function.__name__] = run, seeds
+        return function
+
+    return register
+
+
+def records_of(path):
+    keys, values = table.Table(LocalStorage().open(str(path))).read_all()
+    return [field for record in zip(keys, values, strict=True) for field in record]
+
+
+def as_table(fields):
+    return b"".join(table.encode_table(sorted(zip(fields[::2], fields[1::2], strict=False))))
+
+
+def read_everything(path):
+    with open_source(path) as source:
+        for key, info in source.tensors.items():
+            corner = tuple((size // 2, size) for size in info.shape)
+            for box in None, corner:
+                with contextlib.suppress(CheckpointError):
+                    value = source.read(key, box)
+                    assert value.shape == (info.shape if box is None else regions.shape_of(box))
+                    if info.dtype is dtypes.VARIANT:
+                        repr(value)
+
+
+def table_seeds():
+    import cramjam
+
+    index = (TENSORFLOW / "sliced.index").read_bytes()
+    [(_, size)] = table.Table(LocalStorage().open(str(TENSORFLOW / "sliced.index")))._handles
+    blocks = [index[:size] + b"\0", bytes(cramjam.snappy.compress_raw(index[:size])) + b"\1"]
+    return [index, *(SEPARATOR.join([block, b""]) for block in blocks)]
+
+
+@target(table_seeds)
+def table_blocks(data, folder):
+    """A whole file, or a data block and then optionally an index block, each with its type byte."""
+    block, found, index = data.partition(SEPARATOR)
+    if found and block:
+        handle = wire.varint(0) + wire.varint(len(block) - 1)
+        index = index or bytes([0, 1, len(handle), 255]) + handle + struct.pack("<IIB", 0, 1, 0)
+        data = b"".join(each + struct.pack("<I", mask(crc32c(each))) for each in (block, index))
+        footer = b"\0\0" + wire.varint(len(block) + 4) + wire.varint(len(index) - 1)
+        data += footer.ljust(40, b"\0") + table.MAGIC
+    (folder / "t.index").write_bytes(data)
+    (folder / "t1").write_bytes(data)
+    with contextlib.suppress(CheckpointError):
+        read_everything(folder / "t")
+    read_everything(folder / "t1")
+
+
+def bundle_seeds():
+    return [
+        SEPARATOR.join(
+            [
+                (TENSORFLOW / f"{name}.data-00000-of-00001").read_bytes(),
+                *records_of(TENSORFLOW / f"{name}.index"),
+            ]
+        )
+        for name in ("sliced", "objects", "iterator")
+    ]
+
+
+def with_checksum(value, data):
+    with contextlib.suppress(DecodeError):
+        entry = BundleEntryProto.FromString(value)
+        if entry.dtype not in (7, 21) and entry.size > 0 <= entry.offset:
+            entry.crc32c = mask(crc32c(data[entry.offset : entry.offset + entry.size]))
+            return entry.SerializeToString()
+    return value
+
+
+@target(bundle_seeds)
+def bundle(data, folder):
+    """A data file, then the keys and values of its index."""
+    stored, *fields = data.split(SEPARATOR)
+    fields[3::2] = [with_checksum(value, stored) for value in fields[3::2]]
+    (folder / "b.data-00000-of-00001").write_bytes(stored)
+    (folder / "b.index").write_bytes(as_table(fields))
+    read_everything(folder / "b")
+
+
+class _Agreeable(bytes):
+    def __ne__(self, other):
+        return False
+
+    __hash__ = bytes.__hash__
+
+
+def element_seeds():
+    strings = elements.encode_strings(np.array([b"a", b"", b"x" * 200], object))[0]
+    state = checkpoint.load_variable(TENSORFLOW / "iterator", "data/.ATTRIBUTES/ITERATOR_STATE")
+    return [b"\3" + strings, b"\2" + elements.encode_variants(state[:2])[0]]
+
+
+@target(element_seeds)
+def strings_and_variants(data, folder):
+    """An element count, then stored bytes. The checksums inside them always compare equal."""
+
+    class Stored(bytes):
+        def __getitem__(self, index):
+            return _Agreeable(bytes.__getitem__(self, index))
+
+    count, stored = data[0] if data else 0, Stored(data[1:])
+    if len(stored) >= count + 4:  # The reader checks this much first.
+        with contextlib.suppress(wire.Malformed):
+            wanted = np.arange(count)[count // 3 :: 2]
+            found, _ = elements.decode_strings(
+                lambda at, size: stored[at : at + size], len(stored), count, wanted, "<"
+            )
+            assert len(found) == len(wanted)
+    with contextlib.suppress(wire.Malformed, DecodeError):
+        assert len(repr(elements.decode_variants(stored, count, "<")[0])) >= count
+
+
+@target(lambda: [SEPARATOR.join(records_of(TENSORFLOW / "v1"))])
+def v1(data, folder):
+    (folder / "v1").write_bytes(as_table(data.split(SEPARATOR)))
+    read_everything(folder / "v1")
+
+
+@target(lambda: [checkpoint.load_variable(TENSORFLOW / "objects", GRAPH_KEY)])
+def object_graph(data, folder):
+    tensors = checkpoint.restore_tensors(TENSORFLOW / "objects") | {GRAPH_KEY: data}
+    root = Checkpoint(model=Node(layers=[], note=Variable("")), opt=Optimizer())
+    status = root.read(checkpoint.save_tensors(folder / "g", tensors, options=FAST))
+    root.model.layers.append(dense(0))
+    repr(status)
+    status.assert_consumed()
+
+
+GOLDEN = FIXTURES / "golden" / "python-value-v1"
+
+
+@target(lambda: [checkpoint.load_variable(GOLDEN, "state/.ATTRIBUTES/PYTHON_VALUE")])
+def python_value(data, folder):
+    tensors = checkpoint.restore_tensors(GOLDEN) | {"state/.ATTRIBUTES/PYTHON_VALUE": data}
+    Checkpoint(state={}).read(checkpoint.save_tensors(folder / "p", tensors, options=FAST))
+
+
+def text_seeds():
+    state = (
+        b'model_checkpoint_path: "c:\\\\a\\\\m-?????-of-00002"\nall_model_checkpoint_paths: "m-1"\n'
+    )
+    return [b"4 6 0,2:-", state + b"all_model_checkpoint_timestamps: 1.5\n"]
+
+
+@target(text_seeds)
+def state_file_and_slice_spec(data, folder):
+    with contextlib.suppress(CheckpointError):
+        shape, extents = regions.parse_shape_and_slice(data.decode("latin-1"))
+        assert regions.within(regions.box_of(extents, shape), shape)
+    if b"/" not in data and b"\\" not in data.replace(b"\\\\", b""):  # Stay in our own folder.
+        (folder / "checkpoint").write_bytes(data)
+        checkpoint.latest_checkpoint(folder)
+        checkpoint.get_checkpoint_state(folder)

@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+import checkpoint
+import trackable
+from tests.docs import PAGES, ROOT, programs
+from tests.helpers import python
+
+
+@pytest.mark.parametrize("page", programs(need_peers=False))
+def test_examples_run(page, tmp_path):
+    python("-c", programs(need_peers=False)[page], cwd=tmp_path)
+
+
+def test_every_public_name_exists_and_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for package in checkpoint, trackable:
+        for name in package.__all__:
+            assert getattr(package, name) and re.search(rf"`{name}\b", reference), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,116 @@
+import collections
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import checkpoint
+from checkpoint import Checkpoint, CheckpointOptions
+from tests.helpers import FIXTURES, Node, files
+from trackable import Variable
+
+EVERYTHING = {
+    "scalars": [
+        None,
+        True,
+        3,
+        -(2**200),
+        0.1,
+        -0.0,
+        math.inf,
+        math.nan,
+        1 + 2j,
+        "é\ud800",
+        b"\0\xff",
+    ],
+    "containers": (
+        (),
+        {1: "a", (2, 3): None},
+        {3, 1},
+        frozenset("a"),
+        range(1, 9, 2),
+        bytearray(b"a"),
+    ),
+    "collections": [
+        collections.OrderedDict(b=1, a=2),
+        collections.Counter([5, 5]),
+        collections.deque([1], maxlen=3),
+        collections.defaultdict(list, a=[1]),
+    ],
+    "numpy": [np.float32(0.5), np.int64(3)],
+}
+HASHABLE = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary())
+PLAIN = st.recursive(
+    HASHABLE,
+    lambda inner: (
+        st.lists(inner, min_size=1)
+        | st.tuples(inner, inner)
+        | st.dictionaries(HASHABLE, inner, min_size=1)
+    ),
+    max_leaves=10,
+)
+
+
+@settings(max_examples=150)
+@given(value=PLAIN)
+def test_plain_values_come_back_exactly(value, prefix):
+    Checkpoint(x=value).write(prefix, CheckpointOptions(durable=False))
+    root = Checkpoint(x=None)
+    root.read(prefix).assert_consumed()
+    assert repr(root.x) == repr(value)
+
+
+def test_the_golden_file_of_version_1(prefix):
+    golden = FIXTURES / "golden" / "python-value-v1"
+    root = Checkpoint(state={})
+    root.read(golden).assert_consumed()
+    assert repr(root.state) == repr(EVERYTHING)
+    assert files(Checkpoint(state=EVERYTHING).write(prefix)) == files(golden)
+
+
+def test_a_list_is_refilled_for_its_aliases(prefix):
+    Checkpoint(history=[0.5, 0.25], mixed={"w": np.ones(1), "log": [1]}).write(prefix)
+    history, log = [], [7, 8]
+    Checkpoint(history=history, mixed={"w": np.zeros(1), "log": log}).read(prefix).assert_consumed()
+    assert (history, log) == ([0.5, 0.25], [1])
+
+
+def test_plain_values_on_a_trackable_are_configuration(prefix):
+    Checkpoint(m=Node(units=1, sizes=[1], v=Variable(1))).write(prefix)
+    model = Node(units=2, sizes=[2], v=Variable(2))
+    Checkpoint(m=model).read(prefix).assert_consumed()
+    assert (model.units, model.sizes, model.v) == (2, [2], 1)
+
+
+def test_a_variable_restores_into_a_plain_number(prefix):
+    Checkpoint(step=Variable(5)).write(prefix)
+    root = Checkpoint(step=0)
+    root.read(prefix)
+    assert repr(root.step) == "5"
+
+
+def test_data_that_contains_itself_is_refused():
+    loop = [1]
+    loop.append(loop)
+    with pytest.raises(checkpoint.UnsavableError, match="loop: .*contains itself"):
+        Checkpoint(loop=loop).object_graph()
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        "{",
+        "[" * 100_000,
+        *map(json.dumps, [{"version": 2}, {"version": 1, "value": {"os.system": 0}}]),
+    ],
+)
+def test_an_invalid_document_is_refused(document, prefix):
+    Checkpoint(x=[1]).write(prefix)
+    tensors = checkpoint.restore_tensors(prefix) | {"x/.ATTRIBUTES/PYTHON_VALUE": document}
+    root = Checkpoint(x=[2])
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="x/.ATTRIBUTES/PYTHON_VALUE"):
+        root.read(checkpoint.save_tensors(prefix, tensors))
+    assert root.x == [2]
