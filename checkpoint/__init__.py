@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from checkpoint.graph.savers import register_checkpoint_saver
     from checkpoint.maker import CheckpointMaker
+    from checkpoint.manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
     from checkpoint.named import merge_checkpoints, restore_tensors, save_tensors
     from checkpoint.options import CheckpointOptions
     from checkpoint.reading import (
@@ -33,15 +34,18 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "CheckpointMaker",
+    "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointOptions",
     "CheckpointWarning",
     "CorruptCheckpointError",
     "MismatchError",
     "ObjectGraphView",
+    "SaveOnSignal",
     "SaveableCompatibilityConverter",
     "StorageError",
     "UnsavableError",
+    "checkpoints_iterator",
     "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
@@ -69,6 +73,7 @@ _NAMES_BY_MODULE = {
     ),
     "graph.savers": ("register_checkpoint_saver",),
     "maker": ("CheckpointMaker",),
+    "manager": ("CheckpointManager", "SaveOnSignal", "checkpoints_iterator"),
     "named": ("merge_checkpoints", "restore_tensors", "save_tensors"),
     "options": ("CheckpointOptions",),
     "reading": (

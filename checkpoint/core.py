@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,22 +23,16 @@ from checkpoint.restoring.restoration import Restoration
 from checkpoint.restoring.saved_graph import read_graph
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
-from checkpoint.saving.save import PreparedSave
-from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.saving.save import Bookkeeping
+from checkpoint.saving.saver import Saver
+from checkpoint.storage import PathArg, absolute, path_text, storage_for
 from checkpoint.workers import collector_paused
 from trackable import Trackable, Variable, untracked
 
 
-class _Private:
-    """What a `Checkpoint` keeps for itself. A copy starts without a cache."""
-
-    def __init__(self, names: frozenset[str], has_root: bool) -> None:
-        self.names = names
-        self.has_root = has_root
-        self.cache: dict[Any, Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Private, (self.names, self.has_root)
+class _Private(NamedTuple):
+    names: frozenset[str]  # Those given to the constructor.
+    has_root: bool
 
 
 class Checkpoint(Trackable):
@@ -89,7 +83,7 @@ class Checkpoint(Trackable):
 
     def write(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix.index` and its data, and return the prefix."""
-        return self._write(path_text(file_prefix), options or DEFAULTS, lambda: None)
+        return self._write(path_text(file_prefix), options or DEFAULTS, contextlib.nullcontext)
 
     def save(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix-<save_counter>` and name it in the folder's state file."""
@@ -97,9 +91,14 @@ class Checkpoint(Trackable):
 
         def write(number: int) -> str:
             prefix = f"{base}-{number}"
-            folder, name = os.path.split(prefix)
-            storage = storage_for(prefix, chosen)
-            return self._write(prefix, chosen, lambda: write_state(storage, folder, [name]))
+            folder, name = os.path.split(absolute(prefix))
+
+            @contextlib.contextmanager
+            def recording() -> Iterator[None]:
+                yield
+                write_state(storage_for(folder, chosen), folder, [name])
+
+            return self._write(prefix, chosen, recording)
 
         return self._counting(write)
 
@@ -113,18 +112,35 @@ class Checkpoint(Trackable):
         self, save_path: PathArg | None, options: CheckpointOptions | None = None
     ) -> RestoreStatus:
         """Like `read`, and restore `save_counter` too."""
-        before = dict(self.__dict__)
-        self.save_counter  # noqa: B018  It is created now, to be restored with all the rest.
-        added = self.__dict__.keys() - before.keys()
-        try:
+        with self._with_counter():
             return self._read(save_path, options, dry_run=False)
+
+    def sync(self) -> None:
+        """Wait for a background save, and raise its failure."""
+        self._saver().sync()
+
+    def _restore_whole(self, prefix: str, options: CheckpointOptions) -> None:
+        """Restore only if the values that are not needed yet are undamaged too."""
+        with self._with_counter():
+            self._read(prefix, options, dry_run=False, verify_all=True)
+
+    @contextlib.contextmanager
+    def _with_counter(self) -> Iterator[None]:
+        """Create the counter in time to be restored with all the rest, and drop it on failure."""
+        before = set(self.__dict__)
+        self.save_counter  # noqa: B018
+        added = self.__dict__.keys() - before
+        try:
+            yield
         except BaseException:
             for name in added:
                 del self.__dict__[name]
             raise
 
-    def sync(self) -> None:
-        """Wait for a background save."""
+    def _saver(self) -> Saver:
+        if "_saves" not in self.__dict__:
+            self._saves = untracked(Saver())
+        return self._saves
 
     def _counting(self, write: Callable[[int], str]) -> str:
         counter = self.save_counter
@@ -135,24 +151,24 @@ class Checkpoint(Trackable):
             counter.assign_sub(1)
             raise
 
-    def _write(
-        self, prefix: str, options: CheckpointOptions, afterwards: Callable[[], None]
-    ) -> str:
-        with collector_paused():
-            graph = serialize_graph_view(self._view(), cache=self._private.cache)
-            PreparedSave(graph, prefix, options).write()
-        afterwards()
+    def _write(self, prefix: str, options: CheckpointOptions, around: Bookkeeping) -> str:
+        self._saver().save(self._view(), prefix, options, around)
         return prefix
 
     def _read(
-        self, save_path: PathArg | None, options: CheckpointOptions | None, dry_run: bool
+        self,
+        save_path: PathArg | None,
+        options: CheckpointOptions | None,
+        dry_run: bool,
+        verify_all: bool = False,
     ) -> RestoreStatus:
+        self.sync()
         if save_path is None:
             return RestoreStatus(None, self._view)
         with collector_paused(), contextlib.ExitStack() as opened:
             source = opened.enter_context(open_source(save_path, options))
             restoration = Restoration(source.path, read_graph(source), options or DEFAULTS)
-            restoration.start(source, self, self._view(), dry_run)
+            restoration.start(source, self, self._view(), dry_run, verify_all)
             if restoration.is_waiting:
                 opened.pop_all()
         return RestoreStatus(restoration, self._view)

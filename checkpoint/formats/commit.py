@@ -95,8 +95,12 @@ def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
     if os.path.basename(target) in ("", ".", ".."):
         raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
     tidy = functools.partial(_tidy_after_dead_writer, storage)
-    with storage_errors(f"write {target}"), staging_folder(storage, target, tidy) as staging:
-        yield staging
+    try:
+        with storage_errors(f"write {target}"), staging_folder(storage, target, tidy) as staging:
+            yield staging
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"Writing {target} was interrupted; it is as it was, or wholly new.")
+        raise
 
 
 def remove_bundle(storage: Storage, prefix: str) -> None:

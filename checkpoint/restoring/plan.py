@@ -65,6 +65,12 @@ class Plan:
         self._plan_pairs(match)
         self._plan_savers()
 
+    def check_the_rest(self) -> None:
+        """Have the tensors that nothing reads now verified along with the others."""
+        read = {each[0] for each in self.direct} | {k for s in self.steps for k, _ in s.reads}
+        read.add(keys.GRAPH_KEY)
+        self.checked = [Read(key, None) for key in self.source.tensors if key not in read]
+
     def _plan_pairs(self, match: Match) -> None:
         graph, pairs = self.matcher.graph, self.matcher.pairs
         attributes, find, as_is = graph.attributes, self.source.tensors.get, dtypes.STORED_AS_IS

@@ -40,11 +40,15 @@ class Restoration:
         self._owner: Any = lambda: None
         self._named: dict[int, int] = {}  # Node -> the variable that claimed it by name.
 
-    def start(self, source: Source, owner: Any, view: ObjectGraphView, dry_run: bool) -> None:
+    def start(
+        self, source: Source, owner: Any, view: ObjectGraphView, dry_run: bool, verify_all: bool
+    ) -> None:
         """Restore what `owner`, a `Checkpoint`, holds now. `view` is how it would be saved."""
         self._owner = weakref.ref(owner)
         match = self.matcher.match_root(owner, None if view.root is owner else "root")
         plan = self._plan(source, match)
+        if verify_all:
+            plan.check_the_rest()
         missing = []
         if plan.incomplete or len(plan.restored) <= 1:
             walk = view._walk()

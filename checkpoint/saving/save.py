@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from checkpoint.graph.savers import SAVERS
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import Storage, path_text, storage_for
 from checkpoint.tensors import Tensor
+
+# Surrounds the writing of the files, on the thread that writes them: the place for a state file.
+Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class PreparedSave:
@@ -35,8 +38,8 @@ class PreparedSave:
             )
             self._cleanup = stack.pop_all()
 
-    def write(self) -> None:
-        with self._cleanup:
+    def write(self, around: Bookkeeping) -> None:
+        with self._cleanup, around():
             write_bundle(self._storage, self._prefix, self._tensors, self._options, self._bundles)
 
 

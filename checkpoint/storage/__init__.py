@@ -12,7 +12,16 @@ from checkpoint.storage.local import LocalStorage
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
-__all__ = ["PathArg", "ReadFile", "Storage", "WriteFile", "is_url", "path_text", "storage_for"]
+__all__ = [
+    "PathArg",
+    "ReadFile",
+    "Storage",
+    "WriteFile",
+    "absolute",
+    "is_url",
+    "path_text",
+    "storage_for",
+]
 
 PathArg = str | os.PathLike[str]
 
@@ -25,6 +34,11 @@ def path_text(path: PathArg) -> str:
     if not text or "\0" in text:
         raise UsageError(f"expected a path, found {text!r}")
     return text
+
+
+def absolute(path: str) -> str:
+    """Return a path that stays valid when the working folder changes."""
+    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:

@@ -106,6 +106,9 @@ class Storage(abc.ABC):
         """Give a file that will never change a second name, as cheaply as possible."""
 
     @abc.abstractmethod
+    def make_folder(self, folder: str) -> None: ...
+
+    @abc.abstractmethod
     def sync_folder(self, folder: str) -> None:
         """Make the names in a folder survive a power cut."""
 

@@ -1,0 +1,6 @@
+"""Keeping a folder of numbered checkpoints."""
+
+from checkpoint.manager.manager import CheckpointManager
+from checkpoint.manager.watching import SaveOnSignal, checkpoints_iterator
+
+__all__ = ["CheckpointManager", "SaveOnSignal", "checkpoints_iterator"]

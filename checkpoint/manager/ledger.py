@@ -1,0 +1,187 @@
+"""What a run folder records of its saves: TensorFlow's state file, and our notes beside it.
+
+TensorFlow ignores a state file that has a field it does not know, so metrics go into the notes.
+A save is also noted there before it is written: if its writer dies before it reaches the state
+file, the next manager finds it. A note belongs to the listed save of the same name and time.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+
+import attrs
+
+from checkpoint.errors import CorruptCheckpointError, storage_errors, warn
+from checkpoint.formats import locate
+from checkpoint.formats.commit import committing_file
+from checkpoint.formats.index import INDEX_SUFFIX
+from checkpoint.formats.state_file import MAX_STATE_SIZE, read_state, write_state
+from checkpoint.storage import Storage
+
+NOTES_FILE = "checkpoint.notes.json"
+_VERSION = 1
+_MAX_UNFINISHED = 64  # Notes of saves that may still be under way; older ones were killed.
+
+
+@attrs.frozen
+class Save:
+    name: str  # Relative to the folder.
+    time: float
+    metric: float | None = None
+    unfinished: bool = False
+
+
+class Ledger:
+    """The records as they are now. A caller that goes on to write holds the folder's lock."""
+
+    def __init__(self, storage: Storage, folder: str, first_preserved: float) -> None:
+        self.storage = storage
+        self.folder = folder
+        self.saves: list[Save] = []  # Those that a manager may delete, oldest first.
+        self.listed: list[str] = []  # All that the state file names, oldest first.
+        self.last_preserved = first_preserved
+        self.best_mode: str | None = None
+        self.notes: list[Save] = []
+        with storage_errors(f"read {folder}"):
+            self._notes_are_whole = self._read_notes()
+            self._read_state()
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def exists(self, name: str) -> bool:
+        return self.storage.is_file(self.path(name) + INDEX_SUFFIX)
+
+    def _read_notes(self) -> bool:
+        path = self.path(NOTES_FILE)
+        try:
+            document = json.loads(self.storage.read_bytes(path, MAX_STATE_SIZE))
+            version = document["version"]
+            if version == _VERSION:
+                self.notes = list(map(_parse_note, document["saves"]))
+                self.best_mode = document["best_mode"]
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            warn(
+                f"{path} is damaged ({error!r:.80}), so every checkpoint now in the folder is kept"
+            )
+            return False
+        if version != _VERSION:
+            raise CorruptCheckpointError(
+                f"{path}: expected version {_VERSION}, found {version!r:.20}; "
+                "a newer release may read it"
+            )
+        return True
+
+    def _read_state(self) -> None:
+        try:
+            state = read_state(self.storage, self.folder)
+        except CorruptCheckpointError as error:
+            warn(f"{error}; the checkpoints now in the folder are kept, and a save will replace it")
+            state = None
+        noted = {(note.name, note.time): note for note in self.notes}
+        saves: dict[str, Save] = {}
+        if state is not None:
+            now = time.time()
+            self.last_preserved = min(state.last_preserved_timestamp, now)
+            names = list(map(self._own_name, state.all_model_checkpoint_paths))
+            latest = self._own_name(state.model_checkpoint_path)
+            self.listed = [name for name in names if name and name != latest]
+            self.listed += [latest or state.model_checkpoint_path]
+            for name, when in zip(names, state.all_model_checkpoint_timestamps, strict=False):
+                note = noted.get((name or "", when))
+                if (
+                    name
+                    and self._notes_are_whole
+                    and (note or min(when, now) > self.last_preserved)
+                ):
+                    saves.pop(name, None)
+                    saves[name] = Save(name, when, note.metric if note else None)
+        for note in self.notes:
+            unlisted = note.unfinished and note.name not in self.listed
+            if unlisted and self._own_name(note.name) == note.name and self.exists(note.name):
+                saves[note.name] = attrs.evolve(note, unfinished=False)
+                self.listed.append(note.name)
+        self.saves = list(saves.values())
+
+    def _own_name(self, listed: str) -> str | None:
+        """Return the name inside our folder that an entry means. No other is ever deleted."""
+        base = self.path("")
+        meanings = [
+            p.removeprefix(base) for p in locate.meanings(self.folder, listed) if p.startswith(base)
+        ]
+        names = [name for name in meanings if is_inside(self.storage, self.folder, name)]
+        if len(names) > 1:
+            names = [name for name in names if self.exists(name)] or names
+        elif names and names[0] != listed and not self.exists(names[0]):
+            return None
+        return names[0] if names else None
+
+    def write_state(self, saves: list[Save]) -> None:
+        names, times = [save.name for save in saves], [save.time for save in saves]
+        write_state(self.storage, self.folder, names, times, self.last_preserved)
+
+    def settled_notes(self, finished: Save) -> list[Save]:
+        """Return the notes that are still of use once `saves` is in the state file."""
+        under_way = [
+            note
+            for note in self.notes
+            if note.unfinished and note.name != finished.name and note.name not in self.listed
+        ]
+        # Without a note, a save from before the last preserved one counts as preserved itself.
+        listed = [s for s in self.saves if s.metric is not None or s.time <= self.last_preserved]
+        return listed + under_way[-_MAX_UNFINISHED:]
+
+    def write_notes(self, notes: list[Save]) -> None:
+        path = self.path(NOTES_FILE)
+        if notes == self.notes and (notes or not self.storage.is_file(path)):
+            return
+        if not self._notes_are_whole and self.listed:
+            # Any of them may have been the best. Without times, no manager deletes them.
+            write_state(self.storage, self.folder, self.listed, (), self.last_preserved)
+        if notes:
+            document = {
+                "version": _VERSION,
+                "best_mode": self.best_mode,
+                "saves": list(map(_note, notes)),
+            }
+            with committing_file(self.storage, path) as file:
+                file.write(0, json.dumps(document, indent=1).encode() + b"\n")
+        else:
+            self.storage.remove(path)
+        self.notes = notes
+
+
+def is_inside(storage: Storage, folder: str, name: str) -> bool:
+    steps = name.split("/")
+    if os.path.isabs(name) or ".." in steps or not steps[-1]:
+        return False
+    if len(steps) == 1 or not storage.is_local:
+        return True
+    home, real = os.path.realpath(folder), os.path.realpath(os.path.join(folder, *steps[:-1]))
+    return os.path.commonpath([home, real]) == home  # A subfolder may be a link to elsewhere.
+
+
+def _note(save: Save) -> dict[str, object]:
+    finite = save.metric is None or math.isfinite(save.metric)
+    return attrs.asdict(save) | {"metric": save.metric if finite else str(save.metric)}
+
+
+def _parse_note(note: dict[str, str]) -> Save:
+    metric = None if note["metric"] is None else float(note["metric"])
+    return Save(str(note["name"]), float(note["time"]), metric, bool(note["unfinished"]))
+
+
+def ranked(saves: list[Save], best_mode: str) -> list[Save]:
+    """Return the saves that have a metric, best first. NaN is worst; of equals, the older wins."""
+    sign = -1 if best_mode == "max" else 1
+
+    def rank(save: Save) -> tuple[bool, float]:
+        metric = save.metric or 0.0
+        return (True, 0.0) if math.isnan(metric) else (False, sign * metric)
+
+    return sorted((save for save in saves if save.metric is not None), key=rank)

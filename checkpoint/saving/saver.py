@@ -1,0 +1,72 @@
+"""`Saver`: one `Checkpoint`'s saves, in order, with at most one running in the background."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import weakref
+from typing import Any
+
+import attrs
+
+from checkpoint.graph.save_util import serialize_graph_view
+from checkpoint.graph.view import ObjectGraphView
+from checkpoint.options import CheckpointOptions
+from checkpoint.saving.save import Bookkeeping, PreparedSave
+from checkpoint.saving.snapshot import Buffers, Snapshot
+from checkpoint.storage import absolute
+from checkpoint.workers import Workers, collector_paused
+
+
+class Saver:
+    def __init__(self) -> None:
+        self._cache: dict[Any, Any] = {}
+        self._buffers: Buffers = {}
+        self._thread: threading.Thread | None = None
+        self._failures: list[BaseException] = []
+        weakref.finalize(self, _report_unheard, self._failures, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Saver, ()  # A copy of a Checkpoint has no save of its own under way.
+
+    def sync(self) -> None:
+        """Wait for the background save, and raise its failure, once."""
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        if self._failures:
+            raise self._failures.pop()
+
+    def save(
+        self, view: ObjectGraphView, prefix: str, options: CheckpointOptions, around: Bookkeeping
+    ) -> None:
+        self.sync()
+        # An interpreter that is already exiting would not wait for a new thread.
+        if not (options.enable_async and threading.main_thread().is_alive()):
+            with collector_paused():
+                save = PreparedSave(serialize_graph_view(view, cache=self._cache), prefix, options)
+                save.write(around)
+            return
+        with collector_paused():
+            snapshot = Snapshot(self._buffers)
+            graph = serialize_graph_view(view, snapshot.stand_in, self._cache)
+            snapshot.finish(Workers(attrs.evolve(options, progress=None)))
+            self._buffers = snapshot.buffers
+            save = PreparedSave(graph, absolute(prefix), options)
+        self._thread = threading.Thread(
+            target=self._write_in_background, args=(save, around, prefix), daemon=False
+        )
+        self._thread.start()
+
+    def _write_in_background(self, save: PreparedSave, around: Bookkeeping, prefix: str) -> None:
+        try:
+            save.write(around)
+        except BaseException as error:
+            error.add_note(f"This comes from the background save of {prefix}.")
+            self._failures.append(error)
+
+
+def _report_unheard(failures: list[BaseException], process: int) -> None:
+    if failures and process == os.getpid():
+        logging.getLogger("checkpoint").error("A background save failed: %s", failures[0])
