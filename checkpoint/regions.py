@@ -19,6 +19,8 @@ Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 # (start, length) on each axis, as stored. WHOLE_AXIS and (0, size) are stored under different keys.
 Extents = tuple[tuple[int, int], ...]
 WHOLE_AXIS = (0, -1)
+MAX_RANK = 64  # numpy's
+MAX_ELEMENTS = 2**58  # Of the widest dtype, that is what numpy can still count in bytes.
 
 
 def whole(shape: Shape) -> Box:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -159,12 +161,12 @@ def slice_extents(spec: Any, label: str) -> tuple[Shape, Extents]:
             return regions.parse_shape_and_slice(spec)
         if not (isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[0], tuple | list)):
             raise UsageError(f"expected a string or (full shape, slices), found {spec!r}")
-        shape, index = tuple(map(int, spec[0])), spec[1]
+        shape, index = tuple(map(operator.index, spec[0])), spec[1]
         box, rest = regions.split_index(index, shape)
         if any(step != slice(None, None, 1) for step in rest[:-1]):
             raise UsageError(f"expected slices with step 1, found {index!r}")
         regions.check_bounds(index, shape)
-    except UsageError as error:
+    except (UsageError, TypeError) as error:
         raise UsageError(f"{label}: {error}") from None
     pairs = zip(regions.extents_of(box), shape, strict=True)
     return shape, tuple(regions.WHOLE_AXIS if e == (0, size) else e for e, size in pairs)
@@ -176,6 +178,8 @@ def from_slices(slices: list[tuple[Any, Any]], label: str) -> Tensor:
     shapes, parts = set(), []
     for spec, value in slices:
         shape, extents = slice_extents(spec, label)
+        if math.prod(shape) > regions.MAX_ELEMENTS or len(shape) > regions.MAX_RANK:
+            raise UsageError(f"{label}: the shape {shape} is impossibly large")
         expected = regions.shape_of(regions.box_of(extents, shape))
         part = _spec_value(value, expected, label)
         if part.shape != expected:

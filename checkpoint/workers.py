@@ -37,6 +37,23 @@ class Workers:
         if self._progress:
             self._progress(self._done, max(self._done, self._total))
 
+    def outlast_progress_errors(self) -> None:
+        """From here on the work must not stop halfway, so a failing callback is only dropped."""
+        report = self._progress
+
+        def guarded(done: int, total: int) -> None:
+            try:
+                if report:
+                    report(done, total)
+            except Exception as error:
+                self._progress = None
+                logging.getLogger("checkpoint").warning("The progress callback raised %r", error)
+
+        if report:
+            import logging
+
+            self._progress = guarded
+
     def run(self, jobs: Sequence[Job], in_order: bool = False) -> None:
         """Run all jobs. After a failure or Ctrl-C, no thread is still working when this raises.
 

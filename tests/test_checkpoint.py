@@ -298,3 +298,14 @@ def test_a_missing_checkpoint_suggests_near_ones(tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint at .*ckpt. Did you mean 'ckpt-1'"):
         Checkpoint().read(tmp_path / "ckpt")
     assert checkpoint.latest_checkpoint(tmp_path / "absent") is None
+
+
+def test_a_failing_progress_callback_cannot_stop_a_restore_halfway(prefix, caplog):
+    def progress(done, total):
+        if done > total * 0.6:
+            raise RuntimeError("cancelled")
+
+    Checkpoint(a=np.ones(3 * 10**6)).write(prefix)
+    root = Checkpoint(a=np.zeros(3 * 10**6))
+    root.read(prefix, CheckpointOptions(threads=1, progress=progress))
+    assert root.a.all() and "cancelled" in caplog.text

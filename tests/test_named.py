@@ -141,6 +141,8 @@ def test_slices_as_python_slices_and_holes(format, prefix):
         ({"t": GRID}, {"u": "4 6 -:-"}, "not among the tensors"),
         ({"t": {"4 0,3": GRID[0, :3], "4 2,2": GRID[0, :2]}}, {}, r"\[0:3\] and \[2:4\] overlap"),
         ({"t": {"4 0,2": GRID[0, :2], "5 2,2": GRID[0, :2]}}, {}, "slices of one tensor"),
+        ({"t": GRID}, {"t": "999999999999 999999999999 0,4:0,6"}, "impossibly large"),
+        ({"t": np.array(["\ud800"])}, {}, "not valid text"),
         ({"": GRID}, {}, "not empty"),
     ],
 )
@@ -232,6 +234,10 @@ def test_v1_shards_open_on_demand(tmp_path):
     assert open_files(tmp_path) == [f"{tmp_path}/m[1]-00002-of-00003"]
     for path in pattern, tmp_path, tmp_path / "m[1]", tmp_path / "m[1]-00001-of-00003":
         assert checkpoint.load_variable(path, "t").tolist() == [0, 1, 2]
+    (tmp_path / "m[1]-00001-of-00003").write_bytes(b"\0\0")
+    assert checkpoint.load_variable(pattern, "only2") == 2
+    with pytest.raises(CorruptCheckpointError, match="00001-of-00003.*cut short"):
+        checkpoint.load_variable(pattern, "only1")
     os.remove(tmp_path / "m[1]-00001-of-00003")
     assert checkpoint.load_variable(pattern, "only2") == 2
     with pytest.raises(FileNotFoundError, match="00001-of-00003"):

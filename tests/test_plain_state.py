@@ -1,4 +1,5 @@
 import collections
+import copy
 import json
 import math
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
-from tests.helpers import FIXTURES, Node, files
+from tests.helpers import FIXTURES, VALUE, Node, files
 from trackable import Variable
 
 EVERYTHING = {
@@ -114,3 +115,66 @@ def test_an_invalid_document_is_refused(document, prefix):
     with pytest.raises(checkpoint.CorruptCheckpointError, match="x/.ATTRIBUTES/PYTHON_VALUE"):
         root.read(checkpoint.save_tensors(prefix, tensors))
     assert root.x == [2]
+
+
+Record = collections.namedtuple("Record", "epoch loss")
+
+
+def test_a_history_of_records_comes_back_at_its_saved_length(prefix):
+    Checkpoint(a=[Record(0, 0.5)], b=[{"loss": 0.5, "counts": np.ones(2)}], c=Record(1, 2)).write(
+        prefix
+    )
+    root = Checkpoint(a=[], b=[], c=Record(0, 0))
+    root.read(prefix).assert_consumed()
+    root.a.append(Record(1, 0.25))
+    assert [record.loss for record in copy.deepcopy(root.a)] == [0.5, 0.25]
+    assert root.b[0]["counts"].tolist() == [1, 1] and repr(root.c) == "Record(epoch=1, loss=2)"
+
+
+def test_nested_containers_keep_their_aliases_and_factories(prefix):
+    saved = {
+        "log": [1],
+        "q": collections.defaultdict(lambda: 1, a=2),
+        "d": collections.deque([1, 2]),
+    }
+    Checkpoint(s=saved).write(prefix)
+    log = []
+    root = Checkpoint(
+        s={"log": log, "q": collections.defaultdict(lambda: 7), "d": collections.deque([0], 1)}
+    )
+    root.read(prefix).assert_consumed()
+    assert root.s["log"] is log and (log, root.s["q"]["a"], root.s["q"]["b"]) == ([1], 2, 7)
+    assert list(root.s["d"]) == [1, 2]
+
+
+def test_a_dict_that_lacks_some_saved_items(prefix):
+    Checkpoint(s={"step": 3, "best": 0.9, "w": np.ones(1)}).write(prefix)
+    root = Checkpoint(s={"step": 0})
+    assert root.read(prefix).assert_existing_objects_matched().unused == ["s/best", "s/w"]
+    root.s["w"] = np.zeros(1)
+    with pytest.warns(checkpoint.CheckpointWarning, match="s/best did not exist"):
+        root.s["best"] = 0.1
+    assert root.s == {"step": 3, "w": 1, "best": 0.1}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda m: Checkpoint(m, losses=m.history),
+        lambda m: Checkpoint(m, history=m.history),
+        lambda m: Checkpoint(m=m, s={"h": m.history, "x": np.ones(1)}),
+        lambda m: Checkpoint({"h": m.history}),
+    ],
+)
+@pytest.mark.parametrize("start", [[], [9]])
+def test_a_list_is_saved_if_any_path_hands_it_over(build, start, prefix):
+    build(Node(w=Variable(1), history=[0.5])).write(prefix)
+    model = Node(w=Variable(1), history=list(start))
+    build(model).read(prefix).assert_consumed()
+    assert model.history == [0.5]
+
+
+def test_a_scalar_array_stays_saved_after_arithmetic(prefix):
+    model = Node(t=np.array(0))
+    model.t = model.t + 1
+    assert checkpoint.load_variable(Checkpoint(m=model).write(prefix), "m/t" + VALUE) == 1

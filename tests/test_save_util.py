@@ -141,6 +141,12 @@ def test_the_converter_on_its_own():
         converter._restore_from_tensors({"a": 3})
 
 
+def with_attribute(value):
+    items = type("Layers", (list,), {})()
+    items.bias = value
+    return items
+
+
 class Broken(Trackable):
     def _serialize_to_tensors(self):
         raise RuntimeError("not ready")
@@ -151,6 +157,9 @@ class Broken(Trackable):
     [
         ({Variable(1)}, r"m/x: this set holds a Variable"),
         (types.SimpleNamespace(layers=[dense(1)]), r"m/x: this SimpleNamespace holds a Node"),
+        ({"a": Variable(1)}.values(), r"m/x: this dict_values holds"),
+        (type("Both", (Trackable, set), {})([Variable(1)]), r"m/x/items: this set holds"),
+        (with_attribute(Variable(1)), r"m/x/bias: "),
         ({1: Variable(1)}, r"m/x/1: a dict key .* not 1"),
         (np.array(["2020"], "M8[Y]"), r"m/x: .*datetime64"),
         (np.array([{}]), r"m/x: expected numbers or strings, found dict"),
@@ -165,6 +174,13 @@ def test_what_cannot_be_saved_is_named_and_the_old_save_stays(value, message, pr
     with pytest.raises(UnsavableError, match=message):
         Checkpoint(m=Node(x=value)).write(prefix)
     assert checkpoint.load_variable(prefix, "v" + VALUE) == 1
+
+
+def test_a_parent_pointer_does_not_excuse_a_set():
+    model = Node()
+    model.heads = {Node(parent=model, w=Variable(1))}
+    with pytest.raises(UnsavableError, match="m/heads"):
+        Checkpoint(m=model).object_graph()
 
 
 def test_references_that_hide_nothing_are_fine():
@@ -187,9 +203,10 @@ def test_what_is_handed_to_checkpoint_must_be_savable(value):
         ).object_graph()
 
 
-def test_plain_values_beside_trackables_warn():
+@pytest.mark.parametrize("value", [3, (1, 2), {1}, collections.Counter("a"), object()])
+def test_values_beside_trackables_warn(value):
     with pytest.warns(checkpoint.CheckpointWarning, match="state/epoch"):
-        Checkpoint(state={"model": dense(1), "epoch": 3}).object_graph()
+        Checkpoint(state={"model": dense(1), "epoch": value}).object_graph()
 
 
 def test_slots_of_variables_outside_the_graph_warn():

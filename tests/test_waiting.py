@@ -1,6 +1,7 @@
 """Values that wait for objects created after the restore."""
 
 import copy
+import functools
 import gc
 import pickle
 
@@ -141,3 +142,19 @@ def test_dropping_the_checkpoint_releases_its_files(prefix, tmp_path):
         assert open_files(tmp_path) == []
     finally:
         gc.enable()
+
+
+def test_cached_properties_and_overridden_children(prefix):
+    class Lazy(Node):
+        @functools.cached_property
+        def w(self):
+            return Variable(0)
+
+        def _trackable_children(self, **kwargs):
+            return super()._trackable_children(**kwargs)
+
+    Checkpoint(m=Node(w=Variable(4), items=[Variable(5)])).write(prefix)
+    model = Lazy(items=[])
+    Checkpoint(m=model).read(prefix)
+    model.items.append(Variable(0))
+    assert (model.w, model.items[0]) == (4, 5)

@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import numpy as np
+
 from trackable.watching import Watchers
 
 T = TypeVar("T")
@@ -92,6 +94,12 @@ class Trackable:
         """The legacy hook: map names to factories that take `name=` and give a `SaveableObject`."""
         return {}
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, member in vars(cls).items():
+            if isinstance(member, functools.cached_property):  # It stores without __setattr__.
+                member.func = _then_notify(member.func, name)
+
     def __post_init__(self, *init_vars: object) -> None:
         # A frozen dataclass sets its fields behind __setattr__'s back.
         _unwrap_untracked(self)
@@ -119,6 +127,12 @@ def watchers_of(owner: Trackable) -> Watchers:
     return watchers
 
 
+def stored_child(owner: Trackable, name: str) -> object:
+    """Return what is stored for an edge, or None if `_trackable_children` makes it up."""
+    held = owner.__dict__
+    return held.get(_EDGE + name, held[name] if name in held else _slot_values(owner).get(name))
+
+
 def replace_child(owner: Trackable, name: str, value: object) -> None:
     """Point an existing edge at `value`, even on a frozen class, and tell no watcher."""
     held = owner.__dict__
@@ -142,6 +156,8 @@ def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any],
             store(name, value)
             return
         held[_UNTRACKED] -= {name}
+    if isinstance(value, np.generic) and type(held.get(name)) is np.ndarray:
+        value = np.array(value)  # Arithmetic on a 0-d array gives a scalar, which is not saved.
     if held.get(_WATCHERS):
         value = held[_WATCHERS].notify(owner, name, value)
     was_placeholder = name in held and isinstance(held[name], _PLACEHOLDERS)
@@ -180,6 +196,16 @@ def _then_unwrap(init: Callable[..., None]) -> Callable[..., Any]:
     def wrapper(self: Trackable, /, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         _unwrap_untracked(self)
+
+    return wrapper
+
+
+def _then_notify(compute: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:
+    @functools.wraps(compute)
+    def wrapper(self: Trackable) -> Any:
+        value = compute(self)
+        watchers = self.__dict__.get(_WATCHERS)
+        return watchers.notify(self, name, value) if watchers else value
 
     return wrapper
 

@@ -37,11 +37,16 @@ class Optimizer(Trackable):
         """Return the slot `name` of `var`, creating it unless it exists or has been restored.
 
         A new slot has the dtype of `var` and, by default, its shape. It is filled with
-        `initializer`, a number or an array.
+        `initializer`, a number, an array, "zeros" or "ones".
         """
         table = slot_table(self)
         if id(var) not in table.get(name, ()):
-            value = np.full(var.shape if shape is None else shape, initializer, var.dtype)
+            fill = (
+                {"zeros": 0, "ones": 1}[initializer]
+                if isinstance(initializer, str)
+                else initializer
+            )
+            value = np.full(var.shape if shape is None else shape, fill, var.dtype)
             table.put(var, name, Variable(value, name=slot_name(var, name), trainable=False))
         return table[name][id(var)][1]
 

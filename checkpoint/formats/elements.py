@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from checkpoint._proto.tensor_pb2 import VariantTensorDataProto
+from checkpoint.errors import UnsavableError
 from checkpoint.formats.checksum import crc32c, mask
 from checkpoint.formats.wire import Malformed, key_bytes, read_varint, read_varints, varint
 from checkpoint.tensors import Array, Variant
@@ -16,7 +17,10 @@ _CHUNK = 1 << 22
 
 
 def string_items(array: Array) -> list[bytes]:
-    return [key_bytes(s) if isinstance(s, str) else s for s in array.reshape(-1).tolist()]
+    try:
+        return [key_bytes(s) if isinstance(s, str) else s for s in array.reshape(-1).tolist()]
+    except UnicodeEncodeError as error:
+        raise UnsavableError(f"the string {error.object!r:.60} is not valid text") from None
 
 
 def object_array(items: Iterable[object], count: int) -> Array:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from checkpoint._proto.files_pb2 import CheckpointState
-from checkpoint.errors import CorruptCheckpointError, storage_errors
+from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
 from checkpoint.formats.commit import committing_file
 from checkpoint.storage import Storage
 
@@ -45,6 +45,8 @@ def write_state(
     """Record `paths`, oldest first and relative to `folder`."""
     from google.protobuf import text_format
 
+    if any(path.encode(errors="replace").decode() != path for path in paths):
+        raise UsageError(f"a state file cannot name {paths[-1]!r}, which is not valid UTF-8")
     state = CheckpointState(
         model_checkpoint_path=paths[-1],
         all_model_checkpoint_paths=paths,

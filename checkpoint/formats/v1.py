@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +13,12 @@ import numpy as np
 from checkpoint import regions, tensors
 from checkpoint._proto.files_pb2 import SavedSlice, SavedTensorSlices
 from checkpoint.dtypes import DType, by_number
-from checkpoint.errors import CorruptCheckpointError, UnsavableError, storage_errors
+from checkpoint.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    UnsavableError,
+    storage_errors,
+)
 from checkpoint.formats import mishaps, tensor_proto, wire
 from checkpoint.formats.bundle_reader import MAX_HELD_FILES
 from checkpoint.formats.commit import committing_file, remove_bundle
@@ -61,10 +67,23 @@ class V1Checkpoint(Source):
         self._unopened = collections.deque(files)
         self._tables: list[Table] = []
         self._tensors: dict[str, Stored] = {}
-        self._open_next()
+        self._failure: CheckpointError | None = None  # Of a shard. The others can still be read.
+        while self._unopened and not self._tables:
+            self._open_next()
+        if not self._tables:
+            self._raise_failure()
 
     def _open_next(self) -> None:
-        path = self._unopened[0]
+        try:
+            self._open(self._unopened.popleft())
+        except CheckpointError as error:
+            self._failure = self._failure or copy.copy(error)
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise copy.copy(self._failure)
+
+    def _open(self, path: str) -> None:
         with storage_errors(f"read {path}"):
             file = self._storage.open(path, hold=len(self._tables) < MAX_HELD_FILES)
         if not is_table(file):
@@ -88,17 +107,19 @@ class V1Checkpoint(Source):
             if self._tensors.setdefault(name, stored) is not stored:
                 self._tensors[name].slices.extend(stored.slices)
         self._tables.append(table)
-        self._unopened.popleft()
 
     @property
     def tensors(self) -> Mapping[str, Stored]:
         while self._unopened:
             self._open_next()
+        self._raise_failure()
         return self._tensors
 
     def find(self, key: str) -> Stored | None:
         while key not in self._tensors and self._unopened:
             self._open_next()
+        if key not in self._tensors:
+            self._raise_failure()
         return self._tensors.get(key)
 
     def close(self) -> None:
@@ -121,6 +142,8 @@ class V1Checkpoint(Source):
             if held >= regions.volume(wanted) or not self._unopened:
                 break
             self._open_next()
+        if held < regions.volume(wanted):
+            self._raise_failure()
         used = overlapping(boxes, wanted, info.shape, subject)
         counts: collections.Counter[Table] = collections.Counter()
         for i in used:

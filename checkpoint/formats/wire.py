@@ -12,12 +12,10 @@ from google.protobuf.message import DecodeError
 
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, TensorSliceProto
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.regions import WHOLE_AXIS, Extents, Shape, box_of, within
+from checkpoint.regions import MAX_ELEMENTS, MAX_RANK, WHOLE_AXIS, Extents, Shape, box_of, within
 from checkpoint.storage.base import Bytes
 from checkpoint.tensors import Array
 
-MAX_RANK = 64  # numpy's
-MAX_ELEMENTS = 2**58  # Of the widest dtype, that is what numpy can still count in bytes.
 MAX_SNAPPY_RATIO = 22  # Its densest code is 3 bytes for a copy of 64.
 
 _ONE_BYTE = [bytes([value]) for value in range(128)]

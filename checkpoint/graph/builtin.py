@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -44,10 +45,13 @@ class TrackableAdapter(Adapter):
 
 
 class TrackableContainerAdapter(TrackableAdapter):
-    """For a subclass of both `Trackable` and `list` or `dict`."""
+    """For a subclass of both `Trackable` and a container."""
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
-        return {**dict(obj if isinstance(obj, dict) else enumerate(obj)), **super().children(obj)}
+        attributes = super().children(obj)
+        if isinstance(obj, set | frozenset):  # Its items are searched for hidden state.
+            return {"items": set(obj), **attributes}
+        return {**dict(obj if isinstance(obj, dict) else enumerate(obj)), **attributes}
 
     def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
         attributes = super().children(obj)
@@ -175,16 +179,42 @@ class PlainAdapter(StateAdapter):
         return obj
 
     def with_state(self, obj: Any, state: Any) -> Any:
-        if not self.immutable:
-            for kind, refill in _REFILLS.items():
-                if isinstance(obj, kind) and isinstance(state, kind):
-                    obj.clear()
-                    getattr(obj, refill)(state)
-                    return obj
-        return state
+        return state if self is PLAIN_SLOT else _refilled(obj, state, set())
 
 
-_REFILLS = {list: "extend", collections.deque: "extend", dict: "update", set: "update"}
+def _refilled(live: Any, saved: Any, used: set[int]) -> Any:
+    """Return `saved`, made of the containers, arrays and record types of `live` that fit."""
+    live = unwrap(live)
+    if id(live) in used:
+        return saved
+    if isinstance(saved, tuple) and isinstance(live, tuple):
+        items = [_refilled(old, new, used) for old, new in zip(live, saved, strict=False)]
+        kind = type(live) if _fields(live) == _fields(saved) else type(saved)
+        return tuple.__new__(kind, [*items, *saved[len(items) :]])
+    if type(live) is not type(saved):
+        return saved
+    if isinstance(saved, np.ndarray):
+        if (live.dtype, live.shape) != (saved.dtype, saved.shape) or not live.flags.writeable:
+            return saved
+        live[...] = saved
+    elif isinstance(saved, dict):
+        used.add(id(live))
+        pairs = {key: _refilled(live.get(key), item, used) for key, item in saved.items()}
+        live.clear()
+        live.update(pairs)
+    elif isinstance(saved, set):
+        live.clear()
+        live.update(saved)
+    elif type(saved) is list or (type(saved) is collections.deque and live.maxlen == saved.maxlen):
+        used.add(id(live))
+        olds = itertools.chain(live, itertools.repeat(None))
+        items = [_refilled(old, new, used) for new, old in zip(saved, olds, strict=False)]
+        live.clear()
+        live.extend(items)
+    else:
+        return saved
+    used.add(id(live))
+    return live
 
 
 class Refusal(Adapter):
@@ -222,6 +252,6 @@ def trackable_adapter(cls: type[Trackable]) -> Adapter:
         return VARIABLE
     if issubclass(cls, Optimizer):
         return SlotsAdapter(kind)
-    if issubclass(cls, list | dict):
+    if issubclass(cls, list | dict | tuple | set | frozenset | collections.deque):
         return TrackableContainerAdapter(kind)
     return TRACKABLE if kind is Kind.NONE else TrackableAdapter(kind)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ PLAIN_CONTAINERS = frozenset(
     | {collections.OrderedDict, collections.Counter, collections.defaultdict}
 )
 CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
+_NODE_TYPES = (list, dict, collections.OrderedDict)
 
 Child = tuple[str, Any, Adapter]
 
@@ -41,6 +42,7 @@ class Lister:
         # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
         self.opaque: list[tuple[Any, str, Any]] = []
         self.dropped: list[tuple[Any, str, Any]] = []
+        self.itemized: Container[int] = ()  # Plain containers that were saved item by item.
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
         mode: Mode = "warn" if adapter._warns_of_plain_values else "ignore"
@@ -55,10 +57,9 @@ class Lister:
                     continue
                 value, found = self.classify(value, mode)
                 if found is None:
-                    plain = type(value) in PLAIN_SCALARS or isinstance(value, np.generic)
-                    if not plain:
+                    if not _is_plain_scalar(self, value):
                         self.opaque.append((obj, str(name), value))
-                    elif mode == "warn" and value is not None:
+                    if mode == "warn" and not _holds_nothing(value):
                         self.dropped.append((obj, str(name), value))
                     continue
             elif found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
@@ -70,12 +71,14 @@ class Lister:
                     )
                 name = str.__str__(name) if isinstance(name, str) else str(name)
             listed.append((name, value, found))
+        if type(obj) not in PLAIN_CONTAINERS and isinstance(adapter, builtin.ContainerAdapter):
+            self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
         return listed
 
     def _may_be_key(self, key: object, value: Any, siblings: Any) -> bool:
         # TensorFlow takes strings only. Pytrees, which it cannot express, also have numbers.
         return isinstance(key, str) or (
-            type(key) is int and str(key) not in siblings and not self.holds(value, _is_trackable)
+            type(key) is int and str(key) not in siblings and not self.has_trackables(value)
         )
 
     def classify(self, value: Any, mode: Mode) -> tuple[Any, Adapter | None]:
@@ -92,7 +95,7 @@ class Lister:
         if found is not None or type(value) is Untracked:
             return value, found
         if isinstance(value, CONTAINERS):
-            if handed and self.holds(value, _is_trackable):
+            if handed and self.has_trackables(value):
                 mode = "warn"  # TensorFlow can express this, so the file must be TensorFlow's.
             found = self._container_adapter(value, mode)
             if found is None and handed and type(value) is tuple:
@@ -128,15 +131,15 @@ class Lister:
         return self._by_type[cls]
 
     def _container_adapter(self, value: Any, mode: Mode) -> Adapter | None:
-        if mode == "keep" and self.is_plain(value):
-            like_a_node = type(value) in (list, tuple, dict, collections.OrderedDict)
-            if not like_a_node or self.holds(value, _is_plain_scalar):
+        if mode == "keep" and id(value) not in self.itemized and self.is_plain(value):
+            like_a_node = isinstance(value, tuple) or type(value) in _NODE_TYPES
+            if not like_a_node or self.has_plain_values(value):
                 frozen = isinstance(value, tuple | frozenset)
                 return builtin.PLAIN_VALUE if frozen else builtin.PLAIN_CONTAINER
         if isinstance(value, set | frozenset):
             return None
         if isinstance(value, tuple):
-            is_node = self.holds(value, _makes_a_tuple_a_node) or (mode != "ignore" and value)
+            is_node = self.holds(value, _makes_a_tuple_a_node) or (mode == "keep" and value)
             return builtin.TUPLES[mode] if is_node else None
         if mode == "keep" or _is_always_a_node(value) or self.holds(value, _has_adapter):
             return (builtin.DICTS if isinstance(value, dict) else builtin.LISTS)[mode]
@@ -164,7 +167,18 @@ class Lister:
         return False
 
     def is_plain(self, value: Any) -> bool:
-        return not self.holds(value, _is_not_plain)
+        """Tell whether a container is data, to be saved whole because it may change its length."""
+        if not self.holds(value, _is_not_plain):
+            return True
+        # A list of records, such as a history, may have numpy arrays among its numbers.
+        is_list = isinstance(value, list | collections.deque)
+        return is_list and not self.holds(value, _is_not_data) and self.has_plain_values(value)
+
+    def has_plain_values(self, value: Any) -> bool:
+        return self.holds(value, _is_plain_scalar)
+
+    def has_trackables(self, value: Any) -> bool:
+        return self.holds(value, _is_trackable)
 
     def slot_adapter(self, slot: Any) -> Adapter:
         found = self.classify(slot, "ignore")[1]
@@ -172,7 +186,7 @@ class Lister:
 
 
 def _is_always_a_node(value: Any) -> bool:
-    return isinstance(value, list) or type(value) in (dict, collections.OrderedDict)
+    return isinstance(value, list) or type(value) in _NODE_TYPES
 
 
 def _is_trackable(_: Lister, value: Any) -> bool:
@@ -192,4 +206,14 @@ def _is_plain_scalar(_: Lister, value: Any) -> bool:
 
 
 def _is_not_plain(lister: Lister, value: Any) -> bool:
-    return type(value) not in PLAIN_CONTAINERS and not _is_plain_scalar(lister, value)
+    is_record = isinstance(value, tuple) and not _has_adapter(lister, value)
+    return not (type(value) in PLAIN_CONTAINERS or is_record or _is_plain_scalar(lister, value))
+
+
+def _is_not_data(lister: Lister, value: Any) -> bool:
+    return type(value) is not np.ndarray and _is_not_plain(lister, value)
+
+
+def _holds_nothing(value: Any) -> bool:
+    is_empty = isinstance(value, CONTAINERS) and not value
+    return value is None or is_empty or callable(value) or type(value) is Untracked

@@ -11,6 +11,7 @@ from checkpoint.graph.adapter import Adapter, Kind, OptimizerAdapter, TensorAdap
 from checkpoint.graph.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.children import Child, Handed, Lister
 from checkpoint.graph.saved import NO_CHILDREN, SavedGraph
+from checkpoint.graph.values import DEFAULT_NAME
 from trackable import Variable
 
 NOWHERE = -1  # The node of an object that is searched for named variables, and matches nothing.
@@ -53,6 +54,7 @@ class Matcher:
         self._pairs_of_node: dict[int, list[int]] = collections.defaultdict(list)
         self._slots_of_variable: dict[int, list[tuple[int, str, int]]] = {}
         self._root_pairs = 1
+        self.itemized: dict[int, Any] = {}  # Plain containers matched item by item, by `id`.
         for optimizer, references in graph.slots.items():
             for variable, name, slot in references:
                 self._slots_of_variable.setdefault(variable, []).append((optimizer, name, slot))
@@ -160,12 +162,14 @@ class Matcher:
     def _by_name(self, obj: Any, adapter: Adapter, by_path: int) -> int:
         assert self.graph.by_name is not None
         name = adapter._name(obj) if isinstance(adapter, TensorAdapter) else None
+        if name == DEFAULT_NAME and by_path in self.graph.attributes:
+            return by_path  # The user chose the path, but not this name.
         return by_path if name is None else self.graph.by_name.get(name, by_path)
 
     def _pair(self, match: Match, child: Child, node: int, parent: int, variable: int = -1) -> None:
         name, obj, adapter = child
         position = len(self.pairs)
-        if adapter.keeps_plain_values or adapter is builtin.PLAIN_CONTAINER:
+        if adapter.keeps_plain_values or isinstance(adapter, builtin.PlainAdapter):
             adapter = self._as_saved(match, obj, adapter, node)
         if adapter._has_identity:
             first = self.first_pair.setdefault(id(obj), position)
@@ -181,19 +185,23 @@ class Matcher:
                     match.tied.append((first, node))
                     return
                 self._later_pairs[id(obj), node] = position
-                if isinstance(adapter, ContainerAdapter):
+                if isinstance(adapter, ContainerAdapter) and adapter is earlier.adapter:
                     match.copies.add(position)
         self.pairs.append(Pair(obj, adapter, node, parent, name, variable))
 
     def _as_saved(self, match: Match, obj: Any, adapter: Adapter, node: int) -> Adapter:
         """A container with no tensors in it may have been saved as plain data or item by item."""
-        if node == NOWHERE or not isinstance(obj, list | dict):
+        if node == NOWHERE or not isinstance(obj, list | dict | tuple):
             return adapter
-        if adapter is builtin.PLAIN_CONTAINER and self.graph.children[node]:
-            return (builtin.DICTS if isinstance(obj, dict) else builtin.LISTS)["keep"]
-        saved_plain = plain_state.ATTRIBUTE in self.graph.attributes.get(node, ())
-        if saved_plain and isinstance(adapter, ContainerAdapter) and match.lister.is_plain(obj):
-            return builtin.PLAIN_CONTAINER
+        frozen = isinstance(obj, tuple)
+        plain = builtin.PLAIN_VALUE if frozen else builtin.PLAIN_CONTAINER
+        if plain_state.ATTRIBUTE in self.graph.attributes.get(node, ()):
+            is_data = isinstance(adapter, ContainerAdapter) and match.lister.is_plain(obj)
+            return plain if is_data else adapter
+        if adapter is plain and self.graph.children[node]:
+            self.itemized[id(obj)] = obj
+            mutable = builtin.DICTS if isinstance(obj, dict) else builtin.LISTS
+            return (builtin.TUPLES if frozen else mutable)["keep"]
         return adapter
 
     def _match_slots(self, match: Match) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import collections
+import functools
 import json
 import math
+import operator
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -103,6 +105,8 @@ class _Encoder:
             return {"defaultdict": [name, self._pairs(value, path)]}
         if kind in (set, frozenset):  # Sorted, so that equal state gives equal files.
             return {_TAGS[kind]: sorted(self._items(value, path), key=repr)}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"namedtuple": [kind.__name__, list(value._fields), self._items(value, path)]}
         if isinstance(value, tuple):
             return {"tuple": self._items(value, path)}
         if kind in _TAGS:
@@ -171,8 +175,26 @@ def _decode(encoded: Any, attributes: Mapping[str, Array]) -> Any:
         return _SEQUENCES[tag](items)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(items))
+    if tag == "namedtuple":
+        return _record(items[0], tuple(items[1]), items[2])
     if tag == "deque":
         return collections.deque(list(items[1]), items[0])
     if tag == "defaultdict":
         return collections.defaultdict(_DEFAULTS.get(items[0]), items[1])
     return {"complex": complex, "range": range}[tag](*items)
+
+
+@functools.lru_cache(maxsize=256)
+def _record_type(name: str, fields: tuple[str, ...]) -> type:
+    """Return a tuple type with these fields. The original cannot be imported from a file's word."""
+    if not all(field.isidentifier() and not field.startswith("_") for field in fields):
+        raise ValueError(f"invalid field names {fields}")
+    members: dict[str, Any] = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields)}
+    members["_fields"] = fields
+    members["_asdict"] = lambda self: dict(zip(fields, self, strict=False))
+    members["__reduce__"] = lambda self: (_record, (name, fields, tuple(self)))
+    return type(name, (tuple,), members)
+
+
+def _record(name: str, fields: tuple[str, ...], values: Any) -> Any:
+    return _record_type(name, fields)(values)

@@ -20,6 +20,7 @@ from trackable.base import Untracked
 # An attribute may hold a data set or lead to the whole interpreter, so the search is bounded.
 _MAX_VALUES = 1000
 _MAX_OBJECTS_DEEP = 2
+_DICT_VALUES: type = type({}.values())
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Untracked)
 
 
@@ -31,10 +32,10 @@ def check_nothing_is_unseen(walk: Walk) -> None:
     def path(parent: Any, name: str) -> str:
         return keys.join_path(walk.paths()[walk.ids[id(parent)]], name)
 
-    searched: set[int] = set()
+    searched: set[tuple[int, int]] = set()
     for parent, name, value in walk.lister.opaque:
-        for hidden in _adapted_inside(walk, value, searched):
-            if _has_unsaved_state(walk, hidden, parent):
+        for hidden, depth in _adapted_inside(walk, value, searched):
+            if _has_unsaved_state(walk, hidden, parent if depth else None):
                 fix = "a list" if isinstance(value, set | frozenset) else "a Trackable"
                 raise UnsavableError(
                     f"{path(parent, name)}: this {type(value).__name__} holds a "
@@ -44,7 +45,7 @@ def check_nothing_is_unseen(walk: Walk) -> None:
     if dropped := walk.lister.dropped:
         shown = ", ".join(path(parent, name) for parent, name, _ in dropped[:3])
         warn(
-            f"{len(dropped)} plain values beside Trackables in a list or dict are not saved, as in "
+            f"{len(dropped)} values beside Trackables in a list or dict are not saved, as in "
             f"TensorFlow: {shown}. Hand them to Checkpoint itself, as in Checkpoint(epoch=3)"
         )
     for optimizer in dict.fromkeys(node for node, _, _ in walk.stray_slots):
@@ -61,26 +62,31 @@ def check_nothing_is_unseen(walk: Walk) -> None:
         warn(problem + ", so their slots are not saved")
 
 
-def _adapted_inside(walk: Walk, value: Any, searched: set[int]) -> Iterator[Any]:
+def _adapted_inside(
+    walk: Walk, value: Any, searched: set[tuple[int, int]]
+) -> Iterator[tuple[Any, int]]:
+    """Yield what looks like state in `value`, with how many objects deep it lies."""
     queue = collections.deque([(value, 0)])
     budget = _MAX_VALUES
     while queue:
         item, depth = queue.popleft()
-        if type(item) in PLAIN_SCALARS or id(item) in searched:
+        if type(item) in PLAIN_SCALARS or (id(item), depth) in searched:
             continue
-        searched.add(id(item))
+        searched.add((id(item), depth))
         adapter = walk.lister.adapter_of(type(item))
         if adapter is not None:
             # Any object may keep an array or a generator; only a Trackable says it is state.
             in_set = depth == 0 and not isinstance(adapter, ArrayAdapter)
             if isinstance(item, Trackable) or in_set:
-                yield item
+                yield item, depth
             continue
         inside: Any = ()
         if isinstance(item, CONTAINERS):
             inside = item.values() if isinstance(item, Mapping) else item
         elif isinstance(item, types.MappingProxyType):
             inside = item.values()
+        elif isinstance(item, _DICT_VALUES):
+            inside = item
         elif depth < _MAX_OBJECTS_DEEP and not isinstance(item, (*_CODE, HoldsNoState)):
             depth += 1
             inside = _attributes(item)
@@ -105,7 +111,7 @@ def _has_unsaved_state(walk: Walk, hidden: Any, holder: Any) -> bool:
     _, adapter = lister.classify(hidden, "ignore")
     assert adapter is not None
     beneath = Walk(hidden, adapter, lister.children, lister)
-    if id(holder) in beneath.ids:
+    if holder is not None and id(holder) in beneath.ids:
         return False  # A reference back to something that owns the holder.
     pairs = zip(beneath.objects, beneath.adapters, strict=True)
     return any(a._kind is not Kind.NONE and id(obj) not in walk.ids for obj, a in pairs)

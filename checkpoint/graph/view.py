@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
@@ -65,14 +65,16 @@ class ObjectGraphView:
                 child, found = lister.classify(Handed(value), "keep")
                 if name in own and own[name] is not child:
                     found = Refusal("the root already has another child of this name")
-                elif name in own:
+                elif name in own and found:  # It keeps its place, but is now handed over.
+                    listed = [(name, child, found) if each[0] == name else each for each in listed]
                     continue
                 if found:
                     listed.append((name, child, found))
         return listed
 
-    def _walk(self) -> Walk:
+    def _walk(self, itemized: Container[int] = ()) -> Walk:
         lister = Lister()
+        lister.itemized = itemized
         root, adapter = lister.classify(Handed(self.root), "keep")
         if adapter is None:
             raise UnsavableError("the root is untracked, so there is nothing to save")

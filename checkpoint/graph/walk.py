@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
-from checkpoint.graph.adapter import Adapter, OptimizerAdapter
+from checkpoint.graph.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.graph.builtin import VARIABLE, Refusal
-from checkpoint.graph.children import Child, Lister
+from checkpoint.graph.children import CONTAINERS, Child, Lister
 from trackable import Variable
 
 Edges = tuple[tuple[str, int], ...]
@@ -55,6 +55,11 @@ class Walk:
             for name, child, found in list_children(obj, adapter):
                 identity = id(child)
                 child_id = ids.get(identity) if found._has_identity else None
+                if child_id is not None and found is not adapters[child_id]:
+                    # What is configuration on one path may have been handed over on this one.
+                    keeps = found.keeps_plain_values or found._kind is Kind.STATE
+                    if keeps and isinstance(child, CONTAINERS) and lister.has_plain_values(child):
+                        child_id = None
                 if child_id is None:
                     if identity in skip:
                         continue

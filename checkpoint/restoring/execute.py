@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from checkpoint import regions
-from checkpoint.errors import CheckpointError, CorruptCheckpointError, MismatchError
+from checkpoint.errors import CheckpointError, MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.adapter import OptimizerAdapter, TensorAdapter
 from checkpoint.graph.matcher import Match
@@ -67,15 +67,19 @@ class Execution:
         except BaseException:
             self._roll_back()
             raise
+        self._workers.outlast_progress_errors()
         try:
             self._fill()
             for step, arrays in self._with_arrays(self._steps[Stage.COPY]):
                 self._apply(step, arrays)
-        except CorruptCheckpointError as error:
+        except BaseException as error:
             self._roll_back()
-            raise CorruptCheckpointError(
-                f"{error}. Some live values have been overwritten"
-            ) from None
+            changed = "Some live values have been overwritten"
+            if isinstance(error, CheckpointError):
+                error.args = (f"{error}. {changed}",)
+            else:
+                error.add_note(changed + ".")
+            raise
         for position in self._plan.filled:
             obj, adapter = self._pairs[position][:2]
             assert isinstance(adapter, TensorAdapter)

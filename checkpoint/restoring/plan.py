@@ -216,7 +216,7 @@ class Plan:
         remember = _remembering(
             lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
         )
-        stage = Stage.BUILD if adapter.immutable else Stage.HOOK
+        stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
         self.steps.append(Step(position, stage, reads, apply, remember))
 
     def _plan_python_state(self, position: int, obj: Any, key: str) -> None:
@@ -248,8 +248,12 @@ class Plan:
             for spec, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
                 wanted.append((key, spec))
                 reads.append((stored[key], self._hook_box(stored[key], spec, part)))
+        taken = {key for key, _ in reads}
         if unused := [
-            n for n, key in saved.items() if not any(k.startswith(key) for k, _ in reads)
+            name
+            for name, key in saved.items()  # A legacy key is only the start of the real ones.
+            if key not in taken
+            and (self.source.find(key) or not any(k.startswith(key) for k in taken))
         ]:
             self.leftovers[pair.node] = unused
 

@@ -51,7 +51,7 @@ class Restoration:
             plan.check_the_rest()
         missing = []
         if plan.incomplete or len(plan.restored) <= 1:
-            walk = view._walk()
+            walk = view._walk(self.matcher.itemized)
             self._check_something_matched(source, match, plan, walk)
             missing = self.missing(walk, [*plan.restored, *plan.conflicts])
         self._carry_out(source, match, plan, missing, dry_run, None)
@@ -65,6 +65,11 @@ class Restoration:
         holder = self._owner() if parent == 0 else holder
         start = len(matcher.pairs)
         match = Match(start)
+        is_data = adapter.keeps_plain_values and match.lister.has_plain_values(child)
+        if is_data and not match.lister.has_trackables(child):  # It is news, not an initializer.
+            path = keys.join_path(matcher.path(parent), name)
+            warn(f"{path} did not exist when {self.path} was read, so its saved value is not used")
+            return True, child
         with collector_paused():
             try:
                 match = matcher.match_child(

@@ -35,8 +35,9 @@ class RestoreStatus:
     def missing(self) -> list[str]:
         """The live values that the checkpoint has nothing for."""
         with collector_paused():
-            walk = self._view()._walk()
-            if done := self._restoration:
+            done = self._restoration
+            walk = self._view()._walk(done.matcher.itemized if done else ())
+            if done:
                 return done.missing(walk, done.restored + done.skipped)
             paths = walk.paths()
             return [paths[node] for node in value_nodes(walk)]

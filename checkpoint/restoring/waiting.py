@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint.graph.adapter import Adapter
+from checkpoint.graph.adapter import Adapter, Kind
 from checkpoint.graph.builtin import ContainerAdapter, DictAdapter, ListAdapter, TrackableAdapter
 from checkpoint.graph.matcher import NOWHERE, Match, Matcher
 from checkpoint.graph.saved import SavedGraph
 from trackable import Trackable, Variable
-from trackable.base import watchers_of
-from trackable.watching import DictStandIn, ListStandIn, StandIn, Watchers
+from trackable.base import stored_child, watchers_of
+from trackable.watching import DictStandIn, ListStandIn, StandIn, Watchers, unwrap
 
 # Restores a child that is being attached: takes the parent's position, the name, the child and its
 # node. Returns whether the child was a node at all, and what to attach.
@@ -94,9 +94,10 @@ def watch(
         elif isinstance(adapter, ListAdapter | DictAdapter) and (edges or not obj):
             holder = pairs[parent].obj if parent >= match.start else seed_parent
             holder = replaced.get(parent, holder)
-            if position in foreign or not _may_hold_stand_in(holder, pairs[parent].adapter):
-                continue
             stand_in = _child(holder, pairs[parent].adapter, name)
+            is_held = unwrap(stand_in) is obj or parent < match.start
+            if position in foreign or not is_held:
+                continue
             if not (isinstance(stand_in, StandIn) and stand_in.container is obj):
                 stand_in = (DictStandIn if isinstance(obj, dict) else ListStandIn)(obj)
             stand_ins[position] = stand_in
@@ -116,7 +117,7 @@ def _holders_of_foreign_values(
 ) -> set[int]:
     """A container of JAX arrays must stay a real dict or list, or it is no longer a pytree."""
     holders: set[int] = set()
-    for position in replaced:
+    for position in (p for p in replaced if matcher.pairs[p].adapter._kind is Kind.TENSOR):
         while position >= match.start and position not in holders:
             holders.add(position)
             position = matcher.pairs[position].parent
@@ -125,20 +126,17 @@ def _holders_of_foreign_values(
     return holders
 
 
-def _may_hold_stand_in(holder: Any, adapter: Adapter) -> bool:
-    if isinstance(holder, Trackable):  # Not if its children are computed.
-        return type(holder)._trackable_children is Trackable._trackable_children
-    return isinstance(adapter, ContainerAdapter)
-
-
 def _child(holder: Any, adapter: Adapter, name: str) -> Any:
+    """Return what is really stored at an edge, which is the only place a stand-in can go."""
     if isinstance(adapter, TrackableAdapter):
-        return holder._trackable_children().get(name)
+        return stored_child(holder, name)
+    if not isinstance(adapter, ContainerAdapter):
+        return None
     if isinstance(holder, dict):
         return holder.get(name)
     with contextlib.suppress(ValueError, IndexError):
         return holder[int(name)]
-    return None
+    return getattr(holder, name, None)
 
 
 def _restorer(holder: Any, adapter: Adapter, name: str, stand_in: StandIn) -> Callable[[], None]:
