@@ -142,13 +142,13 @@ class Checkpoint(Trackable):
             self._saves = untracked(Saver())
         return self._saves
 
-    def _counting(self, write: Callable[[int], str]) -> str:
+    def _counting(self, write: Callable[[int], str], step: int = 1) -> str:
         counter = self.save_counter
-        counter.assign_add(1)
+        counter.assign_add(step)
         try:
             return write(int(counter))
         except BaseException:
-            counter.assign_sub(1)
+            counter.assign_sub(step)
             raise
 
     def _write(self, prefix: str, options: CheckpointOptions, around: Bookkeeping) -> str:

@@ -15,8 +15,28 @@ if TYPE_CHECKING:
 # The bytes a job moves, and the job.
 Job = tuple[int, Callable[[], Any]]
 
-_MAX_DEFAULT_THREADS = 8  # Each holds a few MB of scratch, and memory bandwidth runs out.
+_MAX_DEFAULT_THREADS = 6  # Each has up to 8 MB in memory, and memory bandwidth runs out.
 _WORTH_A_THREAD = 1 << 20
+
+
+class Background(threading.Thread):
+    """A thread that can still be waited for after Ctrl-C. An interrupted `join` marks a running
+    thread as ended, for later joins and for the interpreter's exit.
+    """
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        super().__init__(target=action, daemon=False)
+        self._ended = threading.Event()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self._ended.set()
+
+    def wait(self) -> None:
+        if self.is_alive():
+            self._ended.wait()
 
 
 class Workers:
@@ -77,21 +97,21 @@ class Workers:
                 failures.append(error)
 
         worthwhile = 1 + sum(size for size, _ in jobs) // _WORTH_A_THREAD
-        helpers = []
+        helpers: list[Background] = []
         try:
             for _ in range(0 if in_order else min(self.threads, len(jobs), worthwhile) - 1):
-                helpers.append(threading.Thread(target=work, args=(False,)))
+                helpers.append(Background(lambda: work(False)))
                 with contextlib.suppress(RuntimeError):  # Fewer threads will do.
                     helpers[-1].start()
             work(True)
         except BaseException as error:
             failures.append(error)
-        for helper in helpers:
-            while helper.is_alive():
-                try:
-                    helper.join()
-                except BaseException as error:
-                    failures.insert(0, error)
+        while helpers:
+            try:
+                helpers[-1].wait()
+                helpers.pop()
+            except BaseException as error:
+                failures.insert(0, error)
         if failures:
             raise failures[0]
         if finished:

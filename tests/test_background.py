@@ -1,5 +1,6 @@
 import copy
 import os
+import signal
 import threading
 import tracemalloc
 
@@ -108,3 +109,17 @@ def test_retention_waits_for_the_commit(tmp_path):
     release.set()
     manager.sync()
     assert manager.checkpoints == [second] and len(os.listdir(tmp_path)) == 3
+
+
+def test_sync_still_waits_after_ctrl_c(prefix):
+    root, (release, options) = Checkpoint(n=1), held()
+    root.write(prefix, options)
+    main = threading.main_thread().ident
+    threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGALRM)).start()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        root.sync()
+    signal.signal(signal.SIGALRM, previous)
+    threading.Timer(0.1, release.set).start()
+    root.sync()
+    assert os.path.exists(prefix + ".index")

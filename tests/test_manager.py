@@ -10,6 +10,8 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointWarning, CorruptCheckpointError
+from checkpoint.formats.state_file import write_state
+from checkpoint.storage import LocalStorage
 from tests.helpers import FIXTURES, VALUE, Node, damage, python
 from trackable import Variable
 
@@ -227,3 +229,70 @@ def test_the_signal_handler_is_put_back(tmp_path):
     with checkpoint.SaveOnSignal(manager_of(tmp_path)) as guard:
         guard.step_done()
     assert signal.getsignal(signal.SIGTERM) == before and os.listdir(tmp_path) == []
+
+
+def test_automatic_numbers_never_overwrite_a_ranked_save(tmp_path):
+    manager = run(manager_of(tmp_path, 1, keep_best=2), 1, 2, 8, 9)
+    manager.checkpoint.restore(manager.best_checkpoint)
+    assert manager.save(metric=50).endswith("ckpt-3") and manager.checkpoint.save_counter == 3
+    with pytest.raises(SystemExit), checkpoint.SaveOnSignal(manager) as guard:
+        signal.raise_signal(signal.SIGTERM)
+        guard.step_done(1)
+    assert kept(tmp_path) == [1, 2, 4]
+
+
+def test_the_folder_remembers_how_the_best_are_kept(tmp_path):
+    run(manager_of(tmp_path, 1, keep_best=1, best_mode="max"), 0.9, 0.5)
+    forgetful = manager_of(tmp_path, 1)
+    forgetful.save(3, metric=0.2)
+    assert kept(tmp_path) == [1, 3] and forgetful.best_checkpoint.endswith("ckpt-1")
+    manager_of(tmp_path, 1, keep_best=0).save(4)
+    assert kept(tmp_path) == [4]
+
+
+def test_a_damaged_save_pushes_out_no_whole_one(tmp_path):
+    damage(run(manager_of(tmp_path, keep_best=1), 2, 1).latest_checkpoint, "v" + VALUE)
+    manager = manager_of(tmp_path)
+    with pytest.warns(CheckpointWarning):
+        manager.restore_or_initialize()
+    manager.save(5, metric=3)
+    assert manager_of(tmp_path).checkpoints == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-5"]
+
+
+def test_a_save_that_died_before_it_was_listed_keeps_its_place_and_metric(tmp_path, monkeypatch):
+    manager = run(manager_of(tmp_path, 5, keep_best=1), 1, 2)
+    os.utime(tmp_path / "ckpt-1.index", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointManager, "_rotate", lambda *_: None)
+        manager.save(1, metric=50)
+    assert manager.best_checkpoint.endswith("ckpt-2") and manager.latest_checkpoint.endswith("-1")
+    manager.checkpoint.write(tmp_path / "ckpt-9")  # As another library's manager would.
+    write_state(LocalStorage(), str(tmp_path), ["ckpt-9"], [time.time()])
+    assert manager.checkpoints == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-9"]
+    assert manager.latest_checkpoint.endswith("ckpt-9")
+
+
+def test_a_failed_background_save_does_not_cancel_the_last_one(tmp_path):
+    manager = manager_of(tmp_path, step_counter=Variable(0), checkpoint_interval=5)
+
+    def fail(*_):
+        raise OSError("full")
+
+    manager.save(options=checkpoint.CheckpointOptions(enable_async=True, progress=fail))
+    with pytest.warns(CheckpointWarning, match="full"), pytest.raises(SystemExit):  # noqa: SIM117
+        with checkpoint.SaveOnSignal(manager):
+            signal.raise_signal(signal.SIGTERM)
+    assert len(manager.checkpoints) == 1
+
+
+def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
+    program = f"""
+import os, signal
+from checkpoint import *
+with SaveOnSignal(CheckpointManager(Checkpoint(), {str(tmp_path)!r}, 1)):
+    if os.fork() == 0:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    print(os.wait()[1])
+"""
+    assert int(python("-c", program).stdout) == signal.SIGTERM

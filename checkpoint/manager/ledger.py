@@ -32,6 +32,7 @@ class Save:
     time: float
     metric: float | None = None
     unfinished: bool = False
+    replaces: float | None = None  # While unfinished: when the index of that name was written.
 
 
 class Ledger:
@@ -43,7 +44,8 @@ class Ledger:
         self.saves: list[Save] = []  # Those that a manager may delete, oldest first.
         self.listed: list[str] = []  # All that the state file names, oldest first.
         self.last_preserved = first_preserved
-        self.best_mode: str | None = None
+        self.best_mode = "min"
+        self.keep_best = 0
         self.notes: list[Save] = []
         with storage_errors(f"read {folder}"):
             self._notes_are_whole = self._read_notes()
@@ -55,6 +57,14 @@ class Ledger:
     def exists(self, name: str) -> bool:
         return self.storage.is_file(self.path(name) + INDEX_SUFFIX)
 
+    def index_time(self, name: str) -> float | None:
+        return self.storage.modified(self.path(name) + INDEX_SUFFIX) if self.exists(name) else None
+
+    def committed(self, note: Save) -> bool:
+        """Tell whether the save that an unfinished note announced has replaced what was there."""
+        is_ours = self._own_name(note.name) == note.name
+        return is_ours and self.index_time(note.name) not in (None, note.replaces)
+
     def _read_notes(self) -> bool:
         path = self.path(NOTES_FILE)
         try:
@@ -62,7 +72,8 @@ class Ledger:
             version = document["version"]
             if version == _VERSION:
                 self.notes = list(map(_parse_note, document["saves"]))
-                self.best_mode = document["best_mode"]
+                self.best_mode = {"min": "min", "max": "max"}[document["best_mode"]]
+                self.keep_best = max(int(document["keep_best"]), 0)
         except (FileNotFoundError, NotADirectoryError):
             return True
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
@@ -101,12 +112,24 @@ class Ledger:
                 ):
                     saves.pop(name, None)
                     saves[name] = Save(name, when, note.metric if note else None)
-        for note in self.notes:
-            unlisted = note.unfinished and note.name not in self.listed
-            if unlisted and self._own_name(note.name) == note.name and self.exists(note.name):
-                saves[note.name] = attrs.evolve(note, unfinished=False)
-                self.listed.append(note.name)
         self.saves = list(saves.values())
+        for note in self.notes:
+            listed = saves.get(note.name)
+            if (
+                note.unfinished
+                and not (listed and listed.time >= note.time)
+                and self.committed(note)
+            ):
+                self._take_over(note)
+
+    def _take_over(self, note: Save) -> None:
+        """List a save whose writer did not get that far, before any that began later."""
+        others = [save for save in self.saves if save.name != note.name]
+        later = [save for save in others if save.time > note.time]
+        earlier = [save for save in others if save.time <= note.time]
+        self.saves = [*earlier, Save(note.name, note.time, note.metric), *later]
+        moved = dict.fromkeys([note.name, *(save.name for save in later)])
+        self.listed = [name for name in self.listed if name not in moved] + list(moved)
 
     def _own_name(self, listed: str) -> str | None:
         """Return the name inside our folder that an entry means. No other is ever deleted."""
@@ -130,7 +153,7 @@ class Ledger:
         under_way = [
             note
             for note in self.notes
-            if note.unfinished and note.name != finished.name and note.name not in self.listed
+            if note.unfinished and note.name != finished.name and not self.committed(note)
         ]
         # Without a note, a save from before the last preserved one counts as preserved itself.
         listed = [s for s in self.saves if s.metric is not None or s.time <= self.last_preserved]
@@ -147,6 +170,7 @@ class Ledger:
             document = {
                 "version": _VERSION,
                 "best_mode": self.best_mode,
+                "keep_best": self.keep_best,
                 "saves": list(map(_note, notes)),
             }
             with committing_file(self.storage, path) as file:
@@ -173,7 +197,8 @@ def _note(save: Save) -> dict[str, object]:
 
 def _parse_note(note: dict[str, str]) -> Save:
     metric = None if note["metric"] is None else float(note["metric"])
-    return Save(str(note["name"]), float(note["time"]), metric, bool(note["unfinished"]))
+    replaces = None if note["replaces"] is None else float(note["replaces"])
+    return Save(str(note["name"]), float(note["time"]), metric, bool(note["unfinished"]), replaces)
 
 
 def ranked(saves: list[Save], best_mode: str) -> list[Save]:

@@ -35,7 +35,8 @@ class CheckpointManager(HoldsNoState):
 
     It keeps the last `max_to_keep` (None: all), the `keep_best` best by the metric given to
     `save`, and for good one every `keep_checkpoint_every_n_hours`. The folder is the only record,
-    so managers in other processes, TensorFlow's included, can share it.
+    so managers in other processes, TensorFlow's included, can share it. It also remembers
+    `keep_best` and `best_mode`, which hold for a manager that leaves them out.
     """
 
     def __init__(
@@ -51,13 +52,15 @@ class CheckpointManager(HoldsNoState):
         last_checkpoint_step: int | None = None,
         *,
         keep_best: int | None = None,
-        best_mode: Literal["min", "max"] = "min",
+        best_mode: Literal["min", "max"] | None = None,
         options: CheckpointOptions | None = None,
     ) -> None:
-        for name, count in ("max_to_keep", max_to_keep), ("keep_best", keep_best):
-            if count is not None and not (hasattr(count, "__index__") and count > 0):
-                raise UsageError(f"{name}: expected a positive integer or None, found {count!r}")
-        if best_mode not in ("min", "max"):
+        for name, count, least in ("max_to_keep", max_to_keep, 1), ("keep_best", keep_best, 0):
+            if count is not None and not (hasattr(count, "__index__") and count >= least):
+                raise UsageError(
+                    f"{name}: expected None or an integer from {least}, found {count!r}"
+                )
+        if best_mode not in ("min", "max", None):
             raise UsageError(f'best_mode: expected "min" or "max", found {best_mode!r}')
         if checkpoint_interval is not None and (step_counter is None or type(step_counter) is int):
             raise UsageError(
@@ -74,7 +77,7 @@ class CheckpointManager(HoldsNoState):
         self._name = checkpoint_name
         self._max_to_keep = max_to_keep
         self._preserve_every = (keep_checkpoint_every_n_hours or 0) * 3600
-        self._keep_best = keep_best or 0
+        self._keep_best = keep_best
         self._best_mode = best_mode
         self._step_counter = step_counter
         self._interval = checkpoint_interval
@@ -111,7 +114,7 @@ class CheckpointManager(HoldsNoState):
     def best_checkpoint(self) -> str | None:
         """The managed checkpoint with the best metric, if any was given one."""
         ledger = self._ledger()
-        best = self._ranked([save for save in ledger.saves if ledger.exists(save.name)])
+        best = ranked(self._whole(ledger, ledger.saves), ledger.best_mode)
         return self._shown(best[0].name) if best else None
 
     def save(
@@ -123,10 +126,21 @@ class CheckpointManager(HoldsNoState):
         metric: Any = None,
     ) -> str | None:
         """Save, and then rotate. Returns the prefix, or None if the interval has not passed."""
-        step = self._step()
-        if step is not None and self._last_step is not None:
-            due = step >= self._last_step + (self._interval or 0)
-            if step == self._last_step or (check_interval and not due):
+        return self._save(checkpoint_number, check_interval, options, metric, may_replace=True)
+
+    def _save(
+        self,
+        checkpoint_number: Any,
+        check_interval: bool,
+        options: CheckpointOptions | None,
+        metric: Any,
+        may_replace: bool,
+    ) -> str | None:
+        """Unless a number is given and `may_replace`, it passes over saves that have a metric."""
+        step, last_step = self._step(), self._last_step
+        if step is not None and last_step is not None:
+            due = step >= last_step + (self._interval or 0)
+            if step == last_step or (check_interval and not due):
                 return None
         try:
             score = None if metric is None else float(metric)
@@ -136,16 +150,26 @@ class CheckpointManager(HoldsNoState):
                 f"expected numbers, found metric {metric!r} and number {checkpoint_number!r}"
             ) from None
         chosen = options or self._options
+        self.sync()
+        ledger, counter = self._ledger(), self._checkpoint.save_counter
+        free = wanted = int(counter) + 1 if number is None else number
+        if number is None or not may_replace:
+            taken = {s.name for s in self._whole(ledger, ledger.saves) if s.metric is not None}
+            while f"{self._name}-{free}" in taken:
+                free += 1
+        name = f"{self._name}-{free}"
 
-        def write(counter: int) -> str:
-            name = f"{self._name}-{counter if number is None else number}"
-            recording = functools.partial(self._recording, name, score, chosen)
+        def write(_: int) -> str:
+            recording = functools.partial(self._recording, name, score, chosen, last_step)
             self._checkpoint._write(os.path.join(self._folder, name), chosen, recording)
             return self._shown(name)
 
-        prefix = self._checkpoint._counting(write)
         self._last_step = step
-        return prefix
+        try:
+            return self._checkpoint._counting(write, 1 if number is not None else 1 + free - wanted)
+        except BaseException:
+            self._last_step = last_step
+            raise
 
     def restore_or_initialize(self) -> str | None:
         """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none."""
@@ -188,8 +212,11 @@ class CheckpointManager(HoldsNoState):
             return None
         return int(self._step_counter() if callable(self._step_counter) else self._step_counter)
 
-    def _ledger(self) -> Ledger:
-        return Ledger(self._storage, self._folder, self._first_preserved)
+    def _ledger(self, storage: Storage | None = None) -> Ledger:
+        ledger = Ledger(storage or self._storage, self._folder, self._first_preserved)
+        ledger.best_mode = self._best_mode or ledger.best_mode
+        ledger.keep_best = ledger.keep_best if self._keep_best is None else int(self._keep_best)
+        return ledger
 
     def _shown(self, name: str) -> str:
         return os.path.join(self._directory, name)
@@ -207,50 +234,50 @@ class CheckpointManager(HoldsNoState):
         numbered = sorted((int(m[2]), os.path.join(subfolder, m[1])) for m in found if m)
         return list(dict.fromkeys(reversed([*(name for _, name in numbered), *ledger.listed])))
 
-    def _ranked(self, saves: list[Save]) -> list[Save]:
-        return ranked([save for save in saves if save.name not in self._damaged], self._best_mode)
+    def _whole(self, ledger: Ledger, saves: list[Save]) -> list[Save]:
+        return [s for s in saves if s.name not in self._damaged and ledger.exists(s.name)]
 
     @contextlib.contextmanager
     def _recording(
-        self, name: str, metric: float | None, options: CheckpointOptions
+        self, name: str, metric: float | None, options: CheckpointOptions, last_step: int | None
     ) -> Iterator[None]:
         storage = storage_for(self._folder, options)
-        with self._locked(storage) as ledger:
-            save = Save(name, time.time(), metric, unfinished=not ledger.exists(name))
-            ledger.write_notes([*ledger.notes, save])
+        note = None
         try:
+            with self._locked(storage) as ledger:
+                note = Save(name, time.time(), metric, True, ledger.index_time(name))
+                ledger.write_notes([*ledger.notes, note])
             yield
         except BaseException:
+            self._last_step = last_step  # So that this step can be saved again.
             with contextlib.suppress(OSError), self._locked(storage) as ledger:
-                if not (save.unfinished and ledger.exists(name)):
-                    ledger.write_notes([n for n in ledger.notes if n.time != save.time])
+                if note and not ledger.committed(note):
+                    ledger.write_notes([other for other in ledger.notes if other != note])
             raise
         self._damaged.discard(name)
         with self._locked(storage) as ledger:
-            self._rotate(ledger, attrs.evolve(save, unfinished=False))
+            self._rotate(ledger, Save(name, note.time, metric))
 
     @contextlib.contextmanager
     def _locked(self, storage: Storage) -> Iterator[Ledger]:
         with storage_errors(f"write to {self._directory}"):
             storage.make_folder(self._folder)
             with storage.lock(self._folder):
-                ledger = Ledger(storage, self._folder, self._first_preserved)
-                ledger.best_mode = self._best_mode
-                yield ledger
+                yield self._ledger(storage)
 
     def _rotate(self, ledger: Ledger, new: Save) -> None:
-        saves = [*(save for save in ledger.saves if save.name != new.name), new]
-        present = [save for save in saves if ledger.exists(save.name)]
-        wanted = present[-self._max_to_keep :] if self._max_to_keep else present
-        names = {save.name for save in wanted + self._ranked(present)[: self._keep_best]}
-        ledger.saves = [save for save in present if save.name in names]
-        if new.name not in names:  # Another manager has already listed it and moved on.
-            saves.remove(new)
+        # A damaged save takes no place among those kept. Its files stay, for whoever can mend them.
+        saves = [s for s in ledger.saves if s.name != new.name and s.name not in self._damaged]
+        if ledger.exists(new.name):  # Or else another manager has listed it and moved on.
+            saves.append(new)
+        present = self._whole(ledger, saves)
+        last = present[-self._max_to_keep :] if self._max_to_keep else present
+        kept = {s.name for s in last + ranked(present, ledger.best_mode)[: ledger.keep_best]}
         doomed = []
         last_preserved = ledger.last_preserved
-        for save in (save for save in saves if save.name not in names):
+        for save in (save for save in saves if save.name not in kept):
             due = self._preserve_every and save.time - self._preserve_every >= last_preserved
-            if due and save in present and save.name not in self._damaged:
+            if due and save in present:
                 last_preserved = save.time
             else:
                 doomed.append(save)
@@ -260,6 +287,7 @@ class CheckpointManager(HoldsNoState):
             for save in doomed:
                 remove_bundle(ledger.storage, ledger.path(save.name))
         ledger.last_preserved = last_preserved
+        ledger.saves = [save for save in present if save.name in kept]
         if ledger.saves:
             ledger.write_state(ledger.saves)
         ledger.write_notes(ledger.settled_notes(new))

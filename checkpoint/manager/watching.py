@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+from checkpoint.errors import CheckpointError, warn
 from checkpoint.graph.unseen import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager
 from checkpoint.options import CheckpointOptions
@@ -59,6 +61,7 @@ class SaveOnSignal(HoldsNoState):
         self._signals = tuple(signals)
         self._previous: dict[int, Any] = {}
         self._received = 0
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         for number in self._signals:
@@ -66,12 +69,19 @@ class SaveOnSignal(HoldsNoState):
         return self
 
     def _note(self, number: int, _: object) -> None:
+        if os.getpid() != self._process:  # A forked worker must still end when it is told to.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         self._received = number
 
     def step_done(self, checkpoint_number: Any = None) -> None:
         """Call this where the state is consistent. It returns at once unless a signal has come."""
         if self._received:
-            self._manager.save(checkpoint_number, check_interval=False)
+            try:
+                self._manager.sync()
+            except CheckpointError as error:
+                warn(f"the save before the last one failed: {error}")
+            self._manager._save(checkpoint_number, False, None, None, may_replace=False)
             self._manager.sync()
             raise SystemExit(128 + self._received)
 

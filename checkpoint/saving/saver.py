@@ -16,14 +16,14 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.saving.save import Bookkeeping, PreparedSave
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import absolute
-from checkpoint.workers import Workers, collector_paused
+from checkpoint.workers import Background, Workers, collector_paused
 
 
 class Saver:
     def __init__(self) -> None:
         self._cache: dict[Any, Any] = {}
         self._buffers: Buffers = {}
-        self._thread: threading.Thread | None = None
+        self._thread: Background | None = None
         self._failures: list[BaseException] = []
         weakref.finalize(self, _report_unheard, self._failures, os.getpid())
 
@@ -33,7 +33,7 @@ class Saver:
     def sync(self) -> None:
         """Wait for the background save, and raise its failure, once."""
         if self._thread is not None:
-            self._thread.join()
+            self._thread.wait()
             self._thread = None
         if self._failures:
             raise self._failures.pop()
@@ -54,9 +54,7 @@ class Saver:
             snapshot.finish(Workers(attrs.evolve(options, progress=None)))
             self._buffers = snapshot.buffers
             save = PreparedSave(graph, absolute(prefix), options)
-        self._thread = threading.Thread(
-            target=self._write_in_background, args=(save, around, prefix), daemon=False
-        )
+        self._thread = Background(lambda: self._write_in_background(save, around, prefix))
         self._thread.start()
 
     def _write_in_background(self, save: PreparedSave, around: Bookkeeping, prefix: str) -> None:
