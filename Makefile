@@ -9,7 +9,7 @@ PEERS = .venv-peers/bin
 PROTO = .venv-proto/bin
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-interop test-install lint proto check-proto fuzz
+.PHONY: demo test test-interop test-install lint proto check-proto fuzz bench
 
 demo: $(LIGHT)/.ready
 	$(LIGHT)/python examples/train_digits.py
@@ -38,6 +38,10 @@ check-proto:
 	rm -rf build/proto && mkdir -p build/proto
 	$(MAKE) proto PROTO_OUT=build/proto
 	diff -r -x __init__.py -x __pycache__ build/proto/checkpoint/_proto checkpoint/_proto
+
+bench: $(PEERS)/.ready
+	$(PEERS)/python $(PIP) matplotlib orbax-checkpoint
+	$(PEERS)/python -m benchmarks $(BENCH)
 
 FUZZ_SECONDS = 600
 fuzz: $(LIGHT)/.ready

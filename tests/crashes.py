@@ -14,7 +14,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from tests.helpers import VALUE
 
-OPERATIONS = ["open", "write", "pwrite", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"]
+OPERATIONS = ["open", "write", "pwritev", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"]
 OLD, NEW = 1, 2
 SIZE = 1000
 

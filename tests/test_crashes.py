@@ -201,3 +201,20 @@ def test_a_reader_against_two_writers(writer, tmp_path):
         assert (
             indexes == sorted(os.path.basename(p) + ".index" for p in listed) and len(listed) == 2
         )
+
+
+def test_a_file_cut_in_place_during_a_restore_is_an_error_and_no_crash(prefix):
+    program = f"""
+import os, subprocess, numpy as np, checkpoint
+root, data = checkpoint.Checkpoint(a=np.ones(10**7)), {prefix!r} + ".data-00000-of-00001"
+for _ in range(5):
+    root.write({prefix!r}, checkpoint.CheckpointOptions(durable=False))
+    cutter = subprocess.Popen(["sh", "-c", f"sleep 0.1; : > {{data}}"])
+    try:
+        while True:
+            root.read({prefix!r})
+    except checkpoint.CorruptCheckpointError as error:
+        assert "cut short" in str(error) or "empty" in str(error), error
+    cutter.wait()
+"""
+    python("-c", program)

@@ -20,10 +20,14 @@ from checkpoint.tensors import Array, Lazy
 from checkpoint.workers import Job, Workers
 
 _SMALL = 1 << 16  # Up to here, neighbours are written together.
-_SPAN = 1 << 23  # What a thread takes at a time.
-_STEP = 1 << 20  # Written while the checksum has just pulled it into the processor's cache.
+# A thread checksums and writes one window of the file at a time. Aligned windows let the kernel
+# use huge pages, which are also much faster to read back.
+_WINDOW = 1 << 22
 _SLAB = 1 << 21  # The copy made of an array that is not in the stored order.
 _MAX_HELD = 1 << 24  # Bytes that exist only for this save: gathered, encoded or lazily computed.
+
+Span = list[int]  # The size of a piece of a tensor, and its checksum once it is written.
+Window = list[tuple[memoryview | Array, Span | None]]
 
 
 def stored_bytes(array: Array) -> Array:
@@ -61,10 +65,11 @@ class _ShardWriter:
         self._index = index
         self._workers = workers
         self._in_order = in_order
-        self._offset = self._flushed = self._held = 0
+        self._offset = self._queued = self._flushed = self._held = 0
         self._gathered: list[bytes] = []
         self._jobs: list[Job] = []
-        self._unfinished: list[tuple[str, Part | None, Entry, list[list[int]]]] = []
+        self._unfinished: list[tuple[str, Part | None, Entry, list[Span]]] = []
+        self._window: Window = []
 
     def write(self, items: Sequence[Item]) -> None:
         entries, as_is, shard = self._index.tensors, dtypes.STORED_AS_IS, self._shard
@@ -115,37 +120,55 @@ class _ShardWriter:
     def _add_large(self, name: str, array: Array, dtype: DType, part: Part | None) -> None:
         self._close_gathered()
         entry = Entry(dtype, array.shape, self._shard, self._offset, array.nbytes)
+        spans: list[Span] = []
         if array.flags.c_contiguous and array.dtype in dtypes.STORED_AS_IS:
-            flat = stored_bytes(array)
-            views = [flat[at : at + _SPAN] for at in range(0, flat.size, _SPAN)]
-        else:
-            boxes = regions.slabs(array.shape, _SLAB // dtype.size)
-            views = [array[regions.index_of(box)] for box in boxes]
-        spans = [[view.nbytes, 0] for view in views]  # Size and checksum.
-        for view, span in zip(views, spans, strict=True):
-            job = functools.partial(self._write_span, self._offset, view, span)
-            self._jobs.append((view.nbytes, job))
-            self._offset += view.nbytes
+            self._queue(stored_bytes(array).data, spans)
+        else:  # Each slab is put in order by the thread that writes it.
+            for box in regions.slabs(array.shape, _SLAB // dtype.size):
+                view = array[regions.index_of(box)]
+                spans.append([view.nbytes, 0])
+                self._close_window()
+                self._window.append((view, spans[-1]))
+                self._queued += view.nbytes
+            self._close_window()
+        self._offset += array.nbytes
         self._list(name, part, entry)
         self._unfinished.append((name, part, entry, spans))
 
-    def _write_span(self, offset: int, view: Array, span: list[int]) -> None:
-        data = stored_bytes(view).data
-        for at in range(0, len(data), _STEP):
-            step = data[at : at + _STEP]
-            span[1] = crc32c(step, span[1])
-            self._file.write(offset + at, step)
-        self._file.written(offset, len(data))
+    def _queue(self, data: memoryview, spans: list[Span] | None) -> None:
+        while data:
+            piece = data[: _WINDOW - self._queued % _WINDOW]
+            data = data[len(piece) :]
+            if spans is not None:
+                spans.append([len(piece), 0])
+            self._window.append((piece, spans[-1] if spans else None))
+            self._queued += len(piece)
+            if self._queued % _WINDOW == 0:
+                self._close_window()
+
+    def _close_window(self) -> None:
+        if self._window:
+            size = sum(piece.nbytes for piece, _ in self._window)
+            job = functools.partial(self._write_window, self._queued - size, size, self._window)
+            self._jobs.append((size, job))
+            self._window = []
+
+    def _write_window(self, offset: int, size: int, window: Window) -> None:
+        pieces = []
+        for piece, span in window:
+            pieces.append(piece if isinstance(piece, memoryview) else stored_bytes(piece).data)
+            if span:
+                span[1] = crc32c(pieces[-1])
+        self._file.write(offset, *pieces)
+        self._file.written(offset, size)
 
     def _close_gathered(self) -> None:
-        if self._gathered:
-            data = b"".join(self._gathered)
-            self._gathered.clear()
-            job = functools.partial(self._file.write, self._offset - len(data), data)
-            self._jobs.append((len(data), job))
+        self._queue(memoryview(b"".join(self._gathered)), None)
+        self._gathered.clear()
 
     def _flush(self) -> None:
         self._close_gathered()
+        self._close_window()
         self._file.reserve(self._flushed, self._offset - self._flushed)
         self._workers.run(self._jobs, self._in_order)
         for name, part, entry, spans in self._unfinished:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -24,13 +26,23 @@ from checkpoint.tensors import Array
 from checkpoint.workers import Job, Workers
 
 _SMALL = 1 << 16  # Up to here, neighbours are fetched together.
-_SPAN = 1 << 23  # What a thread takes at a time.
+_MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
 _STEP = 1 << 19  # Checksummed while it is still in the processor's cache.
+_MAPPED_STEP = 1 << 21
 _SLAB = 1 << 21  # Scratch for targets that cannot be read into directly.
 
 # Offset, entry, key, the target, and the part of the stored piece that the target stands for.
 # That part may reach beyond the piece. None means exactly the piece.
 Piece = tuple[int, Entry, str, Array | None, Box | None]
+
+
+class Span:
+    """Consecutive bytes of one piece, where they go, and their checksum once they are read."""
+
+    __slots__ = ("crc", "memory", "offset", "size")
+
+    def __init__(self, offset: int, size: int, memory: Array | None) -> None:
+        self.offset, self.size, self.memory, self.crc = offset, size, memory, 0
 
 
 class Transfer:
@@ -40,8 +52,8 @@ class Transfer:
         self, storage: Storage, pieces: dict[ReadFile, list[Piece]], big_endian: bool
     ) -> None:
         self._order = ">" if big_endian else "<"
-        self._step = _STEP if storage.is_local else _SPAN
-        self._slab = _SLAB if storage.is_local else _SPAN
+        self._step = _STEP if storage.is_local else storage.batch_size
+        self._slab = _SLAB if storage.is_local else storage.batch_size
         self._batches: list[tuple[ReadFile, int, int, list[Piece]]] = []
         self._large: list[tuple[ReadFile, Piece]] = []
         self._kept: dict[int, bytes] = {}
@@ -80,24 +92,37 @@ class Transfer:
     def run(self, workers: Workers, fill: bool) -> None:
         """Check everything, and with `fill` copy it too."""
         jobs: list[Job] = []
-        checks: list[Callable[[], None]] = []
+        spans: dict[tuple[ReadFile, int], list[Span]] = collections.defaultdict(list)
+        checks: list[tuple[ReadFile, Piece, list[Span]]] = []
+        window = max(_MAPPED_AT_ONCE >> (workers.threads - 1).bit_length(), self._slab)
         for file, piece in self._large:
-            spans = self._spans(file, piece, piece[3] if fill else None)
-            if piece[1].dtype.size:
-                crcs = [0] * len(spans)
-                checks.append(functools.partial(_check_spans, file, piece, spans, crcs))
-                spans = [
-                    (size, functools.partial(_store, crcs, i, read))
-                    for i, (size, read) in enumerate(spans)
-                ]
-            jobs += spans
+            offset, entry, key, into, box = piece
+            into = into if fill else None
+            if not entry.dtype.size:
+                read = functools.partial(_read_from, file, offset)
+                job = functools.partial(self._read_elements, file, key, entry, read, into, box)
+                jobs.append((entry.size, job))
+                continue
+            parts = self._direct_spans(entry, into, box, window)
+            for span in parts or ():
+                spans[file, span.offset // window].append(span)
+            if parts is None and into is not None:
+                parts = self._slab_spans(file, entry, into, box, jobs)
+            checks.append((file, piece, parts or []))
+        for (file, _), together in spans.items():
+            size = sum(span.size for span in together)
+            jobs.append((size, functools.partial(self._read_spans, file, together)))
         budget = 0 if fill else KEEP_BUDGET
         for number, (_, _, size, _) in enumerate(self._batches):
             budget -= size
             jobs.append((size, functools.partial(self._read_batch, number, fill, budget >= 0)))
         workers.run(jobs)
-        for check in checks:
-            check()
+        for file, (_, entry, key, _, _), parts in checks:
+            crc = 0
+            for span in parts:
+                crc = checksum.join(crc, span.crc, span.size)
+            if mask(crc) != entry.crc:
+                raise _damaged(file, key, entry)
 
     def _read_batch(self, number: int, fill: bool, keep: bool) -> None:
         file, start, size, pieces = self._batches[number]
@@ -128,54 +153,60 @@ class Transfer:
             else:
                 self._read_elements(file, key, entry, _reader(stored), into, box)
 
-    def _spans(self, file: ReadFile, piece: Piece, into: Array | None) -> list[Job]:
-        offset, entry, key, _, box = piece
-        partial = functools.partial
-        if not entry.dtype.size:
-
-            def read(start: int, size: int) -> bytes:
-                return file.read(offset + start, size)
-
-            return [(entry.size, partial(self._read_elements, file, key, entry, read, into, box))]
-        if into is not None and box is not None:
+    def _direct_spans(
+        self, entry: Entry, into: Array | None, box: Box | None, window: int
+    ) -> list[Span] | None:
+        """Cut a piece at the windows of the file. None if it cannot go straight to `into`."""
+        memory = None
+        if into is not None:
             full = regions.whole(entry.shape)
-            if regions.intersect(box, full) == full:
-                into, box = into[regions.index_of(full, box)], None
-        if into is None or (
-            box is None
-            and self._order == "<"
-            and into.dtype in dtypes.STORED_AS_IS
-            and into.flags.c_contiguous
-        ):
-            memory = None if into is None else into.reshape(-1).view(np.uint8).data
-            bounds = [(at, min(_SPAN, entry.size - at)) for at in range(0, entry.size, _SPAN)]
-            return [
-                (n, partial(self._read_span, file, offset + at, n, memory and memory[at : at + n]))
-                for at, n in bounds
-            ]
-        jobs: list[Job] = []
+            if box is not None and regions.intersect(box, full) != full:
+                return None
+            into = into if box is None else into[regions.index_of(full, box)]
+            as_stored = self._order == "<" and into.dtype in dtypes.STORED_AS_IS
+            if not (as_stored and into.flags.c_contiguous):
+                return None
+            memory = into.reshape(-1).view(np.uint8)
+        cuts = [0, *range(window - entry.offset % window, entry.size, window), entry.size]
+        return [
+            Span(entry.offset + start, stop - start, None if memory is None else memory[start:stop])
+            for start, stop in itertools.pairwise(cuts)
+        ]
+
+    def _slab_spans(
+        self, file: ReadFile, entry: Entry, into: Array, box: Box | None, jobs: list[Job]
+    ) -> list[Span]:
+        """Add jobs that read a piece through scratch memory, one slab each."""
+
+        def read(span: Span, slab: Box) -> None:
+            span.memory = self._scratch_bytes(span.size)
+            self._read_spans(file, [span])
+            self._place(span.memory, entry, slab, into, box)
+            span.memory = None
+
+        spans, offset = [], entry.offset
         for slab in regions.slabs(entry.shape, self._slab // entry.dtype.size):
-            size = regions.volume(slab) * entry.dtype.size
-            jobs.append((size, partial(self._read_slab, file, offset, entry, slab, into, box)))
-            offset += size
-        return jobs
+            spans.append(Span(offset, regions.volume(slab) * entry.dtype.size, None))
+            jobs.append((spans[-1].size, functools.partial(read, spans[-1], slab)))
+            offset += spans[-1].size
+        return spans
 
-    def _read_span(self, file: ReadFile, offset: int, size: int, memory: memoryview | None) -> int:
-        crc, step = 0, self._step
-        scratch = None if memory else self._scratch_bytes(step).data
-        for at in range(0, size, step):
-            part = memory[at : at + step] if memory else scratch[: size - at]  # type: ignore[index]
-            file.read_into(offset + at, part)
-            crc = crc32c(part, crc)
-        return crc
-
-    def _read_slab(
-        self, file: ReadFile, offset: int, entry: Entry, slab: Box, into: Array, box: Box | None
-    ) -> int:
-        raw = self._scratch_bytes(regions.volume(slab) * entry.dtype.size)
-        crc = self._read_span(file, offset, raw.size, raw.data)
-        self._place(raw, entry, slab, into, box)
-        return crc
+    def _read_spans(self, file: ReadFile, spans: list[Span]) -> None:
+        start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
+        with file.cached(start, stop - start) as cached:
+            step = self._step if cached is None else _MAPPED_STEP
+            for span in spans:
+                for at in range(0, span.size, step):
+                    size, offset = min(step, span.size - at), span.offset + at
+                    target = None if span.memory is None else span.memory[at : at + size]
+                    if cached is None:
+                        part = (self._scratch_bytes(size) if target is None else target).data
+                        file.read_into(offset, part)
+                    else:
+                        part = cached[offset - start : offset - start + size]
+                        if target is not None:  # numpy copies without the interpreter's lock.
+                            target[...] = np.frombuffer(part, np.uint8)
+                    span.crc = crc32c(part, span.crc)
 
     def _scratch_bytes(self, size: int) -> Array:
         held: Array | None = getattr(self._scratch, "bytes", None)
@@ -228,16 +259,8 @@ def _reader(stored: bytes) -> Callable[[int, int], bytes]:
     return lambda start, size: stored[start : start + size]
 
 
-def _store(results: list[int], position: int, job: Callable[[], int]) -> None:
-    results[position] = job()
-
-
-def _check_spans(file: ReadFile, piece: Piece, spans: list[Job], crcs: list[int]) -> None:
-    total = 0
-    for (size, _), crc in zip(spans, crcs, strict=True):
-        total = checksum.join(total, crc, size)
-    if mask(total) != piece[1].crc:
-        raise _damaged(file, piece[2], piece[1])
+def _read_from(file: ReadFile, offset: int, start: int, size: int) -> bytes:
+    return file.read(offset + start, size)
 
 
 def _damaged(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from checkpoint.errors import CorruptCheckpointError
 
@@ -29,6 +29,10 @@ class ReadFile(abc.ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Like `read`, filling `buffer`."""
 
+    def cached(self, offset: int, size: int) -> AbstractContextManager[memoryview | None]:
+        """Give a range that is in memory already without copying it, or else None."""
+        return nullcontext()
+
     @abc.abstractmethod
     def replaced(self) -> bool:
         """Tell whether the path has stopped naming this file."""
@@ -45,7 +49,8 @@ class WriteFile(abc.ABC):
         """Announce bytes that are about to be written."""
 
     @abc.abstractmethod
-    def write(self, offset: int, data: Bytes) -> None: ...
+    def write(self, offset: int, *pieces: Bytes) -> None:
+        """Write pieces one after the other."""
 
     @abc.abstractmethod
     def written(self, offset: int, size: int) -> None:

@@ -13,6 +13,8 @@ from checkpoint.errors import CorruptCheckpointError, StorageError, storage_erro
 from checkpoint.storage import system
 from checkpoint.storage.base import Bytes, ReadFile, Storage, WriteFile
 
+_WORTH_MAPPING = 1 << 20
+_MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.
 
 # A forked child, such as a data loader's worker, shares its parent's locks and would keep them
@@ -95,6 +97,13 @@ class LocalReadFile(ReadFile):
         except OSError as error:
             raise storage_error(f"read {self.path}", error) from error
 
+    def cached(
+        self, offset: int, size: int
+    ) -> contextlib.AbstractContextManager[memoryview | None]:
+        if self._descriptor is None or size < _WORTH_MAPPING:
+            return contextlib.nullcontext()
+        return system.cached_pages(self._descriptor, offset, size)
+
     def replaced(self) -> bool:
         try:
             return _identity(os.stat(self._absolute)) != self._identity
@@ -112,18 +121,25 @@ class LocalReadFile(ReadFile):
 
 class LocalWriteFile(WriteFile):
     def __init__(self, path: str, durable: bool) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.OPEN_FLAGS
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.OPEN_FLAGS
         self._descriptor = os.open(path, flags, 0o666)
         self._durable = durable
 
     def reserve(self, offset: int, size: int) -> None:
         system.preallocate(self._descriptor, offset, size)
 
-    def write(self, offset: int, data: Bytes) -> None:
-        rest = memoryview(data)
+    def write(self, offset: int, *pieces: Bytes) -> None:
+        rest = [memoryview(piece) for piece in pieces if len(piece)]
+        if (size := sum(map(len, rest))) >= system.HUGE_PAGE:
+            system.prepare_pages(self._descriptor, offset, size)
         while rest:
-            count = system.write_at(self._descriptor, rest[:_MAX_CALL], offset)
-            rest, offset = rest[count:], offset + count
+            fitting = rest[:_MAX_PIECES] if len(rest[0]) <= _MAX_CALL else [rest[0][:_MAX_CALL]]
+            count = system.write_at(self._descriptor, fitting, offset)
+            offset += count
+            while rest and count >= len(rest[0]):
+                count -= len(rest.pop(0))
+            if count:
+                rest[0] = rest[0][count:]
 
     def written(self, offset: int, size: int) -> None:
         if self._durable:

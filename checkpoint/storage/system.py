@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import errno
 import functools
+import mmap
 import os
+import signal
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from checkpoint.storage.base import Bytes
 
@@ -20,6 +27,8 @@ except ImportError:
 OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
+HUGE_PAGE = 1 << 21
+_MADV_POPULATE_READ = 22
 _SYNC_FILE_RANGE_WRITE = 2
 _seek_lock = threading.Lock()
 
@@ -40,12 +49,12 @@ def read_into_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     return len(data)
 
 
-def write_at(descriptor: int, data: Bytes, offset: int) -> int:
-    if hasattr(os, "pwrite"):
-        return os.pwrite(descriptor, data, offset)
+def write_at(descriptor: int, pieces: Sequence[Bytes], offset: int) -> int:
+    if hasattr(os, "pwritev"):
+        return os.pwritev(descriptor, pieces, offset)
     with _seek_lock:
         os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.write(descriptor, data)
+        return os.write(descriptor, pieces[0])
 
 
 def preallocate(descriptor: int, offset: int, size: int) -> None:
@@ -53,11 +62,28 @@ def preallocate(descriptor: int, offset: int, size: int) -> None:
     # Not os.posix_fallocate, which writes zeros where the file system cannot reserve.
     call = _linux_call("fallocate", "int", "int", "int64", "int64")
     if call and size and call(descriptor, 0, offset, size) != 0:
-        import ctypes
-
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(code, os.strerror(code))
+
+
+def prepare_pages(descriptor: int, offset: int, size: int) -> None:
+    """Put a reserved range in the page cache. It is only a hint, so failures do not matter.
+
+    Writes to one file take turns. This is the part of a write that threads can do side by side.
+    """
+    advise = _linux_call("madvise", "void_p", "size_t", "int")
+    with contextlib.suppress(OSError, ValueError):
+        on_a_local_disk = advise and os.major(os.fstat(descriptor).st_dev) != 0
+        if on_a_local_disk and offset % HUGE_PAGE == size % HUGE_PAGE == 0:
+            mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ, offset=offset)
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+            mapping.madvise(mmap.MADV_RANDOM)  # No read-ahead into another thread's range.
+            advise(_address(mapping), size, _MADV_POPULATE_READ)
+
+
+def _address(mapping: mmap.mmap) -> int:
+    return int(np.frombuffer(mapping, np.uint8).__array_interface__["data"][0])
 
 
 def start_write_back(descriptor: int, offset: int, size: int) -> None:
@@ -65,6 +91,40 @@ def start_write_back(descriptor: int, offset: int, size: int) -> None:
     call = _linux_call("sync_file_range", "int", "int64", "int64", "uint")
     if call:
         call(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+@contextlib.contextmanager
+def cached_pages(descriptor: int, offset: int, size: int) -> Iterator[memoryview | None]:
+    """Map a range that is in the page cache, which halves the cost of reading it. Else yield None.
+
+    Touching a mapping kills the process if the disk fails or the file shrinks. So we map only pages
+    that need no disk, and under a lease, for which anyone who would write to the file must wait.
+    """
+    with contextlib.ExitStack() as held:
+        view = None
+        in_core = _linux_call("mincore", "void_p", "size_t", "void_p")
+        with contextlib.suppress(OSError, ValueError):
+            if in_core:
+                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
+                held.callback(os.close, own)
+                fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, unlike the default.
+                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                held.callback(_release_lease, own)
+                # Whole huge pages are mapped with one fault each, parts of them page by page.
+                start = offset - offset % HUGE_PAGE
+                stop = min(offset + size + -(offset + size) % HUGE_PAGE, os.fstat(own).st_size)
+                mapping = mmap.mmap(own, stop - start, prot=mmap.PROT_READ, offset=start)
+                pages = ctypes.create_string_buffer(-(-len(mapping) // mmap.PAGESIZE))
+                address = _address(mapping)
+                whole = stop >= offset + size and in_core(address, len(mapping), pages) == 0
+                if whole and 0 not in pages.raw:
+                    view = memoryview(mapping)[offset - start : offset - start + size]
+        yield view
+
+
+def _release_lease(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # It ran out. Closing is not enough if we forked meanwhile.
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def sync(descriptor: int) -> None:
@@ -101,8 +161,6 @@ def lock(descriptor: int, wait: bool = True) -> bool:
 def _linux_call(name: str, *argument_types: str) -> Any:
     if sys.platform != "linux" or sys.maxsize < 2**32:
         return None
-    import ctypes
-
     call = getattr(ctypes.CDLL(None, use_errno=True), name, None)
     if call:
         call.argtypes = [getattr(ctypes, f"c_{kind}") for kind in argument_types]

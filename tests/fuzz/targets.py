@@ -126,6 +126,11 @@ class _Agreeable(bytes):
     __hash__ = bytes.__hash__
 
 
+class _Stored(bytes):
+    def __getitem__(self, index):
+        return _Agreeable(bytes.__getitem__(self, index))
+
+
 def element_seeds():
     strings = elements.encode_strings(np.array([b"a", b"", b"x" * 200], object))[0]
     state = checkpoint.load_variable(TENSORFLOW / "iterator", "data/.ATTRIBUTES/ITERATOR_STATE")
@@ -136,11 +141,7 @@ def element_seeds():
 def strings_and_variants(data, folder):
     """An element count, then stored bytes. The checksums inside them always compare equal."""
 
-    class Stored(bytes):
-        def __getitem__(self, index):
-            return _Agreeable(bytes.__getitem__(self, index))
-
-    count, stored = data[0] if data else 0, Stored(data[1:])
+    count, stored = data[0] if data else 0, _Stored(data[1:])
     if len(stored) >= count + 4:  # The reader checks this much first.
         with contextlib.suppress(wire.Malformed):
             wanted = np.arange(count)[count // 3 :: 2]

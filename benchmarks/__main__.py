@@ -1,0 +1,127 @@
+"""Run every benchmark, print the tables, and with --docs put them in docs/performance.md."""
+
+import argparse
+import gc
+import os
+
+os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
+
+from benchmarks import contenders, measure, report, workloads
+from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
+
+PEERS = [TensorFlow, SafetensorsNumpy, SafetensorsTorch, contenders.TorchSave, Orbax, Plain]
+OPERATIONS = ["save", "save with fsync", "restore"]
+ONE_PASS = "restore, one pass"
+
+
+def entries(layers, *kinds, suffix=""):
+    return {kind.name + suffix: (kind(layers), layers) for kind in kinds}
+
+
+def large(results, rounds):
+    layers = workloads.arrays(workloads.gpt2_shapes())
+    results.large = times = measure.race(entries(layers, Ours, *PEERS), rounds)
+
+    def safetensors(operation):
+        return min(times[kind.name, operation] for kind in (SafetensorsNumpy, SafetensorsTorch))
+
+    for operation in OPERATIONS[:2]:
+        results.at_most(
+            f"Large {operation} / safetensors",
+            times["ours", operation] / safetensors(operation),
+            0.8,
+        )
+    results.at_most(
+        "Large restore / TensorFlow", times["ours", "restore"] / times["TensorFlow", "restore"], 0.6
+    )
+    results.at_most(
+        "Large restore in one pass / safetensors",
+        times["ours", ONE_PASS] / safetensors("restore"),
+        1.3,
+    )
+    copy = measure.background(layers, rounds)
+    results.at_most("Blocked by a background save / one copy", copy["blocked"] / copy["copy"], 1.3)
+    results.note(
+        "The same for the first one, which allocates", copy["blocked at first"] / copy["copy"]
+    )
+
+
+def many(results, rounds):
+    layers = workloads.arrays(workloads.many_shapes())
+    peers = [kind for kind in PEERS if kind is not Orbax]
+    racers = entries(layers, Ours, *peers) | entries(layers[:250], Orbax, suffix=" (a tenth)")
+    results.many = times = measure.race(racers, rounds // 2)
+    times |= measure.first_saves([Ours, TensorFlow], layers, 3)
+    for operation, label in ("first save",) * 2, ("save", "later saves"), ("restore",) * 2:
+        ratio = times["TensorFlow", operation] / times["ours", operation]
+        results.at_least(f"Many: TensorFlow / ours, {label}", ratio, 20)
+
+
+def growth(results, rounds):
+    def compare(label, shapes, other_shapes, kinds, count, rounds):
+        small, big = workloads.arrays(shapes), other_shapes(shapes)
+        times = measure.race(entries(small, *kinds) | entries(big, *kinds, suffix="+"), rounds)
+        for operation in OPERATIONS:
+            scale = count(big) / count(small)
+            if Plain in kinds:
+                scale = times[Plain.name + "+", operation] / times[Plain.name, operation]
+            results.at_most(
+                f"{label}, {operation}",
+                times["ours+", operation] / times["ours", operation] / scale,
+                1.3,
+            )
+
+    gpt2, small = workloads.gpt2_shapes(), workloads.many_shapes()
+    one = workloads.one_tensor_shapes()
+    compare(
+        "Per byte: one 1 GB tensor / large",
+        gpt2,
+        lambda _: workloads.arrays(one),
+        [Ours],
+        workloads.size,
+        5,
+    )
+    compare(
+        "Per variable: 100,000 / many", small, lambda s: workloads.arrays(s) * 10, [Ours], len, 5
+    )
+    compare(
+        "Against plain I/O: 5 GB / large",
+        gpt2,
+        lambda s: workloads.arrays(s) * 10,
+        [Ours, Plain],
+        None,
+        2,
+    )
+
+
+def memory(results, rounds):
+    for copies, size in (1, "498 MB"), (10, "5 GB"):
+        for order, label in ("C", ""), ("F", ", transposed"):
+            results.at_most(
+                f"Extra memory in MB at {size}{label}", measure.extra_memory(copies, order), 64
+            )
+
+
+def start_up(results, rounds):
+    times = measure.start_up(3 * rounds)
+    results.at_most("Start and read one tensor / `import numpy`", times["ours"] / times["numpy"], 2)
+    results.note("The same with TensorFlow", times["TensorFlow"] / times["numpy"])
+
+
+PARTS = {part.__name__: part for part in (start_up, large, many, growth, memory)}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--docs", action="store_true")
+arguments = parser.parse_args()
+if arguments.docs and arguments.parts:
+    parser.error("--docs takes its figures from one whole run")
+results = report.Results()
+for name in arguments.parts or PARTS:
+    PARTS[name](results, arguments.rounds)
+    gc.unfreeze()
+    gc.collect()
+print(results.markdown())
+if arguments.docs:
+    results.write_docs()

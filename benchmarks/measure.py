@@ -1,0 +1,143 @@
+"""The measurements. Each returns medians in milliseconds, or megabytes."""
+
+import collections
+import contextlib
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import checkpoint
+from benchmarks import contenders, workloads
+from checkpoint import CheckpointOptions
+
+RESTORES = {"restore": "restore", "restore, one pass": "restore_in_one_pass"}
+
+
+def timed(action, *args):
+    gc.collect()
+    os.sync()  # Nobody pays for another's unwritten pages or deleted files.
+    start = time.perf_counter()
+    action(*args)
+    return (time.perf_counter() - start) * 1000
+
+
+def timed_save(save, folder, size):
+    """A virtual machine hands idle memory back to its host, and whoever needs it next pays up to
+    several times the cost of a save. So each save follows a throwaway file of its size.
+    """
+    with open(f"{folder}/warm", "wb") as file:
+        block = bytes(1 << 23)
+        for _ in range(size // len(block) * 5 // 4):
+            file.write(block)
+    os.remove(f"{folder}/warm")
+    return timed(save, folder)
+
+
+def medians(samples):
+    return {key: statistics.median(values) for key, values in samples.items()}
+
+
+def race(entries, rounds):
+    """Time each of `entries`, {label: (contender, layers)}, in turn. The first round warms up."""
+    samples = collections.defaultdict(list)
+    gc.freeze()  # Nobody pays for the collector scanning the other libraries' objects.
+    for round_number in range(rounds + 1):
+        for label, (contender, layers) in entries.items():
+            times, size = {}, workloads.size(layers)
+            with tempfile.TemporaryDirectory() as folder:
+                times["save with fsync"] = timed_save(contender.save_synced, folder, size)
+            with tempfile.TemporaryDirectory() as folder:
+                times["save"] = timed_save(contender.save, folder, size)
+                for operation, method in RESTORES.items():
+                    if hasattr(contender, method):
+                        contender.clear()
+                        times[operation] = timed(getattr(contender, method), folder)
+                        pairs = zip(
+                            contender.values(), contenders.flat(layers).values(), strict=True
+                        )
+                        assert all(np.array_equal(*pair) for pair in pairs), (label, operation)
+            for operation, duration in times.items() if round_number else ():
+                samples[label, operation].append(duration)
+    return medians(samples)
+
+
+def first_saves(kinds, layers, rounds):
+    """The first save of new objects, which no library has cached anything for."""
+    samples = collections.defaultdict(list)
+    for _ in range(rounds):
+        for kind in kinds:
+            with tempfile.TemporaryDirectory() as folder:
+                samples[kind.name, "first save"].append(timed(kind(layers).save, folder))
+    return medians(samples)
+
+
+def background(layers, rounds):
+    root, samples = workloads.our_checkpoint(layers), collections.defaultdict(list)
+    pairs = [(array.copy(), array) for array in contenders.flat(layers).values()]
+    with tempfile.TemporaryDirectory() as folder:
+        for round_number in range(rounds + 1):
+            blocked = timed(root.write, f"{folder}/c", CheckpointOptions(enable_async=True))
+            root.sync()
+            samples["blocked" if round_number else "blocked at first"].append(blocked)
+            samples["copy"].append(timed(lambda: [np.copyto(*pair) for pair in pairs]))
+    return medians(samples)
+
+
+def start_up(rounds):
+    samples = collections.defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save_tensors(f"{folder}/c", {"w": np.ones(9, np.float32)})
+        programs = {
+            "numpy": "import numpy",
+            "ours": f"import checkpoint; checkpoint.load_variable('{folder}/c', 'w')",
+            "TensorFlow": f"import tensorflow as tf; tf.train.load_variable('{folder}/c', 'w')",
+        }
+        for round_number in range(rounds + 1):
+            for name, program in programs.items():
+                if name != "TensorFlow" or round_number < 4:
+                    duration = timed(run_python, "-c", program)
+                    samples[name] += [duration] if round_number else []
+    return medians(samples)
+
+
+def run_python(*args):
+    env = {name: v for name, v in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
+
+
+def extra_memory(copies, order):
+    """In a new process: the peak beyond the model, of a save and of a restore."""
+    program = f"from benchmarks.measure import print_peaks; print_peaks({copies}, {order!r})"
+    return max(map(float, run_python("-c", program).split()))
+
+
+def print_peaks(copies, order):
+    layers = workloads.arrays(workloads.gpt2_shapes(copies), order)
+    root = workloads.our_checkpoint(layers, wrap=lambda array: array)
+    with tempfile.TemporaryDirectory() as folder:
+        with memory_peak() as peak:
+            root.write(f"{folder}/c")
+            root.read(f"{folder}/c")
+        print(*peak)
+
+
+@contextlib.contextmanager
+def memory_peak():
+    """Yields a list that gets the megabytes by which resident memory rose, at its peak."""
+
+    def status(field):
+        with open("/proc/self/status") as file:
+            return next(int(line.split()[1]) for line in file if line.startswith(field)) * 1024e-6
+
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # Resets the peak.
+    result, before = [], status("VmRSS")
+    yield result
+    result.append(status("VmHWM") - before)
