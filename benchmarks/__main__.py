@@ -39,6 +39,11 @@ def large(results, rounds):
         times["ours", ONE_PASS] / safetensors("restore"),
         1.3,
     )
+    racers = entries(layers, Ours, contenders.OursInTorch)
+    in_torch = measure.race(racers, rounds)
+    for operation in "save", "restore":
+        ratio = in_torch[contenders.OursInTorch.name, operation] / in_torch["ours", operation]
+        results.at_most(f"Large in torch tensors / in numpy, {operation}", ratio, 1.1)
     copy = measure.background(layers, rounds)
     results.at_most("Blocked by a background save / one copy", copy["blocked"] / copy["copy"], 1.3)
     results.note(

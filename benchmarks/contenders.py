@@ -56,6 +56,15 @@ class Ours(Contender):
         self.root.read(f"{folder}/c", CheckpointOptions(verify_first=False))
 
 
+class OursInTorch(Ours):
+    name = "ours (torch)"
+
+    def __init__(self, layers):
+        import torch
+
+        super().__init__(layers, wrap=lambda array: torch.from_numpy(array.copy()))
+
+
 class TensorFlow(Contender):
     name = "TensorFlow"
 

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from checkpoint import save_util
+    from checkpoint import data, save_util
+    from checkpoint.adapters.generators import GlobalRandomState
     from checkpoint.core import Checkpoint
     from checkpoint.errors import (
         CheckpointError,
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
         MismatchError,
         StorageError,
         UnsavableError,
+    )
+    from checkpoint.graph.adapter import (
+        Adapter,
+        OptimizerAdapter,
+        StateAdapter,
+        TensorAdapter,
+        register_adapter,
     )
     from checkpoint.graph.savers import register_checkpoint_saver
     from checkpoint.maker import CheckpointMaker
@@ -31,6 +39,7 @@ if TYPE_CHECKING:
     from checkpoint.save_util import ObjectGraphView, SaveableCompatibilityConverter
 
 __all__ = [
+    "Adapter",
     "Checkpoint",
     "CheckpointError",
     "CheckpointMaker",
@@ -39,13 +48,18 @@ __all__ = [
     "CheckpointOptions",
     "CheckpointWarning",
     "CorruptCheckpointError",
+    "GlobalRandomState",
     "MismatchError",
     "ObjectGraphView",
+    "OptimizerAdapter",
     "SaveOnSignal",
     "SaveableCompatibilityConverter",
+    "StateAdapter",
     "StorageError",
+    "TensorAdapter",
     "UnsavableError",
     "checkpoints_iterator",
+    "data",
     "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
@@ -53,6 +67,7 @@ __all__ = [
     "load_variable",
     "merge_checkpoints",
     "object_metadata",
+    "register_adapter",
     "register_checkpoint_saver",
     "restore_tensors",
     "save_tensors",
@@ -61,6 +76,7 @@ __all__ = [
 
 # Each module is imported on first use, so that reading one tensor starts quickly.
 _NAMES_BY_MODULE = {
+    "adapters.generators": ("GlobalRandomState",),
     "core": ("Checkpoint",),
     "errors": (
         "CheckpointError",
@@ -70,6 +86,13 @@ _NAMES_BY_MODULE = {
         "MismatchError",
         "StorageError",
         "UnsavableError",
+    ),
+    "graph.adapter": (
+        "Adapter",
+        "OptimizerAdapter",
+        "StateAdapter",
+        "TensorAdapter",
+        "register_adapter",
     ),
     "graph.savers": ("register_checkpoint_saver",),
     "maker": ("CheckpointMaker",),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import sys
 import warnings
@@ -63,8 +64,23 @@ class CheckpointWarning(UserWarning):
     """Something was left out or replaced, and the call went on."""
 
 
+_silenced = contextvars.ContextVar("silenced", default=False)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop our own warnings, on this thread only."""
+    token = _silenced.set(True)
+    try:
+        yield
+    finally:
+        _silenced.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn at the line of the first caller outside the library."""
+    if _silenced.get():
+        return
     frame, level = sys._getframe(), 1
     ours = ("checkpoint.", "trackable.", "contextlib")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):

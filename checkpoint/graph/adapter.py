@@ -69,6 +69,9 @@ class TensorAdapter(Adapter, abc.ABC):
         """Return a writable view of the object's memory, to read into without `with_value`."""
         return None
 
+    def after_fill(self, obj: Any) -> None:
+        """Hear that `memory` was written."""
+
     def _name(self, obj: Any) -> str | None:
         """Return the key that the object has in a name-based checkpoint."""
         return None
@@ -79,9 +82,6 @@ class TensorAdapter(Adapter, abc.ABC):
 
     def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
         return self.with_value(obj, parts[0])
-
-    def _after_fill(self, obj: Any) -> None:
-        """Hear that `memory` was written."""
 
     def _tag(self, obj: Any) -> str:
         """Return the name of the maker that rebuilds the object inside plain state."""
@@ -130,28 +130,25 @@ Matches = Callable[[type], bool]
 
 _by_type: dict[type, Adapter] = {}
 _by_test: list[tuple[Matches, Adapter]] = []
-_fallbacks: list[Callable[[type], Adapter | None]] = []
+_our_tests: list[tuple[Matches, Adapter]] = []
 _loaders: dict[str, Callable[[], object]] = {}
 
 
 def register_adapter(types: type | Matches, adapter: Adapter) -> None:
     """Use `adapter` for a class and its subclasses, or for each class that passes a test.
 
-    The nearest registered base class wins, then the test registered last.
+    The nearest registered base class wins, then the test registered last, then our own adapters.
     """
     if not isinstance(adapter, Adapter) or not callable(types):
         raise UsageError(
             f"expected a class or a test, and an Adapter instance; found {types!r}, {adapter!r}"
         )
-    if isinstance(types, type):
+    # Ours may be loaded late, and must not displace what a user registered before that.
+    ours = type(adapter).__module__.startswith("checkpoint.")
+    if not isinstance(types, type):
+        (_our_tests if ours else _by_test).append((types, adapter))
+    elif not (ours and types in _by_type):
         _by_type[types] = adapter
-    else:
-        _by_test.append((types, adapter))
-
-
-def register_fallback(find: Callable[[type], Adapter | None]) -> None:
-    """Ask `find` about classes that nothing is registered for."""
-    _fallbacks.append(find)
 
 
 def register_loader(package: str, load: Callable[[], object]) -> None:
@@ -161,22 +158,18 @@ def register_loader(package: str, load: Callable[[], object]) -> None:
 
 def load_package(package: str) -> None:
     if package in _loaders:
-        # What the user has registered outranks what arrives late.
-        earlier_types, earlier_tests = dict(_by_type), len(_by_test)
         _loaders[package]()
         _loaders.pop(package, None)
-        _by_type.update(earlier_types)
-        _by_test[:] = _by_test[earlier_tests:] + _by_test[:earlier_tests]
 
 
 def registered_adapter(cls: type) -> Adapter | None:
     for base in cls.__mro__:
         load_package(str(base.__module__).partition(".")[0])
-    for base in cls.__mro__:
-        if base in _by_type:
-            return _by_type[base]
-    return next((adapter for matches, adapter in reversed(_by_test) if matches(cls)), None)
+    by_type = next((_by_type[base] for base in cls.__mro__ if base in _by_type), None)
+    if by_type is not None and not type(by_type).__module__.startswith("checkpoint."):
+        return by_type
+    return _passing(_by_test, cls) or by_type or _passing(_our_tests, cls)
 
 
-def fallback_adapter(cls: type) -> Adapter | None:
-    return next(filter(None, (find(cls) for find in _fallbacks)), None)
+def _passing(tests: list[tuple[Matches, Adapter]], cls: type) -> Adapter | None:
+    return next((adapter for matches, adapter in reversed(tests) if matches(cls)), None)

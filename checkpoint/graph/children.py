@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint.graph import builtin
-from checkpoint.graph.adapter import Adapter, Kind, fallback_adapter, registered_adapter
+from checkpoint.graph.adapter import Adapter, Kind, registered_adapter
 from checkpoint.graph.builtin import Mode, Refusal
 from trackable import Trackable
 from trackable.base import Untracked
@@ -123,8 +123,6 @@ class Lister:
                     found = builtin.trackable_adapter(cls)
                 elif found is None and issubclass(cls, np.ndarray):
                     found = builtin.ARRAY
-                elif found is None:
-                    found = fallback_adapter(cls)
             self._by_type[cls] = found
             if found is not None and found is not builtin.ARRAY:
                 self._settled[cls] = found

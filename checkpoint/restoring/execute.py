@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from checkpoint import regions
-from checkpoint.errors import CheckpointError, MismatchError
+from checkpoint.errors import CheckpointError, MismatchError, silenced
 from checkpoint.graph import keys
 from checkpoint.graph.adapter import OptimizerAdapter, TensorAdapter
+from checkpoint.graph.builtin import ContainerAdapter, PlainAdapter
 from checkpoint.graph.matcher import Match
 from checkpoint.options import CheckpointOptions
 from checkpoint.restoring.plan import Plan, Stage, Step, Undo
@@ -57,11 +58,12 @@ class Execution:
 
     def commit(self) -> None:
         try:
-            for step, arrays in self._for_hooks:
+            for step, _ in self._for_hooks:  # All first: asking one may change another's state.
                 if step.remember is not None:
                     # An object that cannot yet tell its state has none to go back to.
-                    with contextlib.suppress(Exception):
+                    with contextlib.suppress(Exception), silenced():
                         self._undo.append(step.remember())
+            for step, arrays in self._for_hooks:
                 self._apply(step, arrays)
             self.put_in_place(self.replacements)
         except BaseException:
@@ -83,7 +85,7 @@ class Execution:
         for position in self._plan.filled:
             obj, adapter = self._pairs[position][:2]
             assert isinstance(adapter, TensorAdapter)
-            adapter._after_fill(obj)
+            adapter.after_fill(obj)
         for position in self._plan.restored:
             pair = self._pairs[position] if self._pairs[position].variable >= 0 else None
             if pair:
@@ -127,6 +129,8 @@ class Execution:
             result is not None or adapter.immutable or step.stage is Stage.BUILD
         ):
             self.replacements[step.position] = result
+        elif self._is_in_a_pytree(step.position):
+            self.replacements[step.position] = obj
 
     def _refused(self, position: int, error: Exception) -> MismatchError:
         path = keys.shown(self._plan.matcher.path(position))
@@ -169,6 +173,16 @@ class Execution:
                 result = adapter.with_children(target, children)
             except Exception as error:
                 raise self._refused(position, error) from error
-            if result is not current and result is not None:
-                self.replacements[position] = result
+            first_change = position not in self.replacements and self._is_in_a_pytree(position)
+            if first_change or (result is not current and result is not None):
+                self.replacements[position] = target if result is None else result
                 announce(position)
+
+    def _is_in_a_pytree(self, position: int) -> bool:
+        """A container there may have been made just for the walk, so changing it is not enough."""
+        while isinstance(self._pairs[position].adapter, ContainerAdapter | PlainAdapter):
+            position = self._pairs[position].parent
+            adapter = self._pairs[position].adapter
+            if adapter.immutable and not isinstance(adapter, ContainerAdapter):
+                return True
+        return False

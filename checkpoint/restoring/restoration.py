@@ -232,7 +232,9 @@ class Restoration:
         places = {
             self.matcher.path(p)
             for p in settled
-            if pairs[p].obj is None or pairs[p].adapter.immutable
+            if pairs[p].obj is None
+            or pairs[p].adapter.immutable
+            or not pairs[p].adapter._has_identity
         }
         paths = walk.paths()
         found = (keys.join_path(base, paths[node]) for node in nodes)

@@ -19,6 +19,7 @@ from checkpoint.formats.checksum import crc32c, mask
 from checkpoint.formats.locate import open_source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import LocalStorage
+from checkpoint.tensors import Variant
 from tests.helpers import FIXTURES, Node, dense
 from trackable import Optimizer, Variable
 
@@ -176,6 +177,21 @@ GOLDEN = FIXTURES / "golden" / "python-value-v1"
 def python_value(data, folder):
     tensors = checkpoint.restore_tensors(GOLDEN) | {"state/.ATTRIBUTES/PYTHON_VALUE": data}
     Checkpoint(state={}).read(checkpoint.save_tensors(folder / "p", tensors, options=FAST))
+
+
+def iterator_seeds():
+    prefixes = TENSORFLOW / "iterator", FIXTURES / "golden" / "dataset-iterator-v1"
+    states = [checkpoint.load_variable(p, "data/.ATTRIBUTES/ITERATOR_STATE") for p in prefixes]
+    return [element.serialized for state in states for element in state]
+
+
+@target(iterator_seeds)
+def iterator_state(data, folder):
+    reader = checkpoint.data.StateReader([Variant(data)])
+    for name, key in reader.keys():  # noqa: SIM118
+        repr(reader.read_tensor(name, key))
+        with contextlib.suppress(CheckpointError):
+            reader.read_elements(name)
 
 
 def text_seeds():

@@ -1,0 +1,32 @@
+"""Flax NNX objects, which are mutable and are restored in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from checkpoint.graph.adapter import Adapter, register_adapter
+
+
+class ObjectAdapter(Adapter):
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return {
+            name: child for name, child in vars(obj).items() if not name.startswith("_pytree__")
+        }
+
+
+class VariableAdapter(Adapter):
+    keeps_plain_values = True
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return {"value": obj.get_raw_value()}
+
+    def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
+        obj.set_raw_value(replacements["value"])
+        return obj
+
+
+register_adapter(nnx.Pytree, ObjectAdapter())
+register_adapter(nnx.Variable, VariableAdapter())

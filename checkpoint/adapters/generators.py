@@ -1,0 +1,53 @@
+"""Random generators. Those with `get_state` and `set_state`, such as torch's, need nothing here."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from checkpoint.adapters.methods import MethodPair
+from checkpoint.errors import warn
+from checkpoint.graph.adapter import StateAdapter, register_adapter
+
+
+class GlobalRandomState:
+    """Stands for the global generators of `random`, numpy and, if it is imported, torch."""
+
+    def get_state(self) -> dict[str, Any]:
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state().numpy()
+            if torch.cuda.is_initialized():
+                state["cuda"] = [each.numpy() for each in torch.cuda.get_rng_state_all()]
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "torch" in state and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.from_numpy(state["torch"]))
+            for device, each in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
+                torch.cuda.set_rng_state(torch.from_numpy(each), device)
+        elif "torch" in state:
+            warn("torch's random state is not restored, because torch has not been imported")
+
+
+class _NumpyAdapter(StateAdapter):
+    def state(self, obj: Any) -> Any:
+        return getattr(obj, "bit_generator", obj).state
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        getattr(obj, "bit_generator", obj).state = state
+        return obj
+
+
+def register() -> None:
+    register_adapter(np.random.Generator, _NumpyAdapter())
+    register_adapter(np.random.BitGenerator, _NumpyAdapter())
+    register_adapter(
+        lambda cls: issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom),
+        MethodPair("getstate", "setstate"),
+    )

@@ -1,0 +1,100 @@
+"""JAX arrays and PRNG keys. They are immutable, so a restore puts new ones in their place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from checkpoint import dtypes, regions
+from checkpoint.graph.adapter import TensorAdapter, register_adapter
+from checkpoint.graph.plain_state import TENSOR_MAKERS
+from checkpoint.regions import Box, Shape
+from checkpoint.tensors import Array, Lazy
+
+
+def _is_key(obj: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key))
+
+
+def _placement(obj: Any) -> Any:
+    """Return the sharding to restore to, or None to leave JAX as free as it was with `obj`."""
+    sharding = obj.sharding if getattr(obj, "committed", True) else None
+    return (
+        None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
+    )
+
+
+def _device_boxes(obj: Any, sharding: Any, shape: Shape) -> dict[Any, Box]:
+    """Return the part that each device of this process holds. A key's own axis is never split."""
+    indices = sharding.addressable_devices_indices_map(obj.shape)
+    return {device: regions.split_index(index, shape)[0] for device, index in indices.items()}
+
+
+class ArrayAdapter(TensorAdapter):
+    immutable = True
+    _has_identity = False  # One array in two places is chance: they part at the next update.
+
+    def layout(self, obj: Any) -> tuple[Any, Shape]:
+        stored = jax.eval_shape(jax.random.key_data, obj) if _is_key(obj) else obj
+        return stored.dtype, tuple(stored.shape)
+
+    def value(self, obj: Any) -> Any:
+        if isinstance(obj, jax.ShapeDtypeStruct):
+            raise TypeError("a ShapeDtypeStruct has no value; it can only be restored into")
+        array = jax.random.key_data(obj) if _is_key(obj) else obj
+        if [device.platform for device in array.devices()] == ["cpu"]:
+            return np.asarray(array)
+        return Lazy(
+            functools.partial(_gathered, array), dtypes.find_dtype(array.dtype), array.shape
+        )
+
+    def with_value(self, obj: Any, value: Array) -> Any:
+        return self._with_parts(obj, [value])
+
+    def _boxes(self, obj: Any) -> Sequence[Box] | None:
+        sharding = _placement(obj)
+        if sharding is None:
+            return None
+        return list(dict.fromkeys(_device_boxes(obj, sharding, self.layout(obj)[1]).values()))
+
+    def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
+        sharding, (dtype, shape) = _placement(obj), self.layout(obj)
+        # A weakly typed scalar promotes differently, which would change later results.
+        weak = obj.weak_type and not shape if not _is_key(obj) else False
+        values = [part.item() if weak else part for part in parts]
+        if sharding is None:
+            array = jax.device_put(values[0])
+        else:
+            by_box = dict(zip(self._boxes(obj) or (), values, strict=True))
+            places = _device_boxes(obj, sharding, shape).items()
+            arrays = [jax.device_put(by_box[box], device) for device, box in places]
+            array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+        if array.dtype != dtype:
+            raise TypeError(f"JAX would turn {dtype} into {array.dtype}; set jax_enable_x64")
+        return jax.random.wrap_key_data(array, dtype=obj.dtype) if _is_key(obj) else array
+
+    def _tag(self, obj: Any) -> str:
+        tag = f"jax:{jax.random.key_impl(obj)}" if _is_key(obj) else "jax"
+        if tag not in TENSOR_MAKERS:
+            raise TypeError(f"keys of type {obj.dtype} cannot be saved inside plain data")
+        return tag
+
+
+def _gathered(array: Any) -> Array:
+    # np.asarray would cache a host copy on the array itself, for as long as that lives.
+    whole = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = jax.numpy.copy(shard.data)
+    return whole
+
+
+register_adapter(jax.Array, ArrayAdapter())
+register_adapter(jax.ShapeDtypeStruct, ArrayAdapter())
+TENSOR_MAKERS["jax"] = jax.device_put
+for _impl in "threefry2x32", "rbg", "unsafe_rbg":
+    TENSOR_MAKERS[f"jax:{_impl}"] = functools.partial(jax.random.wrap_key_data, impl=_impl)

@@ -1,0 +1,34 @@
+"""State that is reached through a pair of methods or functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from checkpoint.graph.adapter import StateAdapter, register_adapter
+
+
+class MethodPair(StateAdapter):
+    def __init__(self, get: str, put: str) -> None:
+        self._get, self._put = get, put
+
+    def state(self, obj: Any) -> Any:
+        return getattr(obj, self._get)()
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        getattr(obj, self._put)(state)
+        return obj
+
+
+class StatePart:
+    """A child that an adapter makes up for the part of an object's state that is plain data."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self.get, self.put = get, put
+
+
+class _StatePartAdapter(MethodPair):
+    _has_identity = False  # It is made anew at each walk.
+
+
+register_adapter(StatePart, _StatePartAdapter("get", "put"))

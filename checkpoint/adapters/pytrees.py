@@ -1,0 +1,49 @@
+"""Classes registered with JAX as pytrees. They can come from any package."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from checkpoint.graph.adapter import Adapter, registered_adapter
+from trackable import Trackable
+
+
+def is_pytree(cls: type) -> bool:
+    tree_util = sys.modules.get("jax.tree_util")
+    handled_as_is = issubclass(cls, Trackable) or (
+        issubclass(cls, tuple) and hasattr(cls, "_fields")
+    )
+    return bool(tree_util and not handled_as_is and tree_util.is_tree_node(cls))
+
+
+class PytreeAdapter(Adapter):
+    immutable = True
+    keeps_plain_values = True
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        # A function among the leaves, such as an Equinox module's activation, is not state.
+        items = _one_level(obj)[0].items()
+        return {name: child for name, child in items if not _is_function(child)}
+
+    def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
+        children, structure = _one_level(obj)
+        return structure.unflatten({**children, **replacements}.values())
+
+
+def _one_level(obj: Any) -> tuple[dict[str, Any], Any]:
+    flatten = sys.modules["jax.tree_util"].tree_flatten_with_path
+    pairs, structure = flatten(obj, is_leaf=lambda child: child is not obj)
+    children = {_name(key): child for (key,), child in pairs}
+    if len(children) < len(pairs):
+        raise TypeError(f"two children of this {type(obj).__name__} have the same name")
+    return children, structure
+
+
+def _is_function(child: Any) -> bool:
+    return callable(child) and not (isinstance(child, Trackable) or registered_adapter(type(child)))
+
+
+def _name(key: Any) -> str:
+    return str(next((getattr(key, f) for f in ("name", "key", "idx") if hasattr(key, f)), key))
