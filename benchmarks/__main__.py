@@ -3,11 +3,13 @@
 import argparse
 import gc
 import os
+import tempfile
 
 os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
 
 from benchmarks import contenders, measure, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
+from checkpoint import CheckpointOptions
 
 PEERS = [TensorFlow, SafetensorsNumpy, SafetensorsTorch, contenders.TorchSave, Orbax, Plain]
 OPERATIONS = ["save", "save with fsync", "restore"]
@@ -65,7 +67,10 @@ def many(results, rounds):
 def growth(results, rounds):
     def compare(label, shapes, other_shapes, kinds, count, rounds):
         small, big = workloads.arrays(shapes), other_shapes(shapes)
-        times = measure.race(entries(small, *kinds) | entries(big, *kinds, suffix="+"), rounds)
+        racers = entries(small, *kinds) | entries(big, Ours, suffix="+")
+        if Plain in kinds:  # Two models of this size would leave no room for the page cache.
+            racers[Plain.name + "+"] = Plain.over(racers["ours+"][0].values()), big
+        times = measure.race(racers, rounds)
         for operation in OPERATIONS:
             scale = count(big) / count(small)
             if Plain in kinds:
@@ -107,13 +112,41 @@ def memory(results, rounds):
             )
 
 
+def surgery(results, rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        layers = workloads.arrays(workloads.gpt2_shapes()) * 10
+        largest = max(array.nbytes for layer in layers for array in layer.values()) / 1e6
+        views = workloads.our_checkpoint(layers, wrap=lambda array: array.view())
+        source = views.write(f"{folder}/c", CheckpointOptions(durable=False))
+        command = "-m", "checkpoint.cli"
+        times = measure.commands(
+            {name: (*command, name, source) for name in ("ls", "tree")}, 3 * rounds
+        )
+        for name in "ls", "tree":
+            results.at_most(
+                f"`ckpt {name}` of 5 GB / `import numpy`", times[name] / times["numpy"], 4
+            )
+        peak = measure.process_peak(*command, "convert", source, f"{folder}/c.safetensors")
+        results.at_most("Whole process in MB, converting 5 GB", peak, round(2 * largest + 200))
+        os.remove(f"{folder}/c.safetensors")
+        for arguments in (
+            ("verify", source),
+            ("diff", source, source),
+            ("average", source, source, "-o", f"{folder}/m"),
+        ):
+            label = f"The same for `ckpt {arguments[0]}`; the largest tensor has {largest:.0f}"
+            results.note(label, measure.process_peak(*command, *arguments))
+    times = measure.analysis([10_000, 100_000])
+    results.note("Analysing 100,000 tensors / 10,000", times[100_000] / times[10_000], "about 10")
+
+
 def start_up(results, rounds):
     times = measure.start_up(3 * rounds)
     results.at_most("Start and read one tensor / `import numpy`", times["ours"] / times["numpy"], 2)
     results.note("The same with TensorFlow", times["TensorFlow"] / times["numpy"])
 
 
-PARTS = {part.__name__: part for part in (start_up, large, many, growth, memory)}
+PARTS = {part.__name__: part for part in (start_up, large, many, growth, memory, surgery)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

@@ -160,6 +160,12 @@ class Plain(Contender):
 
     name = "plain file I/O"
 
+    @classmethod
+    def over(cls, arrays):
+        plain = cls([])
+        plain.live = dict(enumerate(arrays))
+        return plain
+
     def save(self, folder):
         with open(f"{folder}/c", "wb") as file:
             for array in self.live.values():

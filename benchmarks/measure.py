@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import os
 import statistics
@@ -90,20 +91,49 @@ def background(layers, rounds):
 
 
 def start_up(rounds):
-    samples = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save_tensors(f"{folder}/c", {"w": np.ones(9, np.float32)})
-        programs = {
-            "numpy": "import numpy",
-            "ours": f"import checkpoint; checkpoint.load_variable('{folder}/c', 'w')",
-            "TensorFlow": f"import tensorflow as tf; tf.train.load_variable('{folder}/c', 'w')",
-        }
-        for round_number in range(rounds + 1):
-            for name, program in programs.items():
-                if name != "TensorFlow" or round_number < 4:
-                    duration = timed(run_python, "-c", program)
-                    samples[name] += [duration] if round_number else []
+        read = f".load_variable('{folder}/c', 'w')"
+        theirs = commands({"TensorFlow": ("-c", "import tensorflow; tensorflow.train" + read)}, 1)
+        return theirs | commands({"ours": ("-c", "import checkpoint; checkpoint" + read)}, rounds)
+
+
+def commands(arguments, rounds):
+    """Time new interpreters in turn, beside one that only imports numpy."""
+    samples = collections.defaultdict(list)
+    for round_number in range(rounds + 1):
+        for name, each in {"numpy": ("-c", "import numpy"), **arguments}.items():
+            start = time.perf_counter()
+            run_python(*each)
+            samples[name] += [(time.perf_counter() - start) * 1000] if round_number else []
     return medians(samples)
+
+
+def process_peak(*args):
+    """The peak resident megabytes of a new interpreter, started from one that is small itself."""
+    program = (
+        "import resource, subprocess, sys; "
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True, capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(run_python("-c", program, *args)) * 1024e-6
+
+
+def analysis(counts):
+    """Plan a conversion that renames, transposes and casts every tensor."""
+    recipe = (
+        checkpoint.analysis.Recipe().rename("layer_{n}/w", "b/{n}/k").transpose("b").cast("b", "f2")
+    )
+    times = {}
+    for count in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            tensors = dict.fromkeys((f"layer_{i}/w" for i in range(count)), np.ones((2, 3), "f4"))
+            source = checkpoint.save_tensors(f"{folder}/c", tensors)
+            plan = functools.partial(
+                checkpoint.convert, source, source, recipe=recipe, dry_run=True
+            )
+            times[count] = statistics.median(timed(plan) for _ in range(3 if count < 10**5 else 1))
+    return times
 
 
 def run_python(*args):

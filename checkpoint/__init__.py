@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from checkpoint import data, save_util
+    from checkpoint import analysis, data, save_util
     from checkpoint.adapters.generators import GlobalRandomState
     from checkpoint.core import Checkpoint
     from checkpoint.errors import (
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         object_metadata,
     )
     from checkpoint.save_util import ObjectGraphView, SaveableCompatibilityConverter
+    from checkpoint.surgery import average, convert, diff
 
 __all__ = [
     "Adapter",
@@ -58,8 +59,12 @@ __all__ = [
     "StorageError",
     "TensorAdapter",
     "UnsavableError",
+    "analysis",
+    "average",
     "checkpoints_iterator",
+    "convert",
     "data",
+    "diff",
     "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
@@ -108,6 +113,7 @@ _NAMES_BY_MODULE = {
         "object_metadata",
     ),
     "save_util": ("ObjectGraphView", "SaveableCompatibilityConverter"),
+    "surgery": ("average", "convert", "diff"),
 }
 
 if not TYPE_CHECKING:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from checkpoint.graph.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.children import Handed, Lister
 from checkpoint.graph.keys import SAVE_COUNTER
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.restoration import Restoration
-from checkpoint.restoring.saved_graph import read_graph
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
 from checkpoint.saving.save import Bookkeeping
@@ -103,17 +103,35 @@ class Checkpoint(Trackable):
         return self._counting(write)
 
     def read(
-        self, save_path: PathArg | None, options: CheckpointOptions | None = None
+        self,
+        save_path: PathArg | None,
+        options: CheckpointOptions | None = None,
+        **how: Unpack[Keywords],
     ) -> RestoreStatus:
-        """Restore what `write` wrote: every matched value, or none. None restores nothing."""
-        return self._read(save_path, options, dry_run=False)
+        """Restore what `write` wrote: every matched value, or none. None restores nothing.
+
+        The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch` and `on_missing`.
+        """
+        return self._read(save_path, Request(options or DEFAULTS, False, False, **how))
 
     def restore(
-        self, save_path: PathArg | None, options: CheckpointOptions | None = None
+        self,
+        save_path: PathArg | None,
+        options: CheckpointOptions | None = None,
+        **how: Unpack[Keywords],
     ) -> RestoreStatus:
         """Like `read`, and restore `save_counter` too."""
         with self._with_counter():
-            return self._read(save_path, options, dry_run=False)
+            return self.read(save_path, options, **how)
+
+    def check(
+        self,
+        save_path: PathArg | None,
+        options: CheckpointOptions | None = None,
+        **how: Unpack[Keywords],
+    ) -> RestoreStatus:
+        """Return or raise what `read` would, but change nothing and read no tensor data."""
+        return self._read(save_path, Request(options or DEFAULTS, True, False, **how))
 
     def sync(self) -> None:
         """Wait for a background save, and raise its failure."""
@@ -122,7 +140,7 @@ class Checkpoint(Trackable):
     def _restore_whole(self, prefix: str, options: CheckpointOptions) -> None:
         """Restore only if the values that are not needed yet are undamaged too."""
         with self._with_counter():
-            self._read(prefix, options, dry_run=False, verify_all=True)
+            self._read(prefix, Request(options, verify_all=True))
 
     @contextlib.contextmanager
     def _with_counter(self) -> Iterator[None]:
@@ -155,23 +173,16 @@ class Checkpoint(Trackable):
         self._saver().save(self._view(), prefix, options, around)
         return prefix
 
-    def _read(
-        self,
-        save_path: PathArg | None,
-        options: CheckpointOptions | None,
-        dry_run: bool,
-        verify_all: bool = False,
-    ) -> RestoreStatus:
+    def _read(self, save_path: PathArg | None, request: Request) -> RestoreStatus:
         self.sync()
         if save_path is None:
             return RestoreStatus(None, self._view)
         with collector_paused(), contextlib.ExitStack() as opened:
-            source = opened.enter_context(open_source(save_path, options))
-            restoration = Restoration(source.path, read_graph(source), options or DEFAULTS)
-            restoration.start(source, self, self._view(), dry_run, verify_all)
+            source = opened.enter_context(open_source(save_path, request.options))
+            restoration = Restoration(source, self, self._view(), request)
             if restoration.is_waiting:
                 opened.pop_all()
-        return RestoreStatus(restoration, self._view)
+        return RestoreStatus(restoration.outcome, self._view)
 
     def _view(self) -> ObjectGraphView:
         if not self._private.has_root:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -131,3 +132,9 @@ def did_you_mean(name: str, names: Iterable[str]) -> str:
     near = [n for n in candidates if lowered and lowered in n.lower()][:3]
     near = near or difflib.get_close_matches(name[:500], candidates[:5000], n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def natural(text: str) -> list[tuple[int, str]]:
+    """A sort key that puts layer_2 before layer_10."""
+    parts = re.split("([0-9]+)", text)
+    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(parts)]

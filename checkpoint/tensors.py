@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from checkpoint.regions import Box, Extents, Shape
 from trackable import SaveSpec
 
 Array = np.ndarray[Any, Any]
+CHUNK = 1 << 20  # Elements. All sources use the same, so that their chunks line up.
 
 
 class Variant:
@@ -88,6 +89,12 @@ def dtype_of(tensor: Tensor) -> DType | None:
 
 def describe(dtype: object, shape: Shape | None) -> str:
     return f"{dtype}" + ("" if shape is None else f"[{', '.join(map(str, shape))}]")
+
+
+def chunks_of(array: Array) -> Iterator[Array]:
+    """Yield the elements in C order, `CHUNK` at a time."""
+    flat = array.reshape(-1)
+    return (flat[start : start + CHUNK] for start in range(0, flat.size, CHUNK))
 
 
 def as_array(value: Any, label: str) -> Array:

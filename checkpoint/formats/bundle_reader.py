@@ -19,10 +19,10 @@ from checkpoint.formats import mishaps
 from checkpoint.formats.index import INDEX_SUFFIX, Entry, data_path, read_index
 from checkpoint.formats.source import Source, overlapping
 from checkpoint.formats.table import is_table
-from checkpoint.formats.transfer import Piece, Transfer
+from checkpoint.formats.transfer import Piece, Transfer, stream
 from checkpoint.regions import Box
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.tensors import Read, describe
+from checkpoint.tensors import Array, Read, describe
 from checkpoint.workers import Workers, collector_paused
 
 MAX_HELD_FILES = 200  # Further shards are opened for each read, to stay within process limits.
@@ -84,6 +84,13 @@ class Bundle(Source):
         workers.expect(2 * transfer.size)
         transfer.run(workers, fill=False)
         return lambda: transfer.run(workers, fill=True)
+
+    def chunks(self, key: str) -> Iterator[Array]:
+        self.check_readable(key, None)
+        entry = self.tensors[key]
+        if entry.slices or self.index.big_endian or not entry.dtype.size:
+            return super().chunks(key)
+        return stream(self._file(entry.shard, key), key, entry)
 
     def _locate(self, reads: Sequence[Read]) -> dict[ReadFile, list[Piece]]:
         """Return the pieces to read from each file, having checked them against its size."""

@@ -26,7 +26,7 @@ def identify(file: ReadFile) -> str | None:
     if not head:
         return "empty, perhaps from a download or copy that failed"
     if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < 2**32:
-        return "a safetensors file"
+        return "a safetensors file; `ckpt convert` reads those"
     if head.startswith(b"PK\x03\x04"):
         names = head + file.read(max(file.size - 65536, 0), min(file.size, 65536))
         if b"data.pkl" in names:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from checkpoint import dtypes, regions
 from checkpoint.dtypes import DType
 from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError, did_you_mean
 from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array, Lazy, Read
+from checkpoint.tensors import Array, Lazy, Read, chunks_of
 from checkpoint.workers import Workers
 
 if TYPE_CHECKING:
@@ -30,12 +30,18 @@ class TensorInfo(Protocol):
     def shape(self) -> Shape: ...
 
 
+class Info(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
 class Source(abc.ABC):
     """One save. It keeps giving that save's values even if its files are replaced."""
 
     path: str
     format: str
     threads: int | None = None
+    separator = "/"  # Between the steps of a name-based key.
 
     @property
     @abc.abstractmethod
@@ -88,6 +94,13 @@ class Source(abc.ABC):
         self.fill(reads, workers)
         return [read.into for read in reads if read.into is not None]
 
+    def chunks(self, key: str) -> Iterator[Array]:
+        """Yield a tensor's elements a piece at a time. Damage may show only after the last."""
+        return chunks_of(self.read(key))
+
+    def expect(self, key: str, dtype: DType | None, shape: Shape | None) -> None:  # noqa: B027
+        """Hear what a tensor must be. A computed one may settle open sizes by it, or refuse."""
+
     def lazy(self, key: str) -> Lazy:
         info = self.info(key)
         return Lazy(lambda: self.read(key), info.dtype, info.shape)
@@ -97,6 +110,31 @@ class Source(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class WholeTensors(Source):
+    """A format that gives each tensor whole, and has checked its sizes on opening."""
+
+    @abc.abstractmethod
+    def load(self, key: str) -> Array: ...
+
+    @property
+    def separator(self) -> str:  # type: ignore[override]
+        return "/" if any("/" in key for key in self.tensors) else "."
+
+    def check_readable(self, key: str, box: Box | None) -> None:
+        self.info(key)
+
+    def read(self, key: str, box: Box | None = None) -> Array:
+        self.info(key)
+        return self.load(key) if box is None else np.array(self.load(key)[regions.index_of(box)])
+
+    def fill(self, reads: Sequence[Read], workers: Workers) -> None:
+        for key, into, box in reads:
+            values = self.read(key, box)
+            if into is not None:
+                into[...] = values
+            workers.advance(values.nbytes)
 
 
 def overlapping(boxes: Sequence[Box], wanted: Box, shape: Shape, subject: str) -> list[int]:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 
 import numpy as np
@@ -22,7 +22,7 @@ from checkpoint.formats.source import KEEP_BUDGET, place
 from checkpoint.formats.wire import Malformed
 from checkpoint.regions import Box
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.tensors import Array
+from checkpoint.tensors import CHUNK, Array
 from checkpoint.workers import Job, Workers
 
 _SMALL = 1 << 16  # Up to here, neighbours are fetched together.
@@ -253,6 +253,17 @@ class Transfer:
         if into is not None and common is not None:
             values = elements.object_array(items, len(items)).reshape(regions.shape_of(common))
             place(values, common, into, box or full)
+
+
+def stream(file: ReadFile, key: str, entry: Entry) -> Iterator[Array]:
+    """Yield a little-endian tensor in chunks. The last comes only if the checksum holds."""
+    crc, step = 0, CHUNK * entry.dtype.size
+    for start in range(0, entry.size, step):
+        data = file.read(entry.offset + start, min(step, entry.size - start))
+        crc = crc32c(data, crc)
+        if start + step >= entry.size and mask(crc) != entry.crc:
+            raise _damaged(file, key, entry)
+        yield np.frombuffer(data, np.uint8).view(entry.dtype.dtype)
 
 
 def _reader(stored: bytes) -> Callable[[int, int], bytes]:

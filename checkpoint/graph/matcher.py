@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
@@ -52,12 +53,16 @@ class Matcher:
         self.first_pair: dict[int, int] = {}  # By the `id` of the live object.
         self._later_pairs: dict[tuple[int, int], int] = {}
         self._pairs_of_node: dict[int, list[int]] = collections.defaultdict(list)
-        self._slots_of_variable: dict[int, list[tuple[int, str, int]]] = {}
         self._root_pairs = 1
         self.itemized: dict[int, Any] = {}  # Plain containers matched item by item, by `id`.
-        for optimizer, references in graph.slots.items():
+
+    @functools.cached_property
+    def _slots_of_variable(self) -> dict[int, list[tuple[int, str, int]]]:
+        found: dict[int, list[tuple[int, str, int]]] = {}
+        for optimizer, references in self.graph.slots.items():
             for variable, name, slot in references:
-                self._slots_of_variable.setdefault(variable, []).append((optimizer, name, slot))
+                found.setdefault(variable, []).append((optimizer, name, slot))
+        return found
 
     def match_root(self, owner: Any, root_name: str | None) -> Match:
         """Pair `owner` with the root node, and its child `root_name` too, if there is one."""

@@ -80,6 +80,44 @@ class SavedGraph:
             graph.attributes[node] = {keys.VARIABLE_VALUE: name}
         return graph
 
+    def copy(self) -> SavedGraph:
+        graph = SavedGraph()
+        graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
+        graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
+        graph.slots = {node: list(references) for node, references in self.slots.items()}
+        graph.root, graph.by_name = self.root, self.by_name
+        return graph
+
+    def changed(self) -> None:
+        """Call this after editing edges."""
+        for cached in "has_values", "origins", "slot_origins", "has_slashed_names":
+            self.__dict__.pop(cached, None)
+        if self.by_name is not None:
+            self.by_name = {self.path(n): n for n in self.attributes if n in self.origins}
+
+    def leave_out(self, nodes: set[int]) -> None:
+        """Forget the values of `nodes`, and keep the edges to them."""
+        for node in nodes:
+            self.attributes.pop(node, None)
+            self.savers.pop(node, None)
+        slots = {n: [s for s in each if s[2] not in nodes] for n, each in self.slots.items()}
+        self.slots = {node: each for node, each in slots.items() if each and node not in nodes}
+        self.changed()
+
+    def remove(self, nodes: set[int]) -> None:
+        """Forget `nodes`, the edges to them, and their slots as variables or optimizers."""
+        for edges in self.children:
+            for name in [name for name, child in edges.items() if child in nodes]:
+                del edges[name]
+        slots = {
+            s for n, each in self.slots.items() for v, _, s in each if n in nodes or v in nodes
+        }
+        self.leave_out(nodes | slots)
+
+    @functools.cached_property
+    def has_slashed_names(self) -> bool:
+        return any("/" in name for edges in self.children for name in edges)
+
     def add_node(self) -> int:
         self.children.append(NO_CHILDREN)
         return len(self.children) - 1

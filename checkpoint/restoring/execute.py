@@ -42,6 +42,12 @@ class Execution:
         # The position of each pair whose object is replaced, and what by.
         self.replacements: dict[int, Any] = {}
 
+    def check_files(self) -> None:
+        """Check that the files are there and long enough, without reading any tensor."""
+        reads = [read for step in self._plan.steps for read in step.reads]
+        for key, box in reads + [(key, box) for key, _, box in self._plan.direct]:
+            self._source.check_readable(key, box)
+
     def prepare(self) -> None:
         plan = self._plan
         later = [Read(key, None, box) for s in self._steps[Stage.COPY] for key, box in s.reads]

@@ -12,7 +12,7 @@ import numpy as np
 
 from checkpoint import dtypes, regions, tensors
 from checkpoint.dtypes import DType
-from checkpoint.errors import CheckpointError, CorruptCheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError, MismatchError
 from checkpoint.formats.locate import OpenPrefix
 from checkpoint.formats.source import Source, TensorInfo
 from checkpoint.graph import builtin, keys, plain_state
@@ -49,7 +49,13 @@ class Conflict(Exception):
 
 
 class Plan:
-    def __init__(self, source: Source, matcher: Matcher, match: Match) -> None:
+    def __init__(
+        self,
+        source: Source,
+        matcher: Matcher,
+        match: Match,
+        is_excluded: Callable[[int], bool] | None,
+    ) -> None:
         self.source = source
         self.matcher = matcher
         self.direct: list[Read] = []  # Straight into live memory.
@@ -62,7 +68,14 @@ class Plan:
         self.leftovers: dict[int, list[str]] = {}  # Node -> the attributes that nothing took.
         self.incomplete = match.incomplete
         self._savers: dict[str, dict[str, int]] = {}
-        self._plan_pairs(match)
+        self.excluded: list[int] = []
+        positions: Sequence[int] = range(match.start, len(matcher.pairs))
+        if is_excluded:
+            self.excluded, self.incomplete = list(filter(is_excluded, positions)), True
+            positions = sorted(set(positions) - set(self.excluded))
+        if type(source).expect is not Source.expect:
+            self._tell_layouts(positions)
+        self._plan_pairs(match, positions)
         self._plan_savers()
 
     def check_the_rest(self) -> None:
@@ -71,16 +84,33 @@ class Plan:
         read.add(keys.GRAPH_KEY)
         self.checked = [Read(key, None) for key in self.source.tensors if key not in read]
 
-    def _plan_pairs(self, match: Match) -> None:
+    def _tell_layouts(self, positions: Sequence[int]) -> None:
+        """A recipe may need all the live shapes to settle any one of its own."""
+        for position in positions:
+            obj, adapter, node, *_ = self.matcher.pairs[position]
+            key = self.matcher.graph.attributes.get(node, {}).get(keys.VARIABLE_VALUE)
+            try:
+                if key and isinstance(adapter, TensorAdapter):
+                    dtype, shape = adapter.layout(obj)
+                    self.source.expect(key, dtypes.find_dtype(dtype), shape)
+                elif key and adapter is builtin.PLAIN_VALUE and obj is not None:
+                    self.source.expect(key, None, ())
+            except (MismatchError, TypeError) as error:
+                self.conflicts[position] = str(error)
+
+    def _plan_pairs(self, match: Match, positions: Sequence[int]) -> None:
         graph, pairs = self.matcher.graph, self.matcher.pairs
         attributes, find, as_is = graph.attributes, self.source.tensors.get, dtypes.STORED_AS_IS
         variable, value_name, new = builtin.VARIABLE, keys.VARIABLE_VALUE, tuple.__new__
         new_slots, valueless = set(match.new_slots), Kind.NONE
-        for position in range(match.start, len(pairs)):
+        for position in (
+            (p for p in positions if p not in self.conflicts) if self.conflicts else positions
+        ):
             obj, adapter, node, _, _, slot_of = pairs[position]
             saved = attributes.get(node)
             if saved is None and not (graph.savers or SAVERS):
-                self.incomplete |= adapter._kind is not valueless
+                if adapter._kind is not valueless:
+                    self._plan_without_value(position)
                 continue
             if adapter is variable and saved and slot_of < 0 and len(saved) == 1:  # Most pairs.
                 key, array = saved.get(value_name, ""), obj._value
@@ -99,13 +129,25 @@ class Plan:
                     if position in new_slots:
                         self.new_slots.append(position)
                 else:
-                    self.incomplete = True
-            except Conflict as conflict:
+                    self._plan_without_value(position)
+            except (Conflict, MismatchError) as conflict:
                 self.conflicts[position] = str(conflict)
             except (CheckpointError, MemoryError):
                 raise
             except Exception as error:
                 self.conflicts[position] = f"asking what it holds raised {error!r}"
+
+    def _plan_without_value(self, position: int) -> None:
+        graph, (_, adapter, node, *_) = self.matcher.graph, self.matcher.pairs[position]
+        self.incomplete = True
+        is_leaf = adapter._kind is Kind.TENSOR or adapter is builtin.PLAIN_VALUE
+        if (
+            is_leaf
+            and graph.by_name is None
+            and node not in graph.attributes
+            and graph.has_values[node]
+        ):
+            self.conflicts[position] = "expected a value, found an object with children"
 
     def _plan_pair(self, position: int, saved: dict[str, str]) -> bool:
         """Return whether the object gets a value."""

@@ -4,63 +4,90 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from checkpoint.errors import MismatchError, bullets, some_of, warn
 from checkpoint.formats.source import Source
-from checkpoint.graph import keys
-from checkpoint.graph.adapter import Adapter, Kind
-from checkpoint.graph.builtin import PLAIN_VALUE, ContainerAdapter, TrackableAdapter
+from checkpoint.graph import editing, keys
+from checkpoint.graph.adapter import Adapter
+from checkpoint.graph.builtin import ContainerAdapter, TrackableAdapter
 from checkpoint.graph.children import Lister
-from checkpoint.graph.legacy import hooks_of
-from checkpoint.graph.matcher import NOWHERE, Match, Matcher
-from checkpoint.graph.save_util import registered_saver_of
-from checkpoint.graph.saved import SavedGraph
-from checkpoint.graph.savers import SAVERS
+from checkpoint.graph.matcher import Match, Matcher
 from checkpoint.graph.view import ObjectGraphView
 from checkpoint.graph.walk import Walk
-from checkpoint.options import CheckpointOptions
 from checkpoint.restoring.execute import Execution
+from checkpoint.restoring.outcome import Outcome, as_graph, value_nodes
 from checkpoint.restoring.plan import Plan
-from checkpoint.restoring.suggest import nothing_matched
+from checkpoint.restoring.report import grouped
+from checkpoint.restoring.request import Request
+from checkpoint.restoring.saved_graph import read_graph
 from checkpoint.restoring.waiting import Watcher, watch
 from checkpoint.workers import collector_paused
 
 
 class Restoration:
-    def __init__(self, path: str, graph: SavedGraph, options: CheckpointOptions) -> None:
-        self.path = path
-        self.graph = graph
-        self.matcher = Matcher(graph)
-        self.restored: list[int] = []  # Positions of pairs.
-        self.skipped: list[int] = []
-        self.leftovers: dict[int, list[str]] = {}
-        self._options = options
+    def __init__(self, source: Source, owner: Any, view: ObjectGraphView, request: Request) -> None:
+        """Restore what `owner`, a `Checkpoint`, holds now. `view` is how it would be saved."""
+        original = read_graph(source)
+        source, self._graph = request.edit(source, original)
+        self.outcome = Outcome(source, original, self._graph, request)
+        self._matcher = self.outcome.matcher
+        self._request = request
         self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
-        self._owner: Any = lambda: None
+        self._owner = weakref.ref(owner)
         self._named: dict[int, int] = {}  # Node -> the variable that claimed it by name.
 
-    def start(
-        self, source: Source, owner: Any, view: ObjectGraphView, dry_run: bool, verify_all: bool
-    ) -> None:
-        """Restore what `owner`, a `Checkpoint`, holds now. `view` is how it would be saved."""
-        self._owner = weakref.ref(owner)
-        match = self.matcher.match_root(owner, None if view.root is owner else "root")
-        plan = self._plan(source, match)
-        if verify_all:
+        is_excluded = self._select(view)
+        match = self._matcher.match_root(owner, None if view.root is owner else "root")
+        plan = self._plan(source, match, is_excluded)
+        if request.verify_all:
             plan.check_the_rest()
-        missing = []
         if plan.incomplete or len(plan.restored) <= 1:
-            walk = view._walk(self.matcher.itemized)
-            self._check_something_matched(source, match, plan, walk)
-            missing = self.missing(walk, [*plan.restored, *plan.conflicts])
-        self._carry_out(source, match, plan, missing, dry_run, None)
-        self.matcher.release(0)  # Its watchers, and with them the files, go when it does.
+            walk = view._walk(self._matcher.itemized)
+            self._check_something_matched(match, plan, walk)
+            self._carry_out(source, match, plan, walk, None)
+        else:
+            self._carry_out(source, match, plan, None, None)
+        self._matcher.release(0)  # Its watchers, and with them the files, go when it does.
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._watchers)
+
+    def _select(self, view: ObjectGraphView) -> Callable[[int], bool] | None:
+        """Apply `include` and `exclude` to both graphs. Returns the test for a live pair."""
+        include = editing.as_patterns(self._request.include)
+        exclude = editing.as_patterns(self._request.exclude)
+        if not (include or exclude):
+            return None
+        walk, graph, matched = view._walk(), self._graph, set[str]()
+        live = as_graph(walk)
+        live_out = editing.left_out(live, include, exclude, matched) & live.attributes.keys()
+        saved_out = editing.left_out(graph, include, exclude, matched)
+        editing.check_matched(include, exclude, matched, graph, live)
+        if graph.by_name is None:  # Otherwise a variable's key need not be its path.
+            self.outcome.excluded_nodes = saved_out
+            graph.leave_out(saved_out)
+        paths = walk.paths()
+        self.outcome.excluded = [paths[node] for node in sorted(live_out)]
+        places = set(self.outcome.excluded)
+        objects = {id(walk.objects[n]) for n in live_out if walk.adapters[n]._has_identity}
+
+        def is_excluded(position: int) -> bool:
+            obj, adapter, *_, variable = self._matcher.pairs[position]
+            if variable >= 0 and self._request.exclude and not include and is_excluded(variable):
+                return True
+            if adapter._has_identity:
+                return id(obj) in objects
+            return self._matcher.path(position) in places
+
+        return is_excluded
 
     def _attach(
         self, source: Source, parent: int, name: str, child: Any, node: int
     ) -> tuple[bool, Any]:
-        matcher = self.matcher
+        matcher = self._matcher
         holder, adapter = matcher.pairs[parent][:2]
         holder = self._owner() if parent == 0 else holder
         start = len(matcher.pairs)
@@ -68,7 +95,9 @@ class Restoration:
         is_data = adapter.keeps_plain_values and match.lister.has_plain_values(child)
         if is_data and not match.lister.has_trackables(child):  # It is news, not an initializer.
             path = keys.join_path(matcher.path(parent), name)
-            warn(f"{path} did not exist when {self.path} was read, so its saved value is not used")
+            warn(
+                f"{path} did not exist when {source.path} was read, so its saved value is not used"
+            )
             return True, child
         with collector_paused():
             try:
@@ -78,83 +107,102 @@ class Restoration:
                 if len(matcher.pairs) == start:
                     self._warn_of_tied(match)
                     return bool(match.other_parents or match.tied), child
-                if matcher.pairs[start].obj is None and node not in self.graph.attributes:
+                seed, adapter = matcher.pairs[start][:2]
+                if seed is None and node not in self._graph.attributes:
                     matcher.retract(match)  # `ckpt.model = None` holds the place.
                     return False, child
-                plan = self._plan(source, match)
-                missing = self._missing_beneath(match, plan) if plan.incomplete else []
-                replacements = self._carry_out(source, match, plan, missing, False, holder)
+                plan, walk = self._plan(source, match, None), None
+                if plan.incomplete:
+                    lister = Lister()
+                    walk = Walk(seed, adapter, lister.children, lister, _Earlier(matcher, start))
+                replacements = self._carry_out(source, match, plan, walk, holder)
             except BaseException:
                 matcher.retract(match)
                 raise
         return True, replacements.get(start, child)
 
-    def _plan(self, source: Source, match: Match) -> Plan:
-        plan = Plan(source, self.matcher, match)
-        pairs = self.matcher.pairs
-        conflicts = dict(plan.conflicts)
-        if self.graph.by_name is not None:
-            claimed = dict(self._named) if match.start else {}
+    def _plan(
+        self, source: Source, match: Match, is_excluded: Callable[[int], bool] | None
+    ) -> Plan:
+        plan = Plan(source, self._matcher, match, is_excluded)
+        conflicts = {} if self._request.on_mismatch == "skip" else dict(plan.conflicts)
+        if self._graph.by_name is not None:
+            claimed: dict[int, int] = {}
             for position in plan.restored:
-                first = claimed.setdefault(pairs[position].node, position)
+                node = self._matcher.pairs[position].node
+                first = self._named.get(node, claimed.setdefault(node, position))
                 if first != position:
                     conflicts[position] = (
-                        f"it has the same name as {self.matcher.path(first)}, and this checkpoint "
+                        f"it has the same name as {self._matcher.path(first)}, and this checkpoint "
                         "is matched by name"
                     )
-        for position in range(match.start, len(pairs)) if plan.incomplete else ():
-            _, adapter, node, *_ = pairs[position]
-            if adapter._kind is Kind.TENSOR or adapter is PLAIN_VALUE:
-                is_object = node != NOWHERE and node not in self.graph.attributes
-                if is_object and self.graph.by_name is None and self.graph.has_values[node]:
-                    conflicts.setdefault(
-                        position, "expected a value, found an object with children"
-                    )
         lines = [
-            f"{keys.shown(self.matcher.path(position))}: {problem}"
+            f"{keys.shown(self._matcher.path(position))}: {problem}"
             for position, problem in sorted(conflicts.items())
             if problem
         ]
         if lines:
             raise MismatchError(
-                bullets(f"{self.path} does not fit, so nothing was restored:", lines)
+                bullets(f"{source.path} does not fit, so nothing was restored:", lines)
             )
         return plan
 
     def _carry_out(
-        self,
-        source: Source,
-        match: Match,
-        plan: Plan,
-        missing: list[str],
-        dry_run: bool,
-        seed_parent: Any,
+        self, source: Source, match: Match, plan: Plan, walk: Walk | None, seed_parent: Any
     ) -> dict[int, Any]:
-        execution = Execution(plan, match, self._options)
-        if not dry_run:
+        """`walk` has the live objects, if some may lack a value."""
+        request, outcome = self._request, self.outcome
+        execution = Execution(plan, match, request.options)
+        lacking = self._describe_missing(match, plan, walk) if walk else None
+        if lacking and request.on_missing == "raise":
+            raise MismatchError(f"{lacking[0]}, so nothing was restored.{lacking[1]}")
+        if request.dry_run:
+            execution.check_files()
+        else:
             execution.prepare()
             self._warn_of_tied(match)
-            if lacking := [path for path in missing if path != keys.SAVE_COUNTER]:
-                warn(
-                    f"{self.path} has no value for {some_of(lacking)}; "
-                    f"{'it keeps its' if len(lacking) == 1 else 'they keep their'} current value"
-                )
+            if lacking:
+                warn(f"{lacking[0]}; the live values stay as they are.{lacking[1]}")
             execution.commit()
-        self.restored += plan.restored
-        self.leftovers |= plan.leftovers
-        if not dry_run:
+        outcome.restored += plan.restored
+        outcome.mismatched |= plan.conflicts
+        outcome.leftovers |= plan.leftovers
+        for position in plan.excluded:
+            outcome.excluded_nodes.add(self._matcher.pairs[position].node)
+        if not request.dry_run:
             self._keep_track(source, match, plan, execution, seed_parent)
         return execution.replacements
+
+    def _describe_missing(self, match: Match, plan: Plan, walk: Walk) -> tuple[str, str] | None:
+        outcome, settled = self.outcome, [*plan.restored, *plan.conflicts]
+        known = set(outcome.excluded)
+        paths = map(self._matcher.path, plan.excluded)
+        outcome.excluded += [path for path in paths if path not in known]
+        if self._request.on_missing == "ignore":
+            return None
+        missing = outcome.missing(walk, settled, self._matcher.path(match.start))
+        missing.pop(keys.SAVE_COUNTER, None)
+        if not missing:
+            return None
+        groups = grouped(
+            list(missing), map(self._matcher.path, settled) if not match.start else missing
+        )
+        hint = "" if match.start else self._hint(walk, settled)
+        return f"{outcome.path} has no value for {some_of(groups)}", hint
+
+    def _hint(self, walk: Walk, settled: list[int]) -> str:
+        proposal = self.outcome.proposal(walk, settled)
+        return f" If the names have changed, try rename={proposal}" if proposal else ""
 
     def _keep_track(
         self, source: Source, match: Match, plan: Plan, execution: Execution, seed_parent: Any
     ) -> None:
-        matcher, replaced = self.matcher, execution.replacements
+        matcher, replaced = self._matcher, execution.replacements
         for position in plan.new_slots:
             matcher.first_pair[id(matcher.pairs[position].obj)] = position
-        if self.graph.by_name is not None:
+        if self._graph.by_name is not None:
             self._named |= {matcher.pairs[position].node: position for position in plan.restored}
-            if len(self._named) == len(self.graph.attributes):
+            if len(self._named) == len(self._graph.attributes) or self.outcome.excluded:
                 match.waiting.clear()
                 for watcher in list(self._watchers):
                     watcher.finish()
@@ -173,99 +221,42 @@ class Restoration:
 
     def _warn_of_tied(self, match: Match) -> None:
         tied = [
-            f"{self.matcher.path(position)} and {self.graph.path(node)}"
+            f"{self._matcher.path(position)} and {self._graph.path(node)}"
             for position, node in match.tied
-            if node in self.graph.attributes
+            if node in self._graph.attributes
         ]
         if tied:
             warn(
-                f"{self.path} has separate values for one live object, which got the first: "
-                + some_of(tied, 3)
+                f"{self.outcome.path} has separate values for one live object, which got the "
+                f"first: {some_of(tied, 3)}"
             )
 
-    def _check_something_matched(
-        self, source: Source, match: Match, plan: Plan, walk: Walk
-    ) -> None:
-        graph, matcher = self.graph, self.matcher
+    def _check_something_matched(self, match: Match, plan: Plan, walk: Walk) -> None:
+        graph, matcher = self._graph, self._matcher
         counter = graph.children[graph.root].get(keys.SAVE_COUNTER)
         if any(matcher.pairs[p].node != counter for p in [*plan.restored, *plan.conflicts]):
             return
-        if not any(node != counter for node in graph.value_nodes()):
+        saved = [graph.path(node) for node in graph.value_nodes() if node != counter]
+        if not saved:
             return
-        values = [
-            n
-            for n in value_nodes(walk)
-            if (walk.parents[n], walk.names[n]) != (0, keys.SAVE_COUNTER)
-        ]
+        paths = walk.paths()
+        values = [node for node in value_nodes(walk) if paths[node] != keys.SAVE_COUNTER]
         built = set()
         for node in values:
             while node >= 0 and node not in built:
                 built.add(node)
                 node = walk.parents[node]
+        children = [name for name, _ in walk.edges[0] if name != keys.SAVE_COUNTER]
         for position, edges in match.waiting.items():
             node = walk.ids.get(id(matcher.pairs[position].obj), 0)
-            empty = position > 0 or all(name == keys.SAVE_COUNTER for name, _ in walk.edges[0])
-            if graph.by_name is not None:
-                empty = not values
+            empty = (position > 0 or not children) if graph.by_name is None else not values
             if empty and node not in built and (graph.by_name or set(edges) - {keys.SAVE_COUNTER}):
                 return  # Not built yet.
-        raise MismatchError(nothing_matched(source, graph, walk))
-
-    def _missing_beneath(self, match: Match, plan: Plan) -> list[str]:
-        matcher, lister = self.matcher, Lister()
-        seed, adapter = matcher.pairs[match.start][:2]
-        walk = Walk(seed, adapter, lister.children, lister, _Earlier(matcher, match.start))
-        return self.missing(walk, [*plan.restored, *plan.conflicts], matcher.path(match.start))
-
-    def missing(self, walk: Walk, settled: list[int], base: str = "") -> list[str]:
-        """Return the paths of the values in `walk` that are not among the pairs `settled`."""
-        pairs = self.matcher.pairs
-        objects = {id(pairs[p].obj) for p in settled if pairs[p].obj is not None}
-        nodes = [
-            node
-            for node in value_nodes(walk)
-            if id(walk.objects[node]) not in objects or not walk.adapters[node]._has_identity
-        ]
-        if not nodes:
-            return []
-        # What is replaced rather than filled is known by its place.
-        places = {
-            self.matcher.path(p)
-            for p in settled
-            if pairs[p].obj is None
-            or pairs[p].adapter.immutable
-            or not pairs[p].adapter._has_identity
-        }
-        paths = walk.paths()
-        found = (keys.join_path(base, paths[node]) for node in nodes)
-        return [path for path in found if path not in places]
-
-    def unused(self) -> list[str]:
-        """Return the saved paths of the values that no live object has taken."""
-        taken = {self.matcher.pairs[p].node for p in [*self.restored, *self.skipped]}
-        paths = []
-        for node in self.graph.value_nodes():
-            if node not in taken:
-                paths.append(self.graph.path(node))
-            for name in self.leftovers.get(node, ()):
-                paths.append(self.graph.path(node) + keys.ATTRIBUTES + name)
-        return paths
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._watchers)
-
-
-def value_nodes(walk: Walk) -> list[int]:
-    """Return the nodes that a save would store a value for."""
-    nodes = []
-    for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
-        has_value = adapter._kind is not Kind.NONE
-        if adapter._kind is Kind.HOOKS:
-            has_value = bool(hooks_of(obj, "").attributes)
-        if has_value or (SAVERS and registered_saver_of(obj)):
-            nodes.append(node)
-    return nodes
+        live = grouped([paths[node] for node in values], ()) or children
+        raise MismatchError(
+            f"nothing in {self.outcome.path} matches the live objects: it has "
+            f"{some_of(grouped(saved, ()))}, and they are {some_of(live)}.{self._hint(walk, [])}"
+        )
 
 
 def _keeps(holder: Any, adapter: Adapter, name: str) -> bool:

@@ -27,5 +27,5 @@ def read_graph(source: Source) -> SavedGraph:
     """Return the object graph or, for a name-based checkpoint, the tree that its names make."""
     proto = read_proto(source)
     if proto is None:
-        return SavedGraph.from_names(source.tensors)
+        return SavedGraph.from_names(source.tensors, source.separator)
     return SavedGraph.from_proto(proto, source.path)

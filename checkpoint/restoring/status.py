@@ -2,50 +2,59 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Callable
 from typing import Self
 
 from checkpoint.errors import UnmatchedError, printable, some_of
 from checkpoint.graph import keys
 from checkpoint.graph.view import ObjectGraphView
-from checkpoint.restoring.restoration import Restoration, value_nodes
+from checkpoint.graph.walk import Walk
+from checkpoint.restoring.outcome import Outcome, value_nodes
+from checkpoint.restoring.report import grouped
 from checkpoint.workers import collector_paused
+
+_MAX_LINES = 8  # For each list in the summary.
 
 
 class RestoreStatus:
     """Returned by `read`, `restore` and `check`. Its lists hold paths like model/dense/kernel."""
 
-    def __init__(self, restoration: Restoration | None, view: Callable[[], ObjectGraphView]):
-        self._restoration = restoration  # None after `restore(None)`.
+    def __init__(self, outcome: Outcome | None, view: Callable[[], ObjectGraphView]):
+        self._outcome = outcome  # None after `restore(None)`.
         self._view = view
 
     @property
     def restored(self) -> list[str]:
         """The live values that were given a saved one."""
-        done = self._restoration
+        done = self._outcome
         return list(map(done.matcher.path, done.restored)) if done else []
 
     @property
     def skipped(self) -> list[str]:
-        """The live values that have a saved one but were left alone on request."""
-        done = self._restoration
-        return list(map(done.matcher.path, done.skipped)) if done else []
+        """The live values that were left alone because they were excluded or do not fit."""
+        done = self._outcome
+        return [*map(done.matcher.path, done.mismatched), *done.excluded] if done else []
 
     @property
     def missing(self) -> list[str]:
         """The live values that the checkpoint has nothing for."""
-        with collector_paused():
-            done = self._restoration
-            walk = self._view()._walk(done.matcher.itemized if done else ())
-            if done:
-                return done.missing(walk, done.restored + done.skipped)
-            paths = walk.paths()
-            return [paths[node] for node in value_nodes(walk)]
+        walk, done = self._walk(), self._outcome
+        if done:
+            return list(done.missing(walk, done.settled()))
+        paths = walk.paths()
+        return [paths[node] for node in value_nodes(walk)]
 
     @property
     def unused(self) -> list[str]:
         """The saved values that no live object has taken so far."""
-        return self._restoration.unused() if self._restoration else []
+        return self._outcome.unused() if self._outcome else []
+
+    @property
+    def suggested_rename(self) -> dict[str, str]:
+        """A guess, from names and shapes, at the `rename` that would restore what is missing."""
+        done = self._outcome
+        return done.proposal(self._walk(), done.settled()) if done else {}
 
     def assert_nontrivial_match(self) -> Self:
         """Fail if nothing but the root matched."""
@@ -56,9 +65,9 @@ class RestoreStatus:
         return self
 
     def assert_existing_objects_matched(self) -> Self:
-        """Fail if a live value was not restored."""
+        """Fail if a live value was neither restored nor excluded."""
         done = self._done()
-        missing = self.missing + self.skipped
+        missing = [*self.missing, *map(done.matcher.path, done.mismatched)]
         if done.graph.by_name is not None:
             missing = [path for path in missing if path != keys.SAVE_COUNTER]
         if missing:
@@ -66,7 +75,7 @@ class RestoreStatus:
         return self
 
     def assert_consumed(self) -> Self:
-        """Fail if a live value was not restored, or a saved one was not used.
+        """Fail also if a saved value was neither used nor excluded.
 
         As in TensorFlow, a name-based checkpoint may have tensors to spare.
         """
@@ -80,16 +89,46 @@ class RestoreStatus:
         """Accepted for code written against TensorFlow. Unused values never warn here."""
         return self
 
-    def _done(self) -> Restoration:
-        if self._restoration is None:
+    def _walk(self) -> Walk:
+        with collector_paused():
+            return self._view()._walk(self._outcome.matcher.itemized if self._outcome else ())
+
+    def _done(self) -> Outcome:
+        if self._outcome is None:
             raise UnmatchedError("no checkpoint was given, so nothing was restored")
-        return self._restoration
+        return self._outcome
+
+    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
+        done = self._outcome
+        if done is None:
+            return "No checkpoint was given; nothing was restored.", []
+        restored = self.restored
+        lists = {"missing": self.missing, "skipped": self.skipped, "unused": self.unused}
+        counts = [f"{len(paths):,} {label}" for label, paths in lists.items() if paths]
+        reasons = [f"{done.matcher.path(p)}: {why}" for p, why in done.mismatched.items() if why]
+        rows = []
+        for label, paths in lists.items():
+            lines = (
+                reasons + grouped(done.excluded, restored)
+                if label == "skipped"
+                else grouped(paths, restored)
+            )
+            more = [f"and {len(lines) - _MAX_LINES:,} more"] * (len(lines) > _MAX_LINES)
+            rows += [(label, printable(line)) for line in lines[:_MAX_LINES] + more]
+        if lists["unused"] and (proposal := self.suggested_rename):
+            rows.append(("try", f"rename={proposal}"))
+        return printable(
+            f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
+        ), rows
 
     def __repr__(self) -> str:
-        if self._restoration is None:
-            return "No checkpoint was given; nothing was restored."
-        lines = [f"{self._restoration.path}: {len(self._restoration.restored)} restored"]
-        for label in ("missing", "skipped", "unused"):
-            if paths := getattr(self, label):
-                lines.append(f"  {len(paths)} {label}: {some_of(paths)}")
-        return "\n".join(map(printable, lines))
+        heading, rows = self._summary()
+        return "\n".join([heading, *(f"  {label:8} {text}" for label, text in rows)])
+
+    def _repr_html_(self) -> str:
+        heading, rows = self._summary()
+        cell = '<td style="text-align:left">'
+        body = "".join(
+            f"<tr>{cell}{label}{cell}<code>{html.escape(text)}</code>" for label, text in rows
+        )
+        return f"<b>{html.escape(heading)}</b><table>{body}</table>"

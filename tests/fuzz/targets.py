@@ -5,6 +5,7 @@ Inputs are wrapped in correct checksums, so that mutations reach the code behind
 
 import contextlib
 import struct
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -192,6 +193,26 @@ def iterator_state(data, folder):
         repr(reader.read_tensor(name, key))
         with contextlib.suppress(CheckpointError):
             reader.read_elements(name)
+
+
+def other_format_seeds():
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.convert(TENSORFLOW / "sliced", f"{folder}/c.safetensors", exclude="words")
+        return [
+            Path(folder, "c.safetensors").read_bytes()[8:],
+            b'{"weight_map": {"a": "c.safetensors"}}',
+        ]
+
+
+@target(other_format_seeds)
+def safetensors(data, folder):
+    """A header and the data after it, or a JSON index."""
+    size = data.rfind(b"}") + 1
+    (folder / "c.safetensors").write_bytes(struct.pack("<Q", size) + data)
+    (folder / "c.index.json").write_bytes(data)
+    for name in "c.safetensors", "c.index.json":
+        with contextlib.suppress(CheckpointError):
+            checkpoint.diff(folder / name, folder / name)
 
 
 def text_seeds():

@@ -1,0 +1,137 @@
+"""`Recipe`: steps that turn saved tensors into the ones that are wanted."""
+
+from __future__ import annotations
+
+import inspect
+import tomllib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from checkpoint.analysis import ops
+from checkpoint.errors import UsageError, did_you_mean
+from checkpoint.graph.patterns import Pattern, steps_of
+
+MAX_STEPS = 10_000
+_VERSION = 1
+
+
+class Step(NamedTuple):
+    name: str
+    match: tuple[str, ...]
+    to: tuple[str, ...]
+    op: ops.Op | None = None
+
+
+class Recipe:
+    """Each method returns a recipe with one more step. docs/surgery.md describes them.
+
+    `match` is a pattern of paths, as they are after the steps before. `to` may use its wildcards.
+    """
+
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self._steps = tuple(steps)
+
+    def _then(self, name: str, match: Any, to: Any = (), op: ops.Op | None = None) -> Recipe:
+        patterns, targets = ((x,) if isinstance(x, str) else tuple(x) for x in (match, to))
+        for text in (*patterns, *targets):
+            Pattern("/".join(steps_of(text)))
+        if len(self._steps) == MAX_STEPS:
+            raise UsageError(f"a recipe has at most {MAX_STEPS:,} steps; wildcards need fewer")
+        return Recipe([*self._steps, Step(name, patterns, targets, op)])
+
+    def rename(self, match: str, to: str) -> Recipe:
+        return self._then("rename", [match], [to])
+
+    def drop(self, match: str) -> Recipe:
+        return self._then("drop", [match])
+
+    def cast(self, match: str, dtype: Any = None) -> Recipe:
+        return self._then("cast", [match], op=ops.Cast(dtype))
+
+    def transpose(self, match: str, axes: Sequence[int] | None = None) -> Recipe:
+        return self._then("transpose", [match], op=ops.Transpose(axes))
+
+    def reshape(self, match: str, shape: Sequence[int] | None = None) -> Recipe:
+        return self._then("reshape", [match], op=ops.Reshape(shape))
+
+    def squeeze(self, match: str, axis: int | None = None) -> Recipe:
+        return self._then("squeeze", [match], op=ops.Squeeze(axis))
+
+    def slice(
+        self, match: str, axis: int = 0, start: int | None = None, stop: int | None = None
+    ) -> Recipe:
+        return self._then("slice", [match], op=ops.Slice(axis, start, stop))
+
+    def pad(self, match: str, axis: int = 0, size: int | None = None, value: Any = 0) -> Recipe:
+        return self._then("pad", [match], op=ops.Pad(axis, size, value))
+
+    def split(
+        self,
+        match: str,
+        to: Sequence[str],
+        axis: int = 0,
+        sizes: Sequence[int] | None = None,
+        even: bool = False,
+    ) -> Recipe:
+        return self._then("split", [match], to, ops.Split(axis, sizes, even))
+
+    def concat(self, match: Sequence[str], to: str, axis: int = 0) -> Recipe:
+        return self._then("concat", match, [to], ops.Concat(axis))
+
+    def stack(self, match: Sequence[str], to: str, axis: int = 0) -> Recipe:
+        return self._then("stack", match, [to], ops.Stack(axis))
+
+    def mean(self, match: Sequence[str], to: str, weights: Sequence[float] | None = None) -> Recipe:
+        return self._then("mean", match, [to], ops.Mean(weights))
+
+    def constant(
+        self, to: str, value: Any, dtype: Any = None, shape: Sequence[int] | None = None
+    ) -> Recipe:
+        return self._then("constant", [], [to], ops.Constant(value, dtype, shape))
+
+    @classmethod
+    def from_toml(cls, text: str, source: str = "the recipe") -> Recipe:
+        """Read `[[step]]` tables, each with `op`, the name of a method, and its arguments."""
+        try:
+            document = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{source} is not valid TOML: {error}") from None
+        if document.pop("version", _VERSION) != _VERSION:
+            raise UsageError(f"{source}: expected version {_VERSION}; a newer release may read it")
+        steps = document.pop("step", None)
+        if document or not isinstance(steps, list) or not all(isinstance(s, dict) for s in steps):
+            raise UsageError(
+                f"{source}: expected only [[step]] tables, found {list(document) or steps!r:.80}"
+            )
+        recipe = cls()
+        for number, arguments in enumerate(steps, 1):
+            try:
+                recipe = recipe._with_table(arguments)
+            except (ValueError, TypeError) as error:
+                raise UsageError(f"{source}, step {number}: {error}") from None
+        return recipe
+
+    def _with_table(self, table: dict[str, Any]) -> Recipe:
+        arguments = {key.strip().lower(): value for key, value in table.items()}
+        name = str(arguments.pop("op", "")).strip().lower()
+        if name not in _OPS:
+            raise UsageError(f"expected op to be one of {', '.join(_OPS)}, found {name!r}")
+        method = getattr(self, name)
+        signature = inspect.signature(method)
+        for key, value in arguments.items():
+            if key not in signature.parameters:
+                raise UsageError(
+                    f"{name} has no argument {key!r}.{did_you_mean(key, signature.parameters)}"
+                )
+            if key in ("axis", "start", "stop", "size") and type(value) is not int:
+                raise UsageError(f"{key}: expected an integer, found {value!r}")
+        if isinstance(arguments.get("dtype"), str):
+            arguments["dtype"] = arguments["dtype"].strip().lower()
+        signature.bind(**arguments)
+        recipe: Recipe = method(**arguments)
+        return recipe
+
+
+_OPS = [
+    name for name, member in vars(Recipe).items() if inspect.isfunction(member) and name[0] != "_"
+]

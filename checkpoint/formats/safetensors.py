@@ -1,0 +1,228 @@
+"""safetensors files: a u64 header size, a JSON header, then the tensors' bytes.
+
+The safetensors package needs every tensor in memory to write, so it cannot convert in a stream.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checkpoint import dtypes, regions, tensors
+from checkpoint.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    UnsavableError,
+    storage_errors,
+)
+from checkpoint.formats import mishaps, wire
+from checkpoint.formats.commit import committing_file
+from checkpoint.formats.shard_writer import stored_bytes
+from checkpoint.formats.source import WholeTensors
+from checkpoint.regions import Shape
+from checkpoint.storage import ReadFile, Storage
+from checkpoint.tensors import CHUNK, Array, Lazy
+from checkpoint.workers import Workers
+
+INDEX_SUFFIX = ".index.json"
+_MAX_HEADER = 100_000_000  # The format's own limit.
+_DEFAULT_SHARD_SIZE = 5 * 10**9
+_NAMES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_CODES = {name: code for code, name in _NAMES.items()}
+_INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError, wire.Malformed)
+
+
+class Stored(NamedTuple):
+    dtype: dtypes.DType
+    shape: Shape
+    file: ReadFile
+    offset: int
+
+
+class Safetensors(WholeTensors):
+    """One file, or the shards that a JSON index names."""
+
+    format = "safetensors"
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.path = path
+        self._tensors: dict[str, Stored] = {}
+        self._files: list[ReadFile] = []
+        weight_map = _read_weight_map(storage, path) if path.lower().endswith(".json") else None
+        shards = sorted(set(weight_map.values())) if weight_map is not None else None
+        for each in [path] if shards is None else [_beside(path, name) for name in shards]:
+            with storage_errors(f"read {each}"):
+                self._files.append(storage.open(each))
+            self._tensors |= _read_header(self._files[-1])
+        if absent := [name for name in weight_map or () if name not in self._tensors]:
+            raise CorruptCheckpointError(
+                f"{path} lists {absent[0]!r}, which is in none of its shards"
+            )
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]:
+        return self._tensors
+
+    def load(self, key: str) -> Array:
+        dtype, shape, file, offset = self._tensors[key]
+        array = np.empty(shape, dtype.dtype)
+        file.read_into(offset, array.reshape(-1).view(np.uint8).data)
+        return array
+
+    def chunks(self, key: str) -> Iterator[Array]:
+        dtype, shape, file, offset = self._tensors[key]
+        size, step = math.prod(shape) * dtype.size, CHUNK * dtype.size
+        for start in range(0, size, step):
+            data = file.read(offset + start, min(step, size - start))
+            yield np.frombuffer(data, np.uint8).view(dtype.dtype)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+
+def _beside(path: str, name: str) -> str:
+    return os.path.join(os.path.dirname(path), name)
+
+
+def _read_weight_map(storage: Storage, path: str) -> dict[str, str]:
+    with storage_errors(f"read {path}"):
+        data = storage.read_bytes(path, _MAX_HEADER)
+    try:
+        weight_map: dict[str, str] = json.loads(data)["weight_map"]
+        for name in weight_map.values():
+            if not name or any(character in name for character in "/\\\0"):
+                raise ValueError(f"the shard {name!r} is not a file name")
+            os.fsencode(name)
+    except _INVALID as error:
+        raise CorruptCheckpointError(f"{path} is not a safetensors index: {error!r:.200}") from None
+    return weight_map
+
+
+def _read_header(file: ReadFile) -> dict[str, Stored]:
+    size = int.from_bytes(file.read(0, min(8, file.size)), "little")
+    if size > min(file.size - 8, _MAX_HEADER):
+        what = mishaps.identify(file)
+        cause = (
+            f"it is {what}" if what and "safetensors" not in what else "it is damaged or cut short"
+        )
+        raise CorruptCheckpointError(f"{file.path} has no whole safetensors header: {cause}")
+    found = {}
+    try:
+        for name, entry in json.loads(file.read(8, size)).items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in _NAMES:
+                raise ValueError(f"tensor {name!r} has the unsupported dtype {entry['dtype']!r}")
+            dtype, (start, stop) = dtypes.BY_NAME[_NAMES[entry["dtype"]]], entry["data_offsets"]
+            shape = wire.parse_shape(wire.shape_proto(entry["shape"]))
+            if type(start) is not int or start < 0 or stop - start != math.prod(shape) * dtype.size:
+                raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
+            if 8 + size + stop > file.size:
+                raise CorruptCheckpointError(mishaps.too_short(file, name, 8 + size + stop))
+            found[name] = Stored(dtype, shape, file, 8 + size + start)
+    except CheckpointError:
+        raise
+    except _INVALID as error:
+        raise CorruptCheckpointError(
+            f"{file.path}: its header is damaged: {error!s:.200}"
+        ) from None
+    return found
+
+
+def check_storable(named: Mapping[str, Lazy]) -> None:
+    for name, tensor in named.items():
+        if str(tensor.dtype) not in _CODES or name == "__metadata__":
+            raise UnsavableError(
+                f"{name}: safetensors cannot hold {tensor.dtype}; exclude it or take only weights"
+            )
+
+
+def write_safetensors(
+    storage: Storage, path: str, named: Mapping[str, Lazy], limit: int | None, workers: Workers
+) -> None:
+    """Write one file or, if `path` is a JSON index, shards of at most `limit` bytes beside it."""
+    workers.expect(sum(map(_size, named.values())))
+    if not path.lower().endswith(INDEX_SUFFIX):
+        return _write_file(storage, path, list(named.items()), workers)
+    shards: list[list[tuple[str, Lazy]]] = [[]]
+    used = 0
+    for name, tensor in named.items():
+        if shards[-1] and used + _size(tensor) > (limit or _DEFAULT_SHARD_SIZE):
+            shards.append([])
+            used = 0
+        shards[-1].append((name, tensor))
+        used += _size(tensor)
+    old: set[str] = set()
+    with contextlib.suppress(CheckpointError):
+        old = set(_read_weight_map(storage, path).values())
+    stem = os.path.basename(path)[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
+    for base in stem, stem + "-new":  # The files that the live index names are never replaced.
+        names = [f"{base}-{i + 1:05d}-of-{len(shards):05d}.safetensors" for i in range(len(shards))]
+        if old.isdisjoint(names):
+            break
+    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key, _ in shard}
+    index = {"metadata": {"total_size": sum(map(_size, named.values()))}, "weight_map": weight_map}
+    unwanted = set(names)
+    try:
+        for name, shard in zip(names, shards, strict=True):
+            _write_file(storage, _beside(path, name), shard, workers)
+        with committing_file(storage, path) as file:
+            file.write(0, json.dumps(index, indent=2).encode())
+    finally:
+        with contextlib.suppress(CheckpointError, OSError):
+            live = set(_read_weight_map(storage, path).values()) if storage.is_file(path) else set()
+            for name in (unwanted | {n for n in old if n.startswith(stem + "-")}) - live:
+                storage.remove(_beside(path, name))
+
+
+def _size(tensor: Lazy) -> int:
+    assert tensor.dtype is not None and tensor.shape is not None
+    return tensor.dtype.size * math.prod(tensor.shape)
+
+
+def _write_file(
+    storage: Storage, path: str, items: Sequence[tuple[str, Lazy]], workers: Workers
+) -> None:
+    # The widest types go first, so that every tensor is aligned for readers that map the file.
+    items = sorted(items, key=lambda item: -(item[1].dtype or dtypes.BOOL).size)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in items:
+        bounds = [offset, offset := offset + _size(tensor)]
+        header[name] = {
+            "dtype": _CODES[str(tensor.dtype)],
+            "shape": tensor.shape,
+            "data_offsets": bounds,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with committing_file(storage, path) as file:
+        file.reserve(0, 8 + len(text) + offset)
+        file.write(0, len(text).to_bytes(8, "little"), text)
+        offset = 8 + len(text)
+        for name, tensor in items:
+            for data in _slabs(np.asarray(tensors.load(tensor, name))):
+                file.write(offset, data)
+                offset += len(data)
+                workers.advance(len(data))
+
+
+def _slabs(array: Array) -> Iterator[bytes]:
+    for box in regions.slabs(array.shape, CHUNK):
+        yield stored_bytes(np.asarray(array[regions.index_of(box)])).tobytes()

@@ -1,0 +1,61 @@
+"""`Request`: what the caller of a restore asked for besides the path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+import attrs
+
+from checkpoint.errors import UsageError
+from checkpoint.formats.source import Source
+from checkpoint.graph import editing
+from checkpoint.graph.saved import SavedGraph
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import PathArg
+
+if TYPE_CHECKING:
+    from checkpoint.analysis import Recipe
+
+
+class Keywords(TypedDict, total=False):
+    rename: Mapping[str, str] | None
+    include: editing.Patterns
+    exclude: editing.Patterns
+    recipe: Recipe | PathArg | None
+    on_mismatch: Literal["raise", "skip"]
+    on_missing: Literal["warn", "raise", "ignore"]
+
+
+@attrs.frozen
+class Request:
+    options: CheckpointOptions
+    dry_run: bool = False
+    verify_all: bool = False  # Also the values that nothing takes yet.
+    rename: Mapping[str, str] | None = None
+    include: editing.Patterns = None
+    exclude: editing.Patterns = None
+    recipe: Recipe | PathArg | None = None
+    on_mismatch: str = "raise"
+    on_missing: str = "warn"
+
+    def __attrs_post_init__(self) -> None:
+        choices = {"on_mismatch": ("raise", "skip"), "on_missing": ("warn", "raise", "ignore")}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise UsageError(
+                    f"{name}: expected one of {allowed}, found {getattr(self, name)!r}"
+                )
+
+    def edit(self, source: Source, graph: SavedGraph) -> tuple[Source, SavedGraph]:
+        """Return the checkpoint after the recipe, and then the renames."""
+        if self.recipe is None and not self.rename:
+            return source, graph
+        graph = graph.copy()
+        if self.recipe is not None:
+            from checkpoint.restoring.edited import load_recipe, with_recipe
+
+            source = with_recipe(source, graph, load_recipe(self.recipe, self.options))
+        if self.rename:
+            editing.rename(graph, self.rename)
+        return source, graph
