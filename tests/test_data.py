@@ -19,7 +19,7 @@ PIPELINES = {
     "range": lambda: Dataset.range(2, 9, 2),
     "epochs": lambda: Dataset.from_arrays(ROWS).shuffle().batch(4).repeat(3),
     "across epochs": lambda: Dataset.range(7).shuffle().repeat(3).batch(4, drop_remainder=True),
-    "endless": lambda: Dataset.range(5).repeat().shuffle(4).map(np.square).shard(2, 1),
+    "endless": lambda: Dataset.range(5).repeat().shuffle(4, seed=0).map(np.square).shard(2, 1),
     "windows": lambda: Dataset.from_arrays(ROWS).window(3, 2).shuffle(3).repeat(2).shuffle(),
 }
 
@@ -50,6 +50,9 @@ def test_what_the_stages_yield():
     assert plain(numbers.window(3, 2, drop_remainder=True)) == [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
     assert plain(numbers.shard(3, 1).repeat(2).map(lambda n: (n, -n))) == [[1, -1], [4, -4]] * 2
     assert plain(Dataset.range(0).shuffle().repeat().batch(2)) == []
+    assert plain(Dataset.from_arrays(np.array([b"a\0", b"b"], object)).batch(2)) == [[b"a\0", b"b"]]
+    with pytest.raises(CheckpointError, match="would overlap"):
+        numbers.shuffle().shard(2, 0)
     first, second = plain(Dataset.range(50).shuffle(seed=1).repeat(2).batch(50))
     assert sorted(first) == sorted(second) == list(range(50)) and first != second
     assert sorted(plain(Dataset.range(9).shuffle(4))[4:8]) == [4, 5, 6, 7]
@@ -100,6 +103,7 @@ def test_outside_state_follows_the_policy(prefix):
     for dataset in (
         noisy,
         Dataset.range(3).map(lambda n: random.random()),
+        Dataset.range(3).map(lambda n: np.random.rand()),
         Dataset.range(3).map(abs, external_state=True),
     ):
         with pytest.raises(checkpoint.UnsavableError, match="stage 1, map"):

@@ -73,6 +73,10 @@ class ArrayAdapter(TensorAdapter):
             places = _device_boxes(obj, sharding, shape).items()
             arrays = [jax.device_put(by_box[box], device) for device, box in places]
             array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+        if shape and not _is_key(obj) and obj.weak_type:
+            array = jax.lax.convert_element_type_p.bind(
+                array, new_dtype=array.dtype, weak_type=True, sharding=None
+            )
         if array.dtype != dtype:
             raise TypeError(f"JAX would turn {dtype} into {array.dtype}; set jax_enable_x64")
         return jax.random.wrap_key_data(array, dtype=obj.dtype) if _is_key(obj) else array

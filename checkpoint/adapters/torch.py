@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -128,6 +129,11 @@ class ModuleAdapter(Adapter):
             entries: dict[str, Any] = {}
             module._save_to_state_dict(entries, "", True)
             children |= {name: _OwnFormat() for name in entries if name not in children}
+        if type(module).state_dict is not nn.Module.state_dict:
+            known = set(map(id, nn.Module.state_dict(module, keep_vars=True).values()))
+            for name, value in module.state_dict(keep_vars=True).items():
+                if id(value) not in known and not name.endswith("_extra_state"):
+                    children[name] = _OwnFormat()
         return children
 
 
@@ -168,15 +174,34 @@ def _settings(optimizer: Any) -> dict[str, Any]:
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in optimizer.param_groups
         ],
+        "shapes": _group_shapes(optimizer),
         "state": {k: v for k, v in optimizer.state.items() if not isinstance(k, torch.Tensor)},
     }
+
+
+def _group_shapes(optimizer: Any) -> list[str]:
+    """A digest of each group's parameters, by which groups that changed places are noticed."""
+    groups = [
+        sorted(tuple(p.shape) for p in group["params"] if not nn.parameter.is_lazy(p))
+        for group in optimizer.param_groups
+    ]
+    return [hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] for shapes in groups]
 
 
 def _set_settings(optimizer: Any, settings: dict[str, Any]) -> None:
     live, saved = optimizer.param_groups, settings["param_groups"]
     if len(live) != len(saved):
         raise ValueError(f"expected {len(live)} parameter groups, found {len(saved)}")
+    shapes = _group_shapes(optimizer)
+    if shapes != settings["shapes"] and sorted(shapes) == sorted(settings["shapes"]):
+        raise ValueError("the parameter groups were saved in another order")
     for group, values in zip(live, saved, strict=True):
+        # A new release of torch, or a scheduler, adds settings on one side only.
+        ours = group.keys() - values.keys() - {"params", "param_names", "initial_lr"}
+        if ours and (theirs := values.keys() - group.keys() - {"initial_lr"}):
+            raise ValueError(
+                f"it is another optimizer: expected {sorted(ours)}, found {sorted(theirs)}"
+            )
         for name, value in values.items():
             if isinstance(group.get(name), torch.Tensor):  # A captured graph may refer to it.
                 group[name].data.copy_(torch.as_tensor(value))

@@ -53,7 +53,8 @@ class Application:
     def cast_floats(self, dtype: object) -> None:
         for node in filter(self._is_tensor, self._graph.value_nodes()):
             fact = self._fact_of(self._key(node))
-            if fact.dtype and fact.dtype.is_floating and fact.dtype != dtype:
+            # A scalar saves no space, and may be a step count that a narrow float would freeze.
+            if fact.dims and fact.dtype and fact.dtype.is_floating and fact.dtype != dtype:
                 self._add(ops.Cast(dtype), [node], [node], self._graph.path(node))
         self.analyser.analyse()
 
@@ -66,6 +67,8 @@ class Application:
             editing.drop(graph, self._find(patterns[0], step))
         elif not step.to:
             found = self._find(patterns[0], step)
+            self._untie(found)
+            found = self._find(patterns[0], step)
             nodes = list(filter(self._is_tensor, graph.descendants(each.node for each in found)))
             if not nodes:
                 raise MismatchError(f"{step.name} {step.match[0]!r} matches no tensor")
@@ -73,6 +76,28 @@ class Application:
                 self._add_with_slots(step.op, [node], [node], f"{graph.path(node)} ({label})")
         else:
             self._regroup(step.op, step, patterns, label)
+
+    def _untie(self, found: list[Found]) -> None:
+        """Give a matched tensor a node of its own if an object that is not matched holds it too."""
+        graph = self._graph
+        beneath = set(graph.descendants(each.node for each in found))
+        matched = {(each.parent.node, each.name) for each in found if each.parent}
+        edges = [
+            (parent in beneath or (parent, name) in matched, parent, name, child)
+            for parent in graph.origins
+            for name, child in graph.children[parent].items()
+            if child in beneath and self._is_tensor(child)
+        ]
+        tied = {
+            child for is_matched, _, name, child in edges if not is_matched and not name.isdigit()
+        }
+        copies = {child: graph.add_node() for child in sorted(tied)}
+        for is_matched, parent, name, child in edges if tied else ():
+            if is_matched and child in tied:
+                graph.attributes[copies[child]] = graph.attributes[child]
+                graph.link(parent, name, copies[child])
+        if tied:
+            graph.changed()
 
     def _find(self, pattern: Pattern, step: Step) -> list[Found]:
         found = pattern.find(self._graph)
@@ -83,6 +108,7 @@ class Application:
     def _regroup(self, op: ops.Op, step: Step, patterns: list[Pattern], label: str) -> None:
         """Make new tensors in the place of others. Matches with the same targets go together."""
         graph = self._graph
+        self._untie([found for pattern in patterns for found in self._find(pattern, step)])
         groups: dict[tuple[tuple[str, ...], ...], list[list[Found]]] = {}
         if not patterns:
             groups[(tuple(steps_of(step.to[0])),)] = []
@@ -128,7 +154,10 @@ class Application:
             for variable, slot in zip(outputs, results, strict=True):
                 if follows:
                     self.analyser.add(
-                        ops.SameShape(), [self._key(variable), self._key(slot)], [], name
+                        ops.SameShape(isinstance(op, ops.Cast)),
+                        [self._key(variable), self._key(slot)],
+                        [],
+                        name,
                     )
                 if inputs != outputs:
                     graph.attributes.setdefault(slot, graph.attributes[slots[0]])  # A step count.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -55,8 +56,12 @@ class Op(abc.ABC):
         return f"{type(self).__name__.lower()}({given})"
 
 
-def _optional_tuple(items: Any) -> tuple[Any, ...] | None:
-    return None if items is None else tuple(items)
+def _axes(items: Any) -> tuple[int, ...] | None:
+    return None if items is None else tuple(map(operator.index, items))
+
+
+def _weights(items: Any) -> tuple[float, ...] | None:
+    return None if items is None else tuple(map(float, items))
 
 
 def _sizes(items: Any) -> Dims | None:
@@ -185,7 +190,7 @@ class Cast(Op):
 class Transpose(Op):
     """Without `axes`, it reverses them."""
 
-    axes: tuple[int, ...] | None = attrs.field(default=None, converter=_optional_tuple)
+    axes: tuple[int, ...] | None = attrs.field(default=None, converter=_axes)
 
     def __attrs_post_init__(self) -> None:
         if self.axes is not None and sorted(self.axes) != list(range(len(self.axes))):
@@ -304,7 +309,7 @@ class Split(Op):
     output_count: ClassVar[int | None] = None
     axis: int = 0
     sizes: Dims | None = attrs.field(default=None, converter=_sizes)
-    even: bool = False
+    even: bool = attrs.field(default=False, validator=attrs.validators.in_((False, True)))
 
     def infer(self, inputs: Facts, outputs: Facts) -> Inferred:
         sizes = self.sizes
@@ -369,7 +374,7 @@ class Mean(Op):
     """The weighted mean of floats, accumulated in float64."""
 
     input_count: ClassVar[int | None] = None
-    weights: tuple[float, ...] | None = attrs.field(default=None, converter=_optional_tuple)
+    weights: tuple[float, ...] | None = attrs.field(default=None, converter=_weights)
 
     def __attrs_post_init__(self) -> None:
         if self.weights is not None and not 0 < abs(sum(self.weights)) < math.inf:
@@ -405,6 +410,9 @@ class Constant(Op):
     dtype: dtypes.DType | None = attrs.field(default=None, converter=_dtype)
     shape: Dims | None = attrs.field(default=None, converter=_sizes)
 
+    def __attrs_post_init__(self) -> None:
+        np.shape(self.value)  # A ragged list fails here, where its step is known.
+
     def infer(self, inputs: Facts, outputs: Facts) -> Inferred:
         shape = np.shape(self.value) or None if self.shape is None else self.shape
         fact = TensorFact(self.dtype or getattr(self.value, "dtype", None), shape)
@@ -420,9 +428,13 @@ class SameShape(Op):
 
     input_count: ClassVar[int | None] = 2
     output_count: ClassVar[int | None] = 0
+    dtype_too: bool = False
 
     def infer(self, inputs: Facts, outputs: Facts) -> Inferred:
-        return [UNKNOWN, TensorFact(None, inputs[0].shape)], []
+        return [
+            UNKNOWN,
+            TensorFact(inputs[0].dtype if self.dtype_too else None, inputs[0].shape),
+        ], []
 
     def compute(self, inputs: Sequence[Input], outputs: Facts, which: int) -> Array:
         raise IndexError("it has no outputs")

@@ -35,6 +35,8 @@ class Recipe:
         patterns, targets = ((x,) if isinstance(x, str) else tuple(x) for x in (match, to))
         for text in (*patterns, *targets):
             Pattern("/".join(steps_of(text)))
+        if (name == "split" and not targets) or (name != "constant" and not patterns):
+            raise UsageError(f"{name}: expected at least one path in each list")
         if len(self._steps) == MAX_STEPS:
             raise UsageError(f"a recipe has at most {MAX_STEPS:,} steps; wildcards need fewer")
         return Recipe([*self._steps, Step(name, patterns, targets, op)])

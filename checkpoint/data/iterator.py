@@ -99,6 +99,12 @@ def _referenced(function: Any) -> list[Any]:
         variables = inspect.getclosurevars(function)
         found += [*variables.nonlocals.values(), *variables.globals.values()]
         found += getattr(function, "__defaults__", None) or ()
+        names = set(function.__code__.co_names)
+        modules = {value.__name__ for value in found if inspect.ismodule(value)}
+        if ("numpy" in modules and "random" in names and "default_rng" not in names) or (
+            "torch" in modules and any(name.startswith("rand") for name in names)
+        ):
+            found.append(random)  # It draws from a global generator.
     return found
 
 

@@ -127,6 +127,8 @@ class Dataset(Describable):
         step, index = _positive("num_shards", num_shards), operator.index(index)
         if not 0 <= index < step:
             raise UsageError(f"index: expected 0 to {step - 1}, found {index}")
+        if step > 1 and any(stage.definition.get("seed", 0) is None for stage in self._stages):
+            raise UsageError("shards of an unseeded shuffle would overlap; seed it or shard first")
         length = self._length and len(builtins.range(index, self._length, step))
         arguments = {"num_shards": step, "index": index}
         return self._then("shard", length, lambda i, v: self._get(index + i * step, v), **arguments)
@@ -161,7 +163,7 @@ class Dataset(Describable):
         def get(i: int, visit: Visit) -> Any:
             stop = i * shift + size if total is None else min(i * shift + size, total)
             rows = [self._get(j, visit) for j in builtins.range(i * shift, stop)]
-            return _mapped(lambda *values: np.stack(values), *rows)
+            return _mapped(_stacked, *rows)
 
         if total is None:
             return None, get
@@ -209,6 +211,11 @@ def _rebuild(description: Any, load: Callable[[int], Array]) -> Dataset:
 
 
 Describable.rebuild = staticmethod(_rebuild)
+
+
+def _stacked(*values: Any) -> Array:
+    # numpy's own string type would cut zeros off the end of a record.
+    return np.array(values, object) if type(values[0]) is bytes else np.stack(values)
 
 
 def _positive(name: str, value: Any) -> int:

@@ -37,7 +37,11 @@ def tree(n):
         jax.random.key(n, impl="rbg"),
         jax.random.PRNGKey(n),
     ]
-    return {"train": state, "keys": keys, "other": {3: Unnamed(jnp.asarray(n / 2), n), 4: None}}
+    return {
+        "train": state,
+        "keys": keys,
+        "other": {3: Unnamed(jnp.asarray(n / 2), n), 4: None, 5: jnp.full(2, n / 2)},
+    }
 
 
 def leaves(value):

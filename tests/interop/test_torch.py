@@ -174,7 +174,11 @@ def test_what_the_format_cannot_hold_is_refused():
         def _save_to_state_dict(self, destination, prefix, keep_vars):
             destination[prefix + "packed"] = torch.ones(1)
 
-    for value in torch.eye(2).to_sparse(), Packed():
+    class Adding(nn.Module):
+        def state_dict(self, **kwargs):
+            return {"average": torch.ones(1)}
+
+    for value in torch.eye(2).to_sparse(), Packed(), Adding():
         with pytest.raises(checkpoint.UnsavableError, match="^m"):
             Checkpoint(m=value).object_graph()
 
@@ -229,3 +233,21 @@ def test_a_grain_iterator(prefix):
     next(live)
     Checkpoint(data=fresh).read(Checkpoint(data=live).write(prefix)).assert_consumed()
     assert list(fresh) == list(live) != []
+
+
+def test_settings_never_go_to_another_group_or_optimizer(prefix):
+    layer = nn.Linear(2, 3)
+    groups = [{"params": [layer.weight], "lr": 1}, {"params": [layer.bias], "lr": 2}]
+    Checkpoint(opt=torch.optim.Adam(copy.copy(group) for group in groups)).write(prefix)
+    for kind, order, message in (torch.optim.Adam, -1, "order"), (torch.optim.SGD, 1, "optimizer"):
+        with pytest.raises(MismatchError, match=f"another {message}"):
+            Checkpoint(opt=kind(copy.copy(group) for group in groups[::order])).read(prefix)
+
+
+def test_an_inferred_cast_takes_the_slots_along(prefix):
+    model, fresh = Net().double(), Net()
+    train(model, opt := torch.optim.Adam(model.parameters()))
+    Checkpoint(m=model, opt=opt).write(prefix)
+    root = Checkpoint(m=fresh, opt=torch.optim.Adam(fresh.parameters()))
+    root.read(prefix, recipe=checkpoint.analysis.Recipe().cast("m")).assert_consumed()
+    assert root.opt.state[fresh.norm.bias]["exp_avg"].dtype is torch.float32
