@@ -99,7 +99,7 @@ def growth(results, rounds):
         gpt2,
         lambda s: workloads.arrays(s) * 10,
         [Ours, Plain],
-        None,
+        workloads.size,
         2,
     )
 

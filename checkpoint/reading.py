@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from checkpoint import regions
 from checkpoint.dtypes import DType
-from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
+from checkpoint.errors import TensorNotFoundError, UsageError, printable, storage_errors
 from checkpoint.formats import locate
 from checkpoint.formats.source import Source
 from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.summary import Summarized
+from checkpoint.tensors import describe
 
 if TYPE_CHECKING:
     from checkpoint._proto.files_pb2 import CheckpointState
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 
-class CheckpointReader:
+class CheckpointReader(Summarized):
     """Reads tensors by key, always from the save that was there when it was opened."""
 
     def __init__(self, source: Source, options: CheckpointOptions | None, owned: bool) -> None:
@@ -72,8 +75,14 @@ class CheckpointReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"<CheckpointReader {self.path!r}>"
+    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
+        infos = self._source.tensors
+        rows = [
+            (describe(i.dtype, i.shape), printable(k))
+            for k, i in itertools.islice(infos.items(), 30)
+        ]
+        rows += [("", f"and {len(infos) - len(rows):,} more")] * (len(infos) > len(rows))
+        return printable(f"{self.path}: {len(infos):,} tensors"), rows
 
 
 def load_checkpoint(

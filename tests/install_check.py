@@ -27,4 +27,6 @@ with tempfile.TemporaryDirectory() as temporary:
         run(sys.executable, "-m", "venv", label, cwd=work)
         run(python, "-m", "pip", "install", "-q", source, cwd=work)
         run(python, "-c", blocks(ROOT / "README.md")[0], cwd=work / label)
+        for arguments in ["--version"], ["graph", "run", "--format", "html"]:
+            run(python.with_name("ckpt"), *arguments, cwd=work / label)
         print(f"installed from {label}: the README's first example runs")

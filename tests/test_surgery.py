@@ -8,7 +8,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointError, CheckpointOptions, average, convert, diff
 from checkpoint.analysis import Recipe
-from tests.helpers import FIXTURES, adam_for, corpus, expected_of
+from tests.helpers import FIXTURES, Node, adam_for, corpus, expected_of
 from tests.test_partial_restores import keras_3, net
 from tests.test_save_util import Text
 from trackable import Optimizer
@@ -190,3 +190,22 @@ def test_each_real_checkpoint_converts(folder, tmp_path):
     source, _ = expected_of(folder)
     convert(source, tmp_path / "copy")
     assert diff(source, tmp_path / "copy") == []
+
+
+def test_nothing_is_buried_or_changed_by_the_way(prefix, tmp_path):
+    tied = np.ones((2, 3), "f4")
+    Checkpoint(Node(a=Node(w=tied), b=Node(w=tied), c=np.ones(1), scale=np.array(2.0))).write(
+        prefix
+    )
+    for how in {"rename": {"c": "scale"}}, {"recipe": Recipe().split("a/w", ["x", "x"], even=True)}:
+        with pytest.raises(checkpoint.MismatchError, match="would be lost"):
+            convert(prefix, tmp_path / "out", **how)
+    written = convert(
+        prefix, tmp_path / "o.npz", recipe=Recipe().transpose("b"), weights_only=True, dtype="f2"
+    )
+    assert {key: repr(fact) for key, fact in written.items()} == {
+        "a/w": "float16[2, 3]",
+        "b/w": "float16[3, 2]",
+        "c": "float16[1]",
+        "scale": "float64[]",
+    }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Callable
 from typing import Self
 
@@ -12,12 +11,13 @@ from checkpoint.graph.view import ObjectGraphView
 from checkpoint.graph.walk import Walk
 from checkpoint.restoring.outcome import Outcome, value_nodes
 from checkpoint.restoring.report import grouped
+from checkpoint.summary import Summarized
 from checkpoint.workers import collector_paused
 
 _MAX_LINES = 8  # For each list in the summary.
 
 
-class RestoreStatus:
+class RestoreStatus(Summarized):
     """Returned by `read`, `restore` and `check`. Its lists hold paths like model/dense/kernel."""
 
     def __init__(self, outcome: Outcome | None, view: Callable[[], ObjectGraphView]):
@@ -120,15 +120,3 @@ class RestoreStatus:
         return printable(
             f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
         ), rows
-
-    def __repr__(self) -> str:
-        heading, rows = self._summary()
-        return "\n".join([heading, *(f"  {label:8} {text}" for label, text in rows)])
-
-    def _repr_html_(self) -> str:
-        heading, rows = self._summary()
-        cell = '<td style="text-align:left">'
-        body = "".join(
-            f"<tr>{cell}{label}{cell}<code>{html.escape(text)}</code>" for label, text in rows
-        )
-        return f"<b>{html.escape(heading)}</b><table>{body}</table>"

@@ -9,6 +9,7 @@ import numpy as np
 
 from checkpoint.errors import natural
 from checkpoint.formats.source import Source
+from checkpoint.graph.keys import OPTIMIZER_SLOT
 from checkpoint.storage import PathArg
 from checkpoint.surgery.contents import Contents, open_any
 from checkpoint.tensors import Array, describe
@@ -34,10 +35,8 @@ def diff(
     with open_any(first, options) as one, open_any(second, options) as other:
         ours, theirs = Contents(one).by_path(), Contents(other).by_path()
         # The same tensor is a/b in one format and a.b in another.
-        spelled = {path.replace(".", "/"): path for path in ours if path not in theirs}
-        theirs = {
-            p if p in ours else spelled.pop(p.replace(".", "/"), p): k for p, k in theirs.items()
-        }
+        spelled = {_plain(path): path for path in ours if path not in theirs}
+        theirs = {p if p in ours else spelled.pop(_plain(p), p): k for p, k in theirs.items()}
         workers = one.workers(options)
         sizes = {
             p: one.info(ours[p]).dtype.size * math.prod(one.info(ours[p]).shape)
@@ -50,6 +49,10 @@ def diff(
             found.append(_compare(path, one, ours.get(path), other, theirs.get(path)))
             workers.advance(sizes.get(path, 0))
     return [difference for difference in found if difference]
+
+
+def _plain(path: str) -> str:
+    return path.replace(OPTIMIZER_SLOT, "/").replace(".", "/")
 
 
 def _compare(

@@ -83,7 +83,7 @@ class Contents:
         """Return the tensors that no node names, such as those of registered savers."""
         named = {value.key for node in self.graph.attributes for value in self.of_node(node)}
         spare = (key for key in self.source.tensors if key not in named and key != keys.GRAPH_KEY)
-        return [Value(None, key, "") for key in spare if not key.endswith("/OBJECT_CONFIG_JSON")]
+        return [Value(None, key, "") for key in spare]
 
     def values(self) -> list[Value]:
         """Return the tensors of the nodes that can be reached, in the order of a save."""

@@ -47,7 +47,7 @@ def convert(
 ) -> Written:
     """Write a checkpoint again, changed or in another format. Returns each key's dtype and shape.
 
-    The recipe comes first, then `rename`, the selection, and the cast of all floats to `dtype`.
+    The recipe comes first, then `rename`, the selection, and the cast of float arrays to `dtype`.
     """
     target = path_text(destination)
     float_type = TensorFact(dtype).dtype
@@ -57,13 +57,14 @@ def convert(
         )
     with collector_paused(), open_any(source, options) as opened:
         original = Contents(opened)
-        format = _format_for(target, format, original.has_objects and not weights_only)
+        format = format_for(target, format, original.has_objects and not weights_only)
         edited: Source = opened
         graph = original.graph.copy()
         if recipe is not None:
             edited = with_recipe(edited, graph, load_recipe(recipe, options))
         if rename:
             editing.rename(graph, rename)
+        _check_nothing_is_buried(original.graph, graph)
         _select(graph, include, exclude)
         if weights_only:
             keep_only_weights(edited, graph)
@@ -72,7 +73,21 @@ def convert(
         if float_type:
             edited = with_recipe(edited, graph, Recipe(), float_type)
         whole = not (weights_only or include or exclude)
-        return _write(original, Contents(edited, graph), whole, target, format, dry_run, options)
+        return write_contents(
+            original, Contents(edited, graph), whole, target, format, dry_run, options
+        )
+
+
+def _check_nothing_is_buried(original: SavedGraph, graph: SavedGraph) -> None:
+    reachable = graph.origins.keys() | graph.slot_origins.keys()
+    was_reachable = original.origins.keys() | range(len(original.children), len(graph.children))
+    slots = {slot for references in graph.slots.values() for _, _, slot in references}
+    if buried := sorted((graph.attributes.keys() & was_reachable) - reachable - slots):
+        paths = some_of([original.path(node) for node in buried if node in original.origins])
+        raise MismatchError(
+            f"something would be moved onto {paths or 'a new tensor'}, which would be lost; "
+            "if that is meant, drop it first in a recipe"
+        )
 
 
 def _select(graph: SavedGraph, include: editing.Patterns, exclude: editing.Patterns) -> None:
@@ -99,7 +114,7 @@ def average(
 
     That is the one with the highest save counter or global step, or else the last one given.
     """
-    if isinstance(sources, str) or not sources:
+    if not isinstance(sources, list | tuple) or not sources:
         raise UsageError(f"expected a list of checkpoints, found {sources!r}")
     mean = ops.Mean(weights)
     if mean.weights is not None and len(mean.weights) != len(sources):
@@ -134,8 +149,8 @@ def average(
         analyser.analyse()
         result = Contents(Computed(newest.source, analyser, inputs), graph)
         target = path_text(destination)
-        format = _format_for(target, format, newest.has_objects)
-        return _write(newest, result, True, target, format, False, options)
+        format = format_for(target, format, newest.has_objects)
+        return write_contents(newest, result, True, target, format, False, options)
 
 
 def _progress(contents: Contents, paths: dict[str, str]) -> list[int]:
@@ -146,7 +161,7 @@ def _progress(contents: Contents, paths: dict[str, str]) -> list[int]:
     ]
 
 
-def _format_for(target: str, format: str | None, has_objects: bool) -> str:
+def format_for(target: str, format: str | None, has_objects: bool) -> str:
     if format is not None and format not in FORMATS:
         raise UsageError(f"format: expected one of {', '.join(FORMATS)}, found {format!r}")
     by_name = format_of_name(target)
@@ -159,7 +174,7 @@ def _format_for(target: str, format: str | None, has_objects: bool) -> str:
     return format or by_name or ("objects" if has_objects else "names")
 
 
-def _write(
+def write_contents(
     original: Contents,
     result: Contents,
     whole: bool,

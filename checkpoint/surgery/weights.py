@@ -9,12 +9,13 @@ from checkpoint.graph import editing, keys
 from checkpoint.graph.patterns import Found
 from checkpoint.graph.saved import SavedGraph
 
-_NOT_THE_MODEL = re.compile(r"_?(opt|optim|optimizer)s?(_state)?|keras_api|_?metrics|save_counter")
+NOT_THE_MODEL = re.compile(r"_?(opt|optim|optimizer)s?(_state)?|keras_api|_?metrics|save_counter")
 # TensorFlow 1 names a slot after its variable and its optimizer's class.
 _TF1_TRAINING = re.compile(
-    r"(.*/)?((Adam|AdamW|Adamax|Adagrad|Adadelta|Momentum|RMSProp|Ftrl)(_[0-9]+)?(/.*)?"
+    r"(.*/)?((Adam|AdamW|Adamax|Adagrad|Adadelta|Momentum|RMSProp|Ftrl|SGD)(_[0-9]+)?(/.*)?"
     r"|adam_[mv]|beta[12]_power(_[0-9]+)?|global_step)"
 )
+_PROGRESS = re.compile("epoch|step|loss|best|metric|accuracy|lr$|learning_rate")
 _COUNTER = re.compile(
     r"(.*[/.])?(step|count|beta[12]_power(_[0-9]+)?|global_step|lr|_?learning_rate)"
 )
@@ -26,7 +27,7 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
         Found(Found(None, "", parent), name, child)
         for parent in graph.origins
         for name, child in graph.children[parent].items()
-        if child in graph.slots or _NOT_THE_MODEL.fullmatch(name)
+        if child in graph.slots or _is_aside(graph, parent, name)
     ]
     editing.drop(graph, [edge for edge in edges if edge.node != graph.root])
     top = graph.children[graph.root].values()
@@ -38,9 +39,16 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
             unwanted.add(node)
         elif graph.by_name is not None:
             unwanted.update([node] if _TF1_TRAINING.fullmatch(graph.path(node)) else [])
-        elif node in beside_a_model and not info.shape:  # Such as an epoch.
-            unwanted.add(node)
+        elif node in beside_a_model and not info.shape:
+            is_progress = not info.dtype.is_floating or _PROGRESS.search(graph.path(node))
+            unwanted.update([node] if is_progress else [])
     graph.leave_out(unwanted)
+
+
+def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
+    # A model may have a part called "opt" too, so that name counts only beside the model.
+    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.by_name is None)
+    return is_clear and NOT_THE_MODEL.fullmatch(name) is not None
 
 
 def without_common_root(graph: SavedGraph) -> None:

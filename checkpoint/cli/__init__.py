@@ -1,0 +1,1 @@
+"""The `ckpt` command: a thin layer of rendering over the library."""

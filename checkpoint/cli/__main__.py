@@ -1,0 +1,3 @@
+from checkpoint.cli.commands import main
+
+main()

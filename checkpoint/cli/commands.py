@@ -1,0 +1,364 @@
+"""The commands and their arguments. Exit status: 0 fine, 1 differences or damage, 2 errors."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import click
+
+import checkpoint
+from checkpoint.cli import graph_export, listing, showing
+from checkpoint.cli import tree as trees
+from checkpoint.cli.output import columns, counted, echo, echo_json, progress_bar, styled
+from checkpoint.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    UsageError,
+    printable,
+    storage_errors,
+)
+from checkpoint.formats.commit import committing_file
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import path_text, storage_for
+from checkpoint.surgery import verifying
+from checkpoint.surgery.contents import Contents, open_any
+from checkpoint.surgery.converting import FORMATS, Written
+from checkpoint.workers import collector_paused
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force_flag = click.option("--force", is_flag=True, help="Replace an output that exists.")
+format_option = click.option(
+    "--format", type=click.Choice(FORMATS), help="By default, from the output's name."
+)
+
+
+def examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  ckpt {line}" for line in lines)
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "ls run/", "tree saved_model/ --depth 2", "convert run/ model.safetensors --weights-only"
+    ),
+)
+@click.version_option(package_name="trackable-checkpoint", prog_name="ckpt")
+@click.pass_context
+def ckpt(context: click.Context) -> None:
+    """Look inside, check, compare and convert checkpoints.
+
+    A PATH is a checkpoint prefix or any of its files, a run folder, a SavedModel, or a safetensors
+    or npz file. The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
+    """
+    context.obj = CheckpointOptions()
+
+
+@ckpt.command(epilog=examples("ls run/", "ls model.ckpt-1000 '*/kernel'"))
+@click.argument("path")
+@click.argument("pattern", required=False)
+@json_flag
+@click.pass_obj
+def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool) -> None:
+    """List tensors, and the saves of a run folder.
+
+    PATTERN is part of a key, or a whole key with * and ? in it.
+    """
+    with open_any(path, options) as source:
+        document = listing.report(source, path, pattern, options)
+    echo_json(document) if as_json else echo(listing.lines(document))
+
+
+@ckpt.command(epilog=examples("tree run/", "tree saved_model/ --depth 2"))
+@click.argument("path")
+@click.option("--depth", type=click.IntRange(0), help="How many levels to show.")
+@json_flag
+@click.pass_obj
+def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool) -> None:
+    """Show the objects, with the size of each subtree."""
+    with open_any(path, options) as source:
+        contents = Contents(source)
+        echo_json(trees.report(contents, depth)) if as_json else echo(trees.lines(contents, depth))
+
+
+@ckpt.command(
+    epilog=examples("show run/ model/dense/kernel", "show run/ model/dense/kernel --slice 0:4,2")
+)
+@click.argument("path")
+@click.argument("key")
+@click.option("--slice", "index", help="A numpy index, such as 0:4,2.")
+@json_flag
+@click.pass_obj
+def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_json: bool) -> None:
+    """Show a tensor's values and statistics.
+
+    KEY is a key or an object path. JSON has the values of up to 10,000 elements.
+    """
+    with open_any(path, options) as source:
+        document = showing.report(source, showing.find_key(source, key), index)
+    echo_json(showing.as_json(document)) if as_json else echo(showing.lines(document))
+
+
+@ckpt.command(
+    epilog=examples("graph run/ -o graph.html", "graph run/ --format dot | dot -Tsvg > graph.svg")
+)
+@click.argument("path")
+@click.option(
+    "--format",
+    type=click.Choice(["text", "json", "dot", "html"]),
+    help="By default, from the output's name.",
+)
+@click.option("-o", "--output", help="The file to write.")
+@json_flag
+@force_flag
+@click.pass_obj
+def graph(
+    options: CheckpointOptions,
+    path: str,
+    format: str | None,
+    output: str | None,
+    as_json: bool,
+    force: bool,
+) -> None:
+    """Export the object graph, or make a page to browse it."""
+    by_name = {".json": "json", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
+    format = (
+        "json"
+        if as_json
+        else format or by_name.get(os.path.splitext(output or "")[1].lower(), "text")
+    )
+    with open_any(path, options) as source:
+        text = graph_export.export(Contents(source), format)
+    if output is None:
+        return click.echo(text.encode(), nl=False)
+    _check_free(output, force, options)
+    with committing_file(storage_for(output, options), output) as file:
+        file.write(0, text.encode())
+
+
+@ckpt.command(epilog=examples("verify run/ckpt-7", "verify run/ckpt-7 --salvage rescued/ckpt"))
+@click.argument("path")
+@click.option("--salvage", metavar="PREFIX", help="Write what is whole to a new checkpoint.")
+@json_flag
+@force_flag
+@click.pass_obj
+def verify(
+    options: CheckpointOptions, path: str, salvage: str | None, as_json: bool, force: bool
+) -> None:
+    """Check every checksum, and list all damage."""
+    if salvage is not None:
+        _check_free(salvage, force, options)
+    document: dict[str, Any] = {"path": path, "tensors": 0, "checksums": True, "salvaged": None}
+    try:
+        with open_any(path, options) as source, _with_progress(options, "Verifying") as options:
+            document.update(
+                path=source.path,
+                tensors=len(source.tensors),
+                checksums=source.format != "safetensors",
+            )
+            damage = verifying.find_damage(source, options)
+            if salvage is not None:
+                document["salvaged"] = verifying.salvage(source, damage, salvage, options)
+    except CorruptCheckpointError as error:
+        damage = [verifying.Damage("(index)", str(error))]
+    if as_json:
+        echo_json(document | {"damage": [each._asdict() for each in damage]})
+    else:
+        echo(_damage_lines(document, damage, salvage))
+    sys.exit(1 if damage else 0)
+
+
+def _damage_lines(
+    document: dict[str, Any], damage: list[verifying.Damage], salvage: str | None
+) -> Iterator[str]:
+    for key, cause in damage:
+        yield from [
+            styled(key, fg="red"),
+            "  "
+            + printable(cause.removeprefix(os.path.join(os.path.dirname(document["path"]), ""))),
+        ]
+    total = counted(document["tensors"], "tensor")
+    verdict = f"{len(damage):,} of {total} damaged" if document["tensors"] else "unreadable"
+    if not damage:
+        verdict = f"whole, {total}" + " (this format has no checksums)" * (
+            not document["checksums"]
+        )
+    yield styled(f"{document['path']}: {verdict}", bold=True)
+    if document["salvaged"]:
+        yield printable(f"Wrote {counted(document['salvaged'], 'tensor')} to {salvage}")
+
+
+@ckpt.command(epilog=examples("diff run/ckpt-1 run/ckpt-2", "diff run/ model.safetensors --json"))
+@click.argument("a")
+@click.argument("b")
+@json_flag
+@click.pass_obj
+def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
+    """Compare two checkpoints, tensor by tensor."""
+    with _with_progress(options, "Comparing") as options:
+        found = checkpoint.diff(a, b, options)
+    if as_json:
+        echo_json({"differences": [each._asdict() for each in found]})
+    else:
+        rows = [[each.path, _difference_text(each)] for each in found]
+        fits = all(len(path) < 40 for path, _ in rows)
+        body = (
+            columns(rows)
+            if fits
+            else [printable(line) for p, text in rows for line in (p, "  " + text)]
+        )
+        echo(
+            [
+                *body,
+                styled(counted(len(found), "difference") if found else "No differences", bold=True),
+            ]
+        )
+    sys.exit(1 if found else 0)
+
+
+def _difference_text(difference: Any) -> str:
+    if difference.kind.startswith("only"):
+        return (
+            f"only in {'A' if difference.first else 'B'}: {difference.first or difference.second}"
+        )
+    parts = [f"{difference.first} → {difference.second}"] * (difference.kind != "values")
+    parts += [f"{difference.changed:,} changed"] if difference.changed else []
+    parts += [f"by up to {difference.largest:.3g}"] if difference.largest else []
+    parts += ["NaNs {:,} → {:,}".format(*difference.nans)] if any(difference.nans or ()) else []
+    return ", ".join(parts)
+
+
+@ckpt.command(
+    epilog=examples(
+        "convert run/ model.safetensors --weights-only --dtype bfloat16",
+        "convert run/ new/ckpt --rename model=net --exclude opt",
+        "convert model.safetensors bert.ckpt --recipe to_tf1.toml --dry-run",
+    )
+)
+@click.argument("src")
+@click.argument("dst")
+@format_option
+@click.option("--weights-only", is_flag=True, help="Drop optimizers, counters and strings.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Move a subtree. Repeatable.")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Keep only this. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
+@click.option("--dtype", help="Cast all floats to this type.")
+@click.option("--recipe", metavar="FILE", help="A TOML recipe, applied first.")
+@click.option(
+    "--max-shard-size", type=click.IntRange(1), metavar="BYTES", help="Limit each data file."
+)
+@click.option("--dry-run", is_flag=True, help="List what would be written.")
+@json_flag
+@force_flag
+@click.pass_obj
+def convert(
+    options: CheckpointOptions,
+    /,
+    src: str,
+    dst: str,
+    rename: Sequence[str],
+    max_shard_size: int | None,
+    as_json: bool,
+    force: bool,
+    **how: Any,
+) -> None:
+    """Write a checkpoint again, changed or in another format.
+
+    DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json or .npz.
+    """
+    if bad := [rule for rule in rename if "=" not in rule]:
+        raise UsageError(f"--rename: expected OLD=NEW, found {bad[0]!r}")
+    _check_free(dst, force or how["dry_run"], options)
+    rules = dict(rule.split("=", 1) for rule in rename)
+    with _with_progress(
+        attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
+    ) as options:
+        written = checkpoint.convert(src, dst, rename=rules, options=options, **how)
+    _report_written(dst, written, how["dry_run"], as_json)
+
+
+@ckpt.command(
+    epilog=examples(
+        "average run/ckpt-8 run/ckpt-9 -o mean/ckpt", "average a b --weight 3 --weight 1 -o c"
+    )
+)
+@click.argument("src", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, metavar="DST")
+@click.option("--weight", multiple=True, type=float, help="One for each SRC.")
+@format_option
+@json_flag
+@force_flag
+@click.pass_obj
+def average(
+    options: CheckpointOptions,
+    src: Sequence[str],
+    output: str,
+    weight: Sequence[float],
+    format: str | None,
+    as_json: bool,
+    force: bool,
+) -> None:
+    """Average checkpoints. Counters come from the newest."""
+    _check_free(output, force, options)
+    with _with_progress(options, "Averaging") as options:
+        written = checkpoint.average(src, output, weight or None, format, options)
+    _report_written(output, written, False, as_json)
+
+
+def _report_written(path: str, written: Written, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        tensors = [{"key": k, "dtype": str(f.dtype), "shape": f.dims} for k, f in written.items()]
+        return echo_json({"path": path, "written": not dry_run, "tensors": tensors})
+    rows = columns([[repr(fact), key] for key, fact in written.items()]) if dry_run else []
+    verb = "Would write" if dry_run else "Wrote"
+    echo([*rows, printable(f"{verb} {counted(len(written), 'tensor')} to {path}")])
+
+
+def _check_free(path: str, force: bool, options: CheckpointOptions) -> None:
+    storage = storage_for(path_text(path), options)
+    with storage_errors(f"write {path}"):
+        if storage.is_folder(path):
+            raise UsageError(f"{path} is a folder; name a prefix or a file in it")
+        if not force and (storage.is_file(path) or storage.is_file(path + ".index")):
+            raise UsageError(f"{path} exists; pass --force to replace it")
+
+
+@contextlib.contextmanager
+def _with_progress(options: CheckpointOptions, label: str) -> Iterator[CheckpointOptions]:
+    with progress_bar(label) as report:
+        yield attrs.evolve(options, progress=report)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    def complain(kind: str, message: object) -> None:
+        click.echo(f"ckpt: {kind}: {CheckpointError(message)}", err=True)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    status = 0
+    with warnings.catch_warnings(), collector_paused():
+        warnings.simplefilter("default", CheckpointWarning)
+        warnings.showwarning = lambda message, *_: complain("warning", message)
+        try:
+            with ckpt.make_context(
+                "ckpt", list(sys.argv[1:] if arguments is None else arguments)
+            ) as context:
+                ckpt.invoke(context)
+        except click.exceptions.Exit as done:
+            status = done.exit_code
+        except click.ClickException as error:
+            error.show()
+            status = 2
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the last flush.
+        except (Exception, KeyboardInterrupt) as error:
+            complain("error", error if isinstance(error, CheckpointError) else repr(error))
+            status = 1 if isinstance(error, CorruptCheckpointError) else 2
+    sys.exit(status)

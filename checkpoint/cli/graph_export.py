@@ -1,0 +1,67 @@
+"""`ckpt graph`: the object graph as text, JSON, DOT or a web page."""
+
+from __future__ import annotations
+
+import html
+import json
+from importlib import resources
+
+from checkpoint.cli.listing import kind_of
+from checkpoint.cli.tree import rows_of
+from checkpoint.errors import TensorNotFoundError, printable
+from checkpoint.graph import keys
+from checkpoint.restoring.saved_graph import read_proto
+from checkpoint.surgery.contents import Contents
+from checkpoint.tensors import describe
+
+
+def export(contents: Contents, format: str) -> str:
+    if format in ("dot", "html"):
+        return _dot(contents) if format == "dot" else _html(contents)
+    from google.protobuf import json_format, text_format
+
+    proto = read_proto(contents.source)
+    if proto is None:
+        raise TensorNotFoundError(
+            f"{contents.source.path} is name-based and has no object graph; "
+            "`ckpt tree`, --format dot and --format html group its names"
+        )
+    if format == "json":
+        return json_format.MessageToJson(proto, preserving_proto_field_name=True) + "\n"
+    return text_format.MessageToString(proto, as_utf8=False)
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (
+        printable(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines
+    )
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def _dot(contents: Contents) -> str:
+    graph, source = contents.graph, contents.source
+    lines = ["digraph checkpoint {", "  rankdir=LR;", "  node [shape=box, style=rounded];"]
+    for node, children in enumerate(graph.children):
+        infos = filter(None, (source.find(value.key) for value in contents.of_node(node)))
+        label = [
+            str(node) if node else keys.shown(""),
+            *(describe(i.dtype, i.shape) for i in infos),
+        ]
+        lines.append(f"  {node} [label={_quoted(*label)}];")
+        lines += [
+            f"  {node} -> {child} [label={_quoted(name)}];" for name, child in children.items()
+        ]
+        for variable, name, slot in graph.slots.get(node, ()):
+            lines.append(f"  {variable} -> {slot} [label={_quoted(name)}, style=dashed];")
+            lines.append(f"  {node} -> {slot} [style=dotted];")
+    return "\n".join([*lines, "}", ""])
+
+
+def _html(contents: Contents) -> str:
+    fields = ("parent", "name", "value", "tensors", "parameters", "bytes", "slots", "links")
+    rows = [[row[field] for field in fields] for row in rows_of(contents)]
+    data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")  # No "</script>".
+    title = html.escape(printable(f"{contents.source.path} ({kind_of(contents.source)})"))
+    page = resources.files("checkpoint.cli").joinpath("graph.html").read_text("utf-8")
+    head, tail = page.split("/*ROWS*/")
+    return head.replace("/*TITLE*/", title) + data + tail
