@@ -2,14 +2,16 @@
 
 import argparse
 import gc
+import json
 import os
 import tempfile
 
 os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
 
-from benchmarks import contenders, measure, report, workloads
+from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
 from checkpoint import CheckpointOptions
+from tests.interop.ranks import launch
 
 PEERS = [TensorFlow, SafetensorsNumpy, SafetensorsTorch, contenders.TorchSave, Orbax, Plain]
 OPERATIONS = ["save", "save with fsync", "restore"]
@@ -140,13 +142,30 @@ def surgery(results, rounds):
     results.note("Analysing 100,000 tensors / 10,000", times[100_000] / times[10_000], "about 10")
 
 
+def distributed(results, rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = launch("race", 2, folder, "benchmarks.ranks")
+    found = [json.loads(output.splitlines()[-1]) for output in outputs]
+    for operation in "save", "restore":
+        ours, theirs = (found[0][f"{name} {operation}"] for name in ("ours", ranks.PEER))
+        results.at_most(f"2 ranks, {operation} / {ranks.PEER}", ours / theirs, 1)
+    results.at_most("Extra memory of a rank in MB", max(each["ours memory"] for each in found), 128)
+    for count in 64, 1024:
+        seconds, size = ranks.merge_seconds(count)
+        results.note(
+            f"Seconds to merge {count:,} ranks' indexes into one of {size:.1f} MB", seconds
+        )
+
+
 def start_up(results, rounds):
     times = measure.start_up(3 * rounds)
     results.at_most("Start and read one tensor / `import numpy`", times["ours"] / times["numpy"], 2)
     results.note("The same with TensorFlow", times["TensorFlow"] / times["numpy"])
 
 
-PARTS = {part.__name__: part for part in (start_up, large, many, growth, memory, surgery)}
+PARTS = {
+    part.__name__: part for part in (start_up, large, many, growth, memory, surgery, distributed)
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

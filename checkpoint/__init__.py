@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from checkpoint.manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
     from checkpoint.named import merge_checkpoints, restore_tensors, save_tensors
     from checkpoint.options import CheckpointOptions
+    from checkpoint.per_rank import PerRank
     from checkpoint.reading import (
         get_checkpoint_state,
         latest_checkpoint,
@@ -53,6 +54,7 @@ __all__ = [
     "MismatchError",
     "ObjectGraphView",
     "OptimizerAdapter",
+    "PerRank",
     "SaveOnSignal",
     "SaveableCompatibilityConverter",
     "StateAdapter",
@@ -104,6 +106,7 @@ _NAMES_BY_MODULE = {
     "manager": ("CheckpointManager", "SaveOnSignal", "checkpoints_iterator"),
     "named": ("merge_checkpoints", "restore_tensors", "save_tensors"),
     "options": ("CheckpointOptions",),
+    "per_rank": ("PerRank",),
     "reading": (
         "get_checkpoint_state",
         "latest_checkpoint",

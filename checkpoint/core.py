@@ -14,7 +14,7 @@ from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import UnsavableError, UsageError
 from checkpoint.formats.locate import open_source
 from checkpoint.formats.state_file import write_state
-from checkpoint.graph.adapter import register_adapter
+from checkpoint.graph.adapter import TensorAdapter, register_adapter
 from checkpoint.graph.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.children import Handed, Lister
 from checkpoint.graph.keys import SAVE_COUNTER
@@ -26,6 +26,7 @@ from checkpoint.save_util import ObjectGraphView, serialize_graph_view
 from checkpoint.saving.save import Bookkeeping
 from checkpoint.saving.saver import Saver
 from checkpoint.storage import PathArg, absolute, path_text, storage_for
+from checkpoint.team import Meeting, running_team, team_of
 from checkpoint.workers import collector_paused
 from trackable import Trackable, Variable, untracked
 
@@ -170,19 +171,39 @@ class Checkpoint(Trackable):
             raise
 
     def _write(self, prefix: str, options: CheckpointOptions, around: Bookkeeping) -> str:
-        self._saver().save(self._view(), prefix, options, around)
+        self.sync()
+        with self._meeting(options) as meeting:
+            self._saver().save(self._view(), prefix, options, around, meeting)
         return prefix
 
     def _read(self, save_path: PathArg | None, request: Request) -> RestoreStatus:
         self.sync()
         if save_path is None:
             return RestoreStatus(None, self._view)
-        with collector_paused(), contextlib.ExitStack() as opened:
+        together = contextlib.nullcontext() if request.dry_run else self._meeting(request.options)
+        with together as meeting, collector_paused(), contextlib.ExitStack() as opened:
             source = opened.enter_context(open_source(save_path, request.options))
-            restoration = Restoration(source, self, self._view(), request)
+            restoration = Restoration(source, self, self._view(), request, meeting)
             if restoration.is_waiting:
                 opened.pop_all()
         return RestoreStatus(restoration.outcome, self._view)
+
+    @contextlib.contextmanager
+    def _meeting(self, options: CheckpointOptions) -> Iterator[Meeting | None]:
+        """Meet the other ranks only if asked to, or if they hold parts of our tensors.
+
+        A script in which only rank 0 saves must not wait for the others.
+        """
+        team = team_of(options.process_group) if options.process_group else running_team()
+        if team and not options.process_group:
+            with collector_paused():
+                walk = self._view()._walk()
+            pairs = zip(walk.objects, walk.adapters, strict=True)
+            if not any(isinstance(a, TensorAdapter) and a._is_spread(obj) for obj, a in pairs):
+                team = None
+        meeting = Meeting(team) if team else None
+        with meeting.reporting() if meeting else contextlib.nullcontext():
+            yield meeting
 
     def _view(self) -> ObjectGraphView:
         if not self._private.has_root:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -26,6 +26,8 @@ class CheckpointOptions:
     max_shard_size: int | None = attrs.field(default=None, validator=_positive)
     threads: int | None = attrs.field(default=None, validator=_positive)
     progress: Callable[[int, int], object] | None = None
+    process_group: Any = None
+    storage_options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)  # Secrets.
 
 
 DEFAULTS = CheckpointOptions()

@@ -64,6 +64,8 @@ class Sliced(NamedTuple):
 
     shape: Shape
     parts: list[tuple[Extents, Array | Lazy]]
+    # If other processes hold the rest: for each part, which copy it is and how many there are.
+    replicas: list[tuple[int, int]] | None = None
 
 
 Tensor = Array | Lazy | Sliced

@@ -6,7 +6,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, GlobalRandomState
-from tests.helpers import VALUE, Node, python
+from tests.helpers import FIXTURES, VALUE, Node, files, python
 from trackable import Variable
 
 
@@ -100,3 +100,12 @@ def test_a_users_adapters_for_immutable_types(prefix):
     model = Node(box=Box((Ratio(0),)))
     Checkpoint(m=model).read(prefix).assert_consumed()
     assert model.box.content == (Ratio(1, 3),)
+
+
+def test_the_golden_rank_state_of_version_1(prefix):
+    golden = FIXTURES / "golden" / "per-rank-v1"
+    saved = Checkpoint(own=checkpoint.PerRank({"position": 3, "w": np.ones(2)}))
+    root = Checkpoint(own=checkpoint.PerRank({"position": 0, "w": np.zeros(2)}))
+    root.read(golden).assert_consumed()
+    assert (root.own.value["position"], root.own.value["w"].tolist()) == (3, [1, 1])
+    assert files(saved.write(prefix)) == files(golden)

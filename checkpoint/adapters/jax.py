@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from checkpoint import dtypes, regions
 from checkpoint.graph.adapter import TensorAdapter, register_adapter
 from checkpoint.graph.plain_state import TENSOR_MAKERS
 from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array, Lazy
+from checkpoint.tensors import Array, Lazy, Sliced
 
 
 def _is_key(obj: Any) -> bool:
@@ -46,11 +47,17 @@ class ArrayAdapter(TensorAdapter):
         if isinstance(obj, jax.ShapeDtypeStruct):
             raise TypeError("a ShapeDtypeStruct has no value; it can only be restored into")
         array = jax.random.key_data(obj) if _is_key(obj) else obj
+        if self._is_spread(obj):
+            return _own_parts(array) if array.size else np.empty(array.shape, array.dtype)
         if [device.platform for device in array.devices()] == ["cpu"]:
             return np.asarray(array)
         return Lazy(
             functools.partial(_gathered, array), dtypes.find_dtype(array.dtype), array.shape
         )
+
+    def _is_spread(self, obj: Any) -> bool:
+        sharding = _placement(obj)
+        return sharding is not None and not sharding.is_fully_addressable
 
     def with_value(self, obj: Any, value: Array) -> Any:
         return self._with_parts(obj, [value])
@@ -73,7 +80,7 @@ class ArrayAdapter(TensorAdapter):
             places = _device_boxes(obj, sharding, shape).items()
             arrays = [jax.device_put(by_box[box], device) for device, box in places]
             array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
-        if shape and not _is_key(obj) and obj.weak_type:
+        if shape and not _is_key(obj) and obj.weak_type and array.is_fully_addressable:
             array = jax.lax.convert_element_type_p.bind(
                 array, new_dtype=array.dtype, weak_type=True, sharding=None
             )
@@ -86,6 +93,18 @@ class ArrayAdapter(TensorAdapter):
         if tag not in TENSOR_MAKERS:
             raise TypeError(f"keys of type {obj.dtype} cannot be saved inside plain data")
         return tag
+
+
+def _own_parts(array: Any) -> Sliced:
+    places = array.sharding.devices_indices_map(array.shape).values()
+    copies = collections.Counter(regions.split_index(index, array.shape)[0] for index in places)
+    own = Sliced(array.shape, [], replicas := list[tuple[int, int]]())
+    for shard in array.addressable_shards:
+        box = regions.split_index(shard.index, array.shape)[0]
+        if regions.volume(box):
+            own.parts.append((regions.extents_of(box), ArrayAdapter().value(shard.data)))
+            replicas.append((shard.replica_id, copies[box]))
+    return own
 
 
 def _gathered(array: Any) -> Array:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from checkpoint import dtypes
+from checkpoint import dtypes, regions
 from checkpoint.adapters.methods import MethodPair, StatePart
 from checkpoint.dtypes import DType
 from checkpoint.graph.adapter import Adapter, OptimizerAdapter, TensorAdapter, register_adapter
 from checkpoint.graph.builtin import Refusal
 from checkpoint.graph.plain_state import TENSOR_MAKERS
-from checkpoint.regions import Shape
-from checkpoint.tensors import Array, Lazy
+from checkpoint.regions import Box, Shape
+from checkpoint.tensors import Array, Lazy, Sliced
 from trackable import Trackable
 
 # torch's sub-byte types are packed or only placeholders, so they are not the same as ours.
@@ -53,6 +53,11 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _local(tensor: Any) -> Any:
+    """Return the part of a DTensor that this process holds, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 class TorchTensorAdapter(TensorAdapter):
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
         if obj.dtype not in _DTYPES or obj.layout is not torch.strided:
@@ -64,12 +69,48 @@ class TorchTensorAdapter(TensorAdapter):
         if shape is None or obj.is_meta:
             raise ValueError("it has no data yet: run or restore the model first")
         view = self.memory(obj)
-        return Lazy(functools.partial(to_numpy, obj), dtype, shape) if view is None else view
+        local = _local(obj)
+        value = (
+            Lazy(functools.partial(to_numpy, local), dtype, tuple(local.shape))
+            if view is None
+            else view
+        )
+        boxes = self._boxes(obj)
+        if boxes is None:
+            return value
+        if not obj.numel():
+            return np.empty(shape, dtype.dtype)
+        replica, count = 0, 1
+        mesh = obj.device_mesh
+        for placement, size, place in zip(
+            obj.placements, mesh.shape, mesh.get_coordinate(), strict=True
+        ):
+            if placement.is_replicate():
+                replica, count = replica * size + place, count * size
+        parts = [(regions.extents_of(boxes[0]), value)] if local.numel() else []
+        return Sliced(shape, parts, [(replica, count)] * len(parts))
+
+    def _is_spread(self, obj: Any) -> bool:
+        return _local(obj) is not obj
+
+    def _boxes(self, obj: Any) -> Sequence[Box] | None:
+        if not self._is_spread(obj):
+            return None
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+
+        if obj.is_meta or any(placement.is_partial() for placement in obj.placements):
+            raise ValueError(
+                "a DTensor that is on the meta device or not yet reduced has no values"
+            )
+        sizes, starts = locate(obj.shape, obj.device_mesh, obj.placements)
+        if tuple(sizes) != _local(obj).shape or obj.device_mesh.get_coordinate() is None:
+            raise ValueError(f"this rank's part is not the one that {obj.placements} describe")
+        return [tuple((start, start + size) for start, size in zip(starts, sizes, strict=True))]
 
     def memory(self, obj: Any) -> Array | None:
         if nn.parameter.is_lazy(obj) or not obj.is_cpu or obj.is_conj() or obj.is_neg():
             return None
-        return to_numpy(obj)
+        return to_numpy(_local(obj))
 
     def after_fill(self, obj: Any) -> None:
         if not obj.is_inference():  # A pending backward pass must notice the change.
@@ -88,10 +129,12 @@ class TorchTensorAdapter(TensorAdapter):
             torch.utils.swap_tensors(obj, real)
         else:
             with torch.inference_mode(obj.is_inference()), torch.no_grad():
-                obj.copy_(tensor)
+                _local(obj).copy_(tensor)
         return obj
 
     def _tag(self, obj: Any) -> str:
+        if self._is_spread(obj):
+            raise TypeError("a DTensor cannot be saved inside plain data")
         return "torch"
 
 
@@ -118,6 +161,8 @@ class _OwnFormat:
 class ModuleAdapter(Adapter):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         module = _unwrapped(obj)
+        if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+            module.reshard()  # After a forward pass it may hold gathered copies of its parameters.
         buffers = dict(module._buffers.items())
         for name in module._non_persistent_buffers_set:
             buffers.pop(name, None)

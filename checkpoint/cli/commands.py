@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import os
 import sys
 import warnings
@@ -51,14 +52,26 @@ def examples(*lines: str) -> str:
     ),
 )
 @click.version_option(package_name="trackable-checkpoint", prog_name="ckpt")
+@click.option(
+    "--storage-option",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="For fsspec; a VALUE may be true, false or a JSON object. Repeatable.",
+)
 @click.pass_context
-def ckpt(context: click.Context) -> None:
+def ckpt(context: click.Context, storage_option: Sequence[str]) -> None:
     """Look inside, check, compare and convert checkpoints.
 
     A PATH is a checkpoint prefix or any of its files, a run folder, a SavedModel, or a safetensors
     or npz file. The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
     """
-    context.obj = CheckpointOptions()
+    settings: dict[str, Any] = {}
+    for name, _, value in (option.partition("=") for option in storage_option):
+        settings[name] = value
+        if value.startswith(("{", "true", "false")):
+            with contextlib.suppress(ValueError):
+                settings[name] = json.loads(value)
+    context.obj = CheckpointOptions(storage_options=settings)
 
 
 @ckpt.command(epilog=examples("ls run/", "ls model.ckpt-1000 '*/kernel'"))

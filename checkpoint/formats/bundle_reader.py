@@ -63,6 +63,10 @@ class Bundle(Source):
     def tensors(self) -> dict[str, Entry]:
         return self.index.tensors
 
+    def identity(self) -> bytes:
+        entries = (*self.index.tensors.values(), *self.index.pieces.values())
+        return b"%d" % sum(entry.crc * position for position, entry in enumerate(entries, 1))
+
     def data_path(self, shard: int) -> str:
         return data_path(self.path, shard, self.index.shard_count)
 

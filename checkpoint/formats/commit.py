@@ -6,9 +6,11 @@ data files through its shard count, so replacing the index alone switches to oth
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
@@ -18,9 +20,43 @@ from checkpoint.storage.local import LocalStorage
 from checkpoint.storage.staging import staging_folder
 
 
-class BundleCommit:
+class BundleCommit(abc.ABC):
     """Write the files at `data_paths`, then `publish` them."""
 
+    data_paths: list[str]
+
+    @abc.abstractmethod
+    def adopt(self, shard: int, existing: str) -> None:
+        """Use a data file of another bundle, which stays where it is."""
+
+    @abc.abstractmethod
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        """Make the files live. `index_for` gives the index for a shard count."""
+
+
+class _ByPutting(BundleCommit):
+    """On an object store. Data goes to names that are not live, and putting the index commits."""
+
+    def __init__(self, storage: Storage, prefix: str, shard_count: int) -> None:
+        self._storage = storage
+        self._prefix = prefix
+        self._count = shard_count + (_live_shard_count(storage, prefix) == shard_count)
+        self.data_paths = [data_path(prefix, shard, self._count) for shard in range(shard_count)]
+
+    def adopt(self, shard: int, existing: str) -> None:
+        self._storage.copy(existing, self.data_paths[shard])
+
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        storage, prefix, count = self._storage, self._prefix, len(self.data_paths)
+        if self._count != count:
+            storage.write_bytes(data_path(prefix, count, self._count), b"")
+            storage.write_bytes(prefix + INDEX_SUFFIX, index_for(self._count))
+            for shard, path in enumerate(self.data_paths):
+                storage.copy(path, data_path(prefix, shard, count))
+        storage.write_bytes(prefix + INDEX_SUFFIX, index_for(count))
+
+
+class _ByRenaming(BundleCommit):
     def __init__(self, storage: LocalStorage, prefix: str, shard_count: int, staging: str):
         self._storage = storage
         self._prefix = prefix
@@ -28,12 +64,10 @@ class BundleCommit:
         self.data_paths = [self._staged(f"data-{shard}") for shard in range(shard_count)]
 
     def adopt(self, shard: int, existing: str) -> None:
-        """Use a data file of another bundle, which stays where it is."""
         self._storage.copy(existing, self.data_paths[shard])
         self._storage.sync_file(self.data_paths[shard])
 
     def publish(self, index_for: Callable[[int], bytes]) -> None:
-        """Make the files live. `index_for` gives the index for a shard count."""
         storage, count = self._storage, len(self.data_paths)
         storage.write_bytes(self._staged("index"), index_for(count))
         with storage.lock(os.path.dirname(self._prefix)):
@@ -70,9 +104,15 @@ class BundleCommit:
 
 @contextlib.contextmanager
 def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterator[BundleCommit]:
-    assert isinstance(storage, LocalStorage)
     with scratch_folder(storage, prefix) as staging:
-        yield BundleCommit(storage, prefix, shard_count, staging)
+        if isinstance(storage, LocalStorage):
+            yield _ByRenaming(storage, prefix, shard_count, staging)
+            return
+        try:
+            yield _ByPutting(storage, prefix, shard_count)
+        finally:
+            with contextlib.suppress(OSError):  # The next save of this prefix tries again.
+                remove_unnamed_data(storage, prefix)
 
 
 @contextlib.contextmanager
@@ -80,24 +120,28 @@ def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
     """Yield a new file that replaces `path` as a whole when the block ends."""
     folder = os.path.dirname(path)
     with scratch_folder(storage, path) as staging:
-        staged = os.path.join(staging, "file")
+        staged = os.path.join(staging, "file") if storage.is_local else path  # A put is whole.
         with storage.create(staged) as file:
             yield file
-        with storage.lock(folder):
-            os.replace(staged, path)
-            storage.sync_folder(folder)
+        if staged != path:
+            with storage.lock(folder):
+                os.replace(staged, path)
+                storage.sync_folder(folder)
 
 
 @contextlib.contextmanager
 def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
     """Yield a private folder for work on `target`. If we are killed, the next save removes it."""
-    assert isinstance(storage, LocalStorage)
     if os.path.basename(target) in ("", ".", ".."):
         raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
     tidy = functools.partial(_tidy_after_dead_writer, storage)
     try:
-        with storage_errors(f"write {target}"), staging_folder(storage, target, tidy) as staging:
-            yield staging
+        with storage_errors(f"write {target}"):
+            local = (
+                staging_folder(storage, target, tidy) if isinstance(storage, LocalStorage) else None
+            )
+            with local or tempfile.TemporaryDirectory() as staging:
+                yield staging
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"Writing {target} was interrupted; it is as it was, or wholly new.")
         raise

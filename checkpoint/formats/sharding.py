@@ -45,6 +45,10 @@ def flatten(named: Mapping[str, Tensor], keep_full_slices: bool = False) -> list
         if not isinstance(tensor, Sliced):
             items.append((name, tensor, None))
             continue
+        if tensor.replicas is not None:
+            raise UsageError(
+                f"{name} is spread over processes, so it needs a Checkpoint to save it"
+            )
         for extents, value in tensor.parts:
             full = regions.box_of(extents, tensor.shape) == regions.whole(tensor.shape)
             part = None if full and not keep_full_slices else Part(tensor.shape, extents)

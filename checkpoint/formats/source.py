@@ -63,6 +63,10 @@ class Source(abc.ABC):
         self.fill([read._replace(into=None) for read in reads], workers)
         return lambda: self.fill(reads, workers)
 
+    def identity(self) -> bytes:
+        """Return something short that differs between saves, for processes to compare."""
+        return b""
+
     def workers(self, options: CheckpointOptions | None = None) -> Workers:
         return Workers(options, self.threads)
 

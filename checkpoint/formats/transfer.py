@@ -277,5 +277,7 @@ def _read_from(file: ReadFile, offset: int, start: int, size: int) -> bytes:
 def _damaged(
     file: ReadFile, key: str, entry: Entry, cause: str = "it fails its checksum"
 ) -> CorruptCheckpointError:
+    if file.replaced():
+        cause += ", or the file was replaced while it was being read"
     where = f"bytes {entry.offset:,} to {entry.offset + entry.size:,}"
     return CorruptCheckpointError(f"{file.path}: tensor {key!r} ({where}) is damaged: {cause}")

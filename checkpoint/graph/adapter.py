@@ -80,6 +80,10 @@ class TensorAdapter(Adapter, abc.ABC):
         """Return the parts that this process holds of a sharded tensor, for `_with_parts`."""
         return None
 
+    def _is_spread(self, obj: Any) -> bool:
+        """Tell whether other processes hold parts of the tensor, and must be met to save it."""
+        return False
+
     def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
         return self.with_value(obj, parts[0])
 

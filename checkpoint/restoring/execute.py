@@ -62,7 +62,8 @@ class Execution:
         for step, arrays in self._with_arrays(self._steps[Stage.BUILD]):
             self._apply(step, arrays)
 
-    def commit(self) -> None:
+    def commit(self, last_check: Callable[[], None]) -> None:
+        """`last_check` runs while everything can still be undone."""
         try:
             for step, _ in self._for_hooks:  # All first: asking one may change another's state.
                 if step.remember is not None:
@@ -72,6 +73,7 @@ class Execution:
             for step, arrays in self._for_hooks:
                 self._apply(step, arrays)
             self.put_in_place(self.replacements)
+            last_check()
         except BaseException:
             self._roll_back()
             raise

@@ -23,12 +23,21 @@ from checkpoint.restoring.report import grouped
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.saved_graph import read_graph
 from checkpoint.restoring.waiting import Watcher, watch
+from checkpoint.team import Meeting
 from checkpoint.workers import collector_paused
 
 
 class Restoration:
-    def __init__(self, source: Source, owner: Any, view: ObjectGraphView, request: Request) -> None:
+    def __init__(
+        self,
+        source: Source,
+        owner: Any,
+        view: ObjectGraphView,
+        request: Request,
+        meeting: Meeting | None,
+    ) -> None:
         """Restore what `owner`, a `Checkpoint`, holds now. `view` is how it would be saved."""
+        self._meeting, self._identity = meeting, source.identity() if meeting else b""
         original = read_graph(source)
         source, self._graph = request.edit(source, original)
         self.outcome = Outcome(source, original, self._graph, request)
@@ -163,7 +172,7 @@ class Restoration:
             self._warn_of_tied(match)
             if lacking:
                 warn(f"{lacking[0]}; the live values stay as they are.{lacking[1]}")
-            execution.commit()
+            execution.commit(self._wait_for_all)
         outcome.restored += plan.restored
         outcome.mismatched |= plan.conflicts
         outcome.leftovers |= plan.leftovers
@@ -172,6 +181,12 @@ class Restoration:
         if not request.dry_run:
             self._keep_track(source, match, plan, execution, seed_parent)
         return execution.replacements
+
+    def _wait_for_all(self) -> None:
+        """Go on only if every rank is ready, with the same save. Later values need no meeting."""
+        meeting, self._meeting = self._meeting, None
+        if meeting:
+            meeting.agree("saved values", lambda: self._identity)
 
     def _describe_missing(self, match: Match, plan: Plan, walk: Walk) -> tuple[str, str] | None:
         outcome, settled = self.outcome, [*plan.restored, *plan.conflicts]

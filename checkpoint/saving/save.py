@@ -17,7 +17,9 @@ from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.graph.save_util import SerializedGraph
 from checkpoint.graph.savers import SAVERS
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import Storage, path_text, storage_for
+from checkpoint.saving.together import write_together
+from checkpoint.storage import LocalStorage, Storage, path_text, storage_for
+from checkpoint.team import Meeting
 from checkpoint.tensors import Tensor
 
 # Surrounds the writing of the files, on the thread that writes them: the place for a state file.
@@ -27,7 +29,16 @@ Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
 class PreparedSave:
     """A save that no longer needs the live objects, other than the arrays it was given."""
 
-    def __init__(self, graph: SerializedGraph, prefix: str, options: CheckpointOptions) -> None:
+    def __init__(
+        self,
+        graph: SerializedGraph,
+        prefix: str,
+        options: CheckpointOptions,
+        meeting: Meeting | None,
+    ) -> None:
+        if meeting and graph.registered_savers:
+            raise UnsavableError("registered savers cannot take part in a save by several ranks")
+        self._meeting = meeting
         self._prefix = prefix
         self._options = options
         self._storage = storage_for(prefix, options)
@@ -39,6 +50,9 @@ class PreparedSave:
             self._cleanup = stack.pop_all()
 
     def write(self, around: Bookkeeping) -> None:
+        if self._meeting:
+            arguments = self._storage, self._prefix, self._tensors, self._options
+            return write_together(self._meeting, *arguments, around)
         with self._cleanup, around():
             write_bundle(self._storage, self._prefix, self._tensors, self._options, self._bundles)
 
@@ -70,5 +84,5 @@ def _saver_bundles(
                 ) from error
             for path in [written] if isinstance(written, str | os.PathLike) else written or ():
                 with storage_errors(f"read what saver {name} wrote"):
-                    bundles.append(opened.enter_context(Bundle(storage, path_text(path))))
+                    bundles.append(opened.enter_context(Bundle(LocalStorage(), path_text(path))))
         yield bundles

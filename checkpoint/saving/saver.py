@@ -16,6 +16,7 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.saving.save import Bookkeeping, PreparedSave
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import absolute
+from checkpoint.team import Meeting
 from checkpoint.workers import Background, Workers, collector_paused
 
 
@@ -39,21 +40,24 @@ class Saver:
             raise self._failures.pop()
 
     def save(
-        self, view: ObjectGraphView, prefix: str, options: CheckpointOptions, around: Bookkeeping
+        self,
+        view: ObjectGraphView,
+        prefix: str,
+        options: CheckpointOptions,
+        around: Bookkeeping,
+        meeting: Meeting | None,
     ) -> None:
-        self.sync()
         # An interpreter that is already exiting would not wait for a new thread.
         if not (options.enable_async and threading.main_thread().is_alive()):
             with collector_paused():
-                save = PreparedSave(serialize_graph_view(view, cache=self._cache), prefix, options)
-                save.write(around)
-            return
+                graph = serialize_graph_view(view, cache=self._cache)
+                return PreparedSave(graph, prefix, options, meeting).write(around)
         with collector_paused():
             snapshot = Snapshot(self._buffers)
             graph = serialize_graph_view(view, snapshot.stand_in, self._cache)
             snapshot.finish(Workers(attrs.evolve(options, progress=None)))
             self._buffers = snapshot.buffers
-            save = PreparedSave(graph, absolute(prefix), options)
+            save = PreparedSave(graph, absolute(prefix), options, meeting)
         self._thread = Background(lambda: self._write_in_background(save, around, prefix))
         self._thread.start()
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 __all__ = [
+    "LocalStorage",
     "PathArg",
     "ReadFile",
     "Storage",
@@ -43,5 +44,7 @@ def absolute(path: str) -> str:
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:
     if is_url(path):
-        raise UsageError(f"{path}: expected a local path, found a URL")
+        from checkpoint.storage.remote import RemoteStorage
+
+        return RemoteStorage(path, (options and options.storage_options) or {})
     return LocalStorage(durable=options.durable if options else True)

@@ -41,6 +41,23 @@ class ReadFile(abc.ABC):
     def close(self) -> None: ...
 
 
+class BytesFile(ReadFile):
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path, self.size, self._data = path, len(data), data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def replaced(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        pass
+
+
 class WriteFile(abc.ABC):
     """A new file. As a context manager it is completed on success and dropped on failure."""
 

@@ -1,0 +1,81 @@
+"""Two gloo ranks, each with half of every tensor of the large workload: ours against torch's."""
+
+import collections
+import json
+import os
+import shutil
+import sys
+import time
+
+import numpy as np
+
+from benchmarks import contenders, measure, workloads
+from checkpoint import Checkpoint, dtypes
+from checkpoint.formats.index import Entry, encode_index, encode_records
+from checkpoint.saving.together import join_ranks
+from tests.interop.ranks import start_torch
+
+PEER = "torch.distributed.checkpoint"
+
+
+def race(rank, size, port, folder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    dist, mesh = start_torch(rank, size, port), init_device_mesh("cpu", (size,))
+    arrays = contenders.flat(workloads.arrays(workloads.gpt2_shapes()))
+    state = {n: distribute_tensor(torch.from_numpy(a), mesh, [Shard(0)]) for n, a in arrays.items()}
+    expected = [tensor.to_local().clone() for tensor in state.values()]
+    root, path, samples = Checkpoint(state=state), f"{folder}/c", collections.defaultdict(list)
+    calls = {  # Both sync their files by default.
+        "ours": (lambda: root.write(f"{path}/c"), lambda: root.read(f"{path}/c")),
+        PEER: (
+            lambda: dcp.save(state, checkpoint_id=path),
+            lambda: dcp.load(state, checkpoint_id=path),
+        ),
+    }
+    for round_number in range(6):
+        for name, pair in calls.items():
+            for operation, call in zip(("save", "restore"), pair, strict=True):
+                for tensor in state.values() if operation == "restore" else ():
+                    tensor.to_local().zero_()
+                dist.barrier()
+                with measure.memory_peak() as peak:
+                    start = time.perf_counter()
+                    call()
+                    dist.barrier()
+                    duration = (time.perf_counter() - start) * 1000
+                samples[f"{name} {operation}"] += [duration] if round_number else []
+                samples[f"{name} memory"] += peak
+            assert all(map(torch.equal, (t.to_local() for t in state.values()), expected))
+            if rank == 0:
+                shutil.rmtree(path)
+                os.sync()
+    print(json.dumps(measure.medians(samples) | {"ours memory": max(samples["ours memory"])}))
+
+
+def merge_seconds(ranks, tensors=148):
+    """What rank 0 does with the others' indexes, each of which has a slice of every tensor."""
+    indexes = []
+    for rank in range(ranks):
+        extents, names = (
+            ((rank * 8, 8), (0, 64)),
+            [f"model/layers/{i}/kernel" for i in range(tensors)],
+        )
+        whole = dict.fromkeys(names, Entry(dtypes.FLOAT32, (ranks * 8, 64), slices=(extents,)))
+        pieces = {
+            (n, extents): Entry(dtypes.FLOAT32, (8, 64), rank, i * 2048, 2048, 1)
+            for i, n in enumerate(names)
+        }
+        indexes.append(encode_index(encode_records(whole, pieces), ranks))
+    start = time.perf_counter()
+    joined = join_ranks(indexes, dict.fromkeys(names, np.zeros(0)))
+    size = len(encode_index(encode_records(joined.tensors, joined.pieces), ranks))
+    return time.perf_counter() - start, size / 1e6
+
+
+if __name__ == "__main__":
+    race(*map(int, sys.argv[2:5]), sys.argv[5])
+    sys.stdout.flush()
+    os._exit(0)

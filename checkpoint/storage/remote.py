@@ -1,0 +1,194 @@
+"""Object stores and web servers, through fsspec."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from checkpoint.errors import UsageError, storage_errors
+from checkpoint.storage.base import Bytes, ReadFile, Storage, WriteFile, is_url
+
+_PART_SIZE = 1 << 24
+_MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
+_FETCHED_WHOLE = 1 << 22  # An index is read in many small pieces, so one request is cheaper.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created")
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Each client library has errors of its own."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+class RemoteReadFile(ReadFile):
+    """A store cannot hold a version for us. Bytes of another one fail the index's checksums."""
+
+    def __init__(self, storage: RemoteStorage, path: str) -> None:
+        self.path = path
+        self._storage = storage
+        info = storage.info(path)
+        if info["type"] != "file":
+            raise FileNotFoundError(errno.ENOENT, "no such file")
+        if info["size"] is None:
+            raise OSError("the server does not tell the file's size")
+        self.size, self._version = info["size"], list(map(info.get, _VERSION_FIELDS))
+        self._whole: bytes | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        with storage_errors(f"read {self.path}"), _as_os_errors():
+            if self.size <= _FETCHED_WHOLE:
+                if self._whole is None and size:
+                    self._whole = self._storage.fs.cat_file(self.path)
+                data = (self._whole or b"")[offset : offset + size]
+            else:
+                data = (
+                    self._storage.fs.cat_file(self.path, start=offset, end=offset + size)
+                    if size
+                    else b""
+                )
+            if len(data) != size:
+                raise OSError(errno.ESTALE, "it was replaced, or the server ignores byte ranges")
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def replaced(self) -> bool:
+        try:
+            return list(map(self._storage.info(self.path).get, _VERSION_FIELDS)) != self._version
+        except FileNotFoundError:
+            return True
+
+    def close(self) -> None:
+        self._whole = None
+
+
+class RemoteWriteFile(WriteFile):
+    """A multipart upload, which holds one part in memory and appears only once it is complete."""
+
+    def __init__(self, fs: Any, path: str) -> None:
+        self._fs, self._path = fs, path
+        self._part_size = _PART_SIZE
+        self._file: Any = None
+
+    def reserve(self, offset: int, size: int) -> None:
+        self._part_size = max(self._part_size, (offset + size) // _MAX_PARTS >> 20 << 20)
+
+    def write(self, offset: int, *pieces: Bytes) -> None:
+        with _as_os_errors():
+            if self._file is None:
+                self._file = self._fs.open(self._path, "wb", self._part_size)
+            assert offset == self._file.tell()
+            for piece in (memoryview(each) for each in pieces):
+                for start in range(0, len(piece), 1 << 22):
+                    self._file.write(piece[start : start + (1 << 22)])
+
+    def written(self, offset: int, size: int) -> None:
+        pass
+
+    def finish(self) -> None:
+        try:
+            self.write(self._file.tell() if self._file else 0)
+            with _as_os_errors():
+                self._file.close()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            with contextlib.suppress(AttributeError):
+                self._file.closed = True  # Or it would upload its buffer when it is collected.
+
+
+class RemoteStorage(Storage):
+    is_local = False
+    read_gap = 1 << 20
+    batch_size = 1 << 23
+    threads = 8
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._scheme = url.partition("://")[0].lower()
+        try:
+            import fsspec
+
+            # A cached listing would hide another process's saves.
+            self.fs = fsspec.filesystem(self._scheme, **{**options, "use_listings_cache": False})
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(
+                f"{url}: URLs need fsspec and its package for the scheme, such as s3fs: {error}"
+            ) from None
+
+    def info(self, path: str) -> dict[str, Any]:
+        with _as_os_errors():
+            return dict(self.fs.info(path))
+
+    def _kind(self, path: str) -> str | None:
+        try:  # fsspec's own isfile takes any failure, such as bad credentials, for "no".
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def open(self, path: str, hold: bool = True) -> ReadFile:
+        return RemoteReadFile(self, path)
+
+    def create(self, path: str) -> WriteFile:
+        self.make_folder(path)
+        return RemoteWriteFile(self.fs, path)
+
+    def names_in(self, folder: str) -> list[str]:
+        if self._is_web():
+            return []
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            return [
+                path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(folder, detail=False)
+            ]
+        return []
+
+    def is_file(self, path: str) -> bool:
+        return self._kind(path) == "file" and not (self._is_web() and self.is_folder(path))
+
+    def is_folder(self, path: str) -> bool:
+        if self._is_web():  # A server has no listings, but a run folder has its state file.
+            marks = "checkpoint", "variables/variables.index"
+            return any(self._kind(f"{path.rstrip('/')}/{mark}") for mark in marks)
+        return self._kind(path) == "directory"
+
+    def _is_web(self) -> bool:
+        return self._scheme in ("http", "https")
+
+    def modified(self, path: str) -> float:
+        with _as_os_errors():
+            return float(self.fs.modified(path).timestamp())
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            self.fs.rm_file(path)  # Not rm, which takes brackets for a pattern.
+
+    def copy(self, source: str, target: str) -> None:
+        with _as_os_errors():
+            (self.fs.cp_file if is_url(source) else self.fs.put_file)(source, target)
+
+    def make_folder(self, folder: str) -> None:
+        if self._is_web():
+            raise PermissionError(errno.EROFS, "a web address can only be read")
+
+    def sync_folder(self, folder: str) -> None:
+        pass
+
+    def lock(self, folder: str) -> contextlib.AbstractContextManager[object]:
+        return _lock  # Stores have no locks, so this orders only our own threads.
+
+    def same_place(self, first: str, second: str) -> bool:
+        return first == second

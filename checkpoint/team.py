@@ -1,0 +1,218 @@
+"""Processes that save or restore together, and how they agree.
+
+All they need is the key-value store that torch.distributed and jax.distributed each run anyway.
+Unlike a collective, it can be used beside training, and it tells which rank is absent.
+"""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from checkpoint import errors
+
+_KINDS = (
+    errors.CheckpointNotFoundError,
+    errors.CorruptCheckpointError,
+    errors.MismatchError,
+    errors.UnsavableError,
+    errors.UsageError,
+    errors.StorageError,  # For anything else.
+)
+_meetings: collections.Counter[object] = collections.Counter()
+
+
+class Team(abc.ABC):
+    """Rank 0 leads. `name` is the same for every object that stands for this group."""
+
+    name: object
+    rank: int
+    size: int
+    timeout: float
+
+    @abc.abstractmethod
+    def put(self, key: str, value: bytes) -> None: ...
+
+    @abc.abstractmethod
+    def get(self, key: str, timeout: float) -> bytes:
+        """Wait for a key. Any exception means that it will not come."""
+
+    @abc.abstractmethod
+    def delete(self, key: str) -> None: ...
+
+
+class TorchTeam(Team):
+    def __init__(self, group: Any = None) -> None:
+        c10d = sys.modules["torch"].distributed.distributed_c10d
+        self.name = group = group or c10d._get_default_group()
+        self.rank, self.size = group.rank(), group.size()
+        self._store = c10d._get_process_group_store(group)
+        self.timeout = self._store.timeout.total_seconds()
+
+    def put(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str, timeout: float) -> bytes:
+        start = time.monotonic()
+        while not self._store.check([key]):  # A blocking wait would stall other threads' use of it.
+            if (waited := time.monotonic() - start) > timeout:
+                raise TimeoutError(f"no answer within {self.timeout:g} seconds")
+            time.sleep(min(0.0002 + waited / 50, 0.1))
+        return bytes(self._store.get(key))
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+
+class JaxTeam(Team):
+    name = "jax"
+    timeout = 1800
+
+    def __init__(self) -> None:
+        state = sys.modules["jax._src.distributed"].global_state
+        self.rank, self.size, self._client = state.process_id, state.num_processes, state.client
+
+    def put(self, key: str, value: bytes) -> None:
+        self._client.key_value_set_bytes(key, value)
+
+    def get(self, key: str, timeout: float) -> bytes:
+        return bytes(self._client.blocking_key_value_get_bytes(key, max(int(timeout * 1000), 1000)))
+
+    def delete(self, key: str) -> None:
+        self._client.key_value_delete(key)
+
+
+def running_team() -> Team | None:
+    """Return all the processes of whichever engine has been started."""
+    torch = sys.modules.get("torch.distributed")
+    if torch and torch.is_available() and torch.is_initialized():
+        return TorchTeam()
+    jax = sys.modules.get("jax._src.distributed")
+    return JaxTeam() if jax and jax.global_state.client else None
+
+
+def team_of(process_group: Any) -> Team:
+    if process_group is True:
+        if team := running_team():
+            return team
+    elif "torch" in sys.modules and hasattr(process_group, "rank"):
+        return TorchTeam(process_group)
+    raise errors.UsageError(
+        "process_group: expected a torch process group, or True once torch.distributed or "
+        f"jax.distributed is initialized; found {process_group!r}"
+    )
+
+
+class Meeting:
+    """One save or restore. Every rank makes its meetings, and holds their rounds, in one order."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        _meetings[team.name] += 1
+        self._name = f"checkpoint/{_meetings[team.name]}"
+        self.rounds = 0
+
+    def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
+        """All do `work`, the leader decides on the results, and all get that or the first error."""
+        team, self.rounds = self.team, self.rounds + 1
+        keys = [f"{self._name}/{self.rounds}/{rank}" for rank in range(team.size)]
+        failure: BaseException | None = None
+        try:
+            message = b"+" + work()
+        except BaseException as error:
+            message, failure = _report(team.rank, error), error
+        try:
+            if team.rank:
+                with self._reaching(0):
+                    team.put(keys[team.rank] + "/result", message)
+                    message = team.get(keys[team.rank] + "/verdict", 2 * team.timeout)
+                    team.delete(keys[team.rank] + "/verdict")
+                    team.put(keys[team.rank] + "/heard", b"+")
+            else:
+                message = self._lead(keys, message, decide)
+        except errors.CheckpointError:
+            if failure is None:
+                raise
+        if failure is not None:
+            raise failure
+        if message[:1] != b"+":
+            kind, text = json.loads(message)
+            raise _KINDS[kind](text)
+        return message[1:]
+
+    def _lead(self, keys: list[str], own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        team, messages, present = self.team, [own], []
+        deadline = time.monotonic() + team.timeout
+        for rank in range(1, team.size):
+            try:
+                with self._reaching(rank):
+                    messages.append(team.get(keys[rank] + "/result", deadline - time.monotonic()))
+                    team.delete(keys[rank] + "/result")
+                present.append(rank)
+            except errors.StorageError as error:
+                messages.append(_report(None, error))
+        verdict = next((message for message in messages if message[:1] != b"+"), None)
+        try:
+            verdict = verdict or b"+" + decide([message[1:] for message in messages])
+        except BaseException as error:
+            verdict = _report(0, error)
+            raise
+        finally:
+            with contextlib.suppress(Exception):  # The outcome stands, whoever fails to hear it.
+                for key in keys[1:]:
+                    team.put(key + "/verdict", verdict or b"")
+                for (
+                    rank
+                ) in present:  # The store may live in our process, which may be about to end.
+                    team.get(keys[rank] + "/heard", min(team.timeout, 30))
+                    team.delete(keys[rank] + "/heard")
+        return verdict
+
+    @contextlib.contextmanager
+    def _reaching(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise errors.StorageError(f"rank {rank} did not take part: {cause}") from error
+
+    def agree(
+        self, what: str, work: Callable[[], bytes], then: Callable[[], bytes] = bytes
+    ) -> bytes:
+        """A round in which every rank must get the same result."""
+
+        def decide(results: list[bytes]) -> bytes:
+            if others := [rank for rank, result in enumerate(results) if result != results[0]]:
+                raise errors.MismatchError(f"rank {others[0]} has other {what} than rank 0")
+            return then()
+
+        return self.round(work, decide)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tell the others of a failure that comes before the first round."""
+        try:
+            yield
+        except BaseException as error:
+            if self.rounds:
+                raise
+            failure = error
+        else:
+            return
+
+        def fail() -> bytes:
+            raise failure
+
+        self.agree("state", fail)
+
+
+def _report(rank: int | None, error: BaseException) -> bytes:
+    kind = next((i for i, cls in enumerate(_KINDS) if isinstance(error, cls)), len(_KINDS) - 1)
+    cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
+    return json.dumps([kind, cause if rank is None else f"on rank {rank}: {cause}"]).encode()

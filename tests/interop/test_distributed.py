@@ -1,0 +1,58 @@
+import os
+import signal
+
+import numpy as np
+import tensorflow as tf
+
+import checkpoint
+from checkpoint import Checkpoint
+from checkpoint.formats.locate import open_source
+from tests.helpers import VALUE
+from tests.interop import ranks
+from tests.interop.ranks import launch
+
+
+def test_fsdp_with_adam_from_4_ranks_to_3_to_2_to_1_and_tensorflow(tmp_path):
+    launch("fsdp_save", 4, tmp_path)
+    launch("fsdp_restore", 3, tmp_path)
+    launch("fsdp_restore", 2, tmp_path)
+    prefix, run = str(tmp_path / "c"), ranks.torch_run(1, sharded=False)
+    run.read(prefix).assert_consumed()
+    assert np.array_equal(ranks.whole_values(run), np.load(tmp_path / "expected.npy"))
+    reader = tf.train.load_checkpoint(prefix)
+    for key, value in checkpoint.restore_tensors(prefix).items():
+        assert np.array_equal(reader.get_tensor(key), value)
+    with open_source(prefix) as bundle:
+        key = "model/0/weight" + VALUE
+        assert [bundle.index.pieces[key, x].shard for x in bundle.tensors[key].slices] == [
+            0,
+            1,
+            2,
+            3,
+        ]
+    checkpoint.convert(prefix, tmp_path / "whole")
+    with open_source(tmp_path / "whole") as bundle:
+        assert not bundle.index.pieces and checkpoint.diff(prefix, bundle.path) == []
+
+
+def test_a_manager_with_background_saves_and_state_for_each_rank(tmp_path):
+    launch("managed", 2, tmp_path)
+
+
+def test_a_rank_that_fails_or_dies(tmp_path):
+    launch("failing", 2, tmp_path, codes=[0, -signal.SIGKILL])
+    assert len(os.listdir(tmp_path)) == 3
+    with open_source(tmp_path / "c") as bundle:  # Replicated values are spread, and written once.
+        assert [bundle.tensors[name + VALUE].shard for name in "ab"] == [0, 1]
+
+
+def test_jax_processes_and_meshes(tmp_path):
+    launch("jax_meshes", 2, tmp_path)
+    root = Checkpoint(
+        state={name: np.zeros_like(ranks.GRID) for name in ("rows", "both", "copies")}, step=0
+    )
+    root.read(tmp_path / "c").assert_consumed()
+    for name, value in root.state.items():
+        theirs = tf.train.load_variable(str(tmp_path / "c"), f"state/{name}{VALUE}")
+        assert np.array_equal(value, ranks.GRID) and np.array_equal(theirs, ranks.GRID)
+    assert sum(p.stat().st_size for p in tmp_path.glob("c.data*")) < 3 * ranks.GRID.nbytes + 400
