@@ -66,44 +66,30 @@ def many(results, rounds):
         results.at_least(f"Many: TensorFlow / ours, {label}", ratio, 20)
 
 
-def growth(results, rounds):
-    def compare(label, shapes, other_shapes, kinds, count, rounds):
-        small, big = workloads.arrays(shapes), other_shapes(shapes)
-        racers = entries(small, *kinds) | entries(big, Ours, suffix="+")
-        if Plain in kinds:  # Two models of this size would leave no room for the page cache.
-            racers[Plain.name + "+"] = Plain.over(racers["ours+"][0].values()), big
-        times = measure.race(racers, rounds)
-        for operation in OPERATIONS:
-            scale = count(big) / count(small)
-            if Plain in kinds:
-                scale = times[Plain.name + "+", operation] / times[Plain.name, operation]
-            results.at_most(
-                f"{label}, {operation}",
-                times["ours+", operation] / times["ours", operation] / scale,
-                1.3,
-            )
+def grown(results, label, small, big, kinds, rounds):
+    """Compare time per byte, or with `Plain` among `kinds`, time relative to plain I/O."""
+    racers = entries(small, *kinds) | entries(big, Ours, suffix="+")
+    if Plain in kinds:  # Two models of this size would leave no room for the page cache.
+        racers[Plain.name + "+"] = Plain.over(racers["ours+"][0].values()), big
+    times = measure.race(racers, rounds)
+    for operation in OPERATIONS:
+        scale = workloads.size(big) / workloads.size(small)
+        if Plain in kinds:
+            scale = times[Plain.name + "+", operation] / times[Plain.name, operation]
+        ratio = times["ours+", operation] / times["ours", operation] / scale
+        results.at_most(f"{label}, {operation}", ratio, 1.3)
 
-    gpt2, small = workloads.gpt2_shapes(), workloads.many_shapes()
-    one = workloads.one_tensor_shapes()
-    compare(
-        "Per byte: one 1 GB tensor / large",
-        gpt2,
-        lambda _: workloads.arrays(one),
-        [Ours],
-        workloads.size,
-        5,
-    )
-    compare(
-        "Per variable: 100,000 / many", small, lambda s: workloads.arrays(s) * 10, [Ours], len, 5
-    )
-    compare(
-        "Against plain I/O: 5 GB / large",
-        gpt2,
-        lambda s: workloads.arrays(s) * 10,
-        [Ours, Plain],
-        workloads.size,
-        2,
-    )
+
+def growth(results, rounds):
+    layers, one = map(workloads.arrays, (workloads.gpt2_shapes(), workloads.one_tensor_shapes()))
+    grown(results, "Per byte: one 1 GB tensor / large", layers, one, [Ours], 5)
+    layers = workloads.arrays(workloads.many_shapes())
+    grown(results, "Per variable: 100,000 / many", layers, layers * 10, [Ours], 5)
+
+
+def huge(results, rounds):
+    layers = workloads.arrays(workloads.gpt2_shapes())
+    grown(results, "Against plain I/O: 5 GB / large", layers, layers * 10, [Ours, Plain], 3)
 
 
 def memory(results, rounds):
@@ -164,7 +150,8 @@ def start_up(results, rounds):
 
 
 PARTS = {
-    part.__name__: part for part in (start_up, large, many, growth, memory, surgery, distributed)
+    part.__name__: part
+    for part in (start_up, large, many, growth, huge, memory, surgery, distributed)
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -10,6 +10,7 @@ import abc
 import collections
 import contextlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -115,27 +116,24 @@ class Meeting:
     def __init__(self, team: Team) -> None:
         self.team = team
         _meetings[team.name] += 1
-        self._name = f"checkpoint/{_meetings[team.name]}"
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._name = f"checkpoint/{restart}/{_meetings[team.name]}"
         self.rounds = 0
 
     def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
-        """All do `work`, the leader decides on the results, and all get that or the first error."""
+        """All do `work`, the leader decides on the results, and all get that or the first error.
+
+        A store can outlive a job. So a result names a random key for its verdict, and a verdict
+        names a random key for the next round: nothing that a dead job left can end a meeting.
+        """
         team, self.rounds = self.team, self.rounds + 1
-        keys = [f"{self._name}/{self.rounds}/{rank}" for rank in range(team.size)]
         failure: BaseException | None = None
         try:
             message = b"+" + work()
         except BaseException as error:
             message, failure = _report(team.rank, error), error
         try:
-            if team.rank:
-                with self._reaching(0):
-                    team.put(keys[team.rank] + "/result", message)
-                    message = team.get(keys[team.rank] + "/verdict", 2 * team.timeout)
-                    team.delete(keys[team.rank] + "/verdict")
-                    team.put(keys[team.rank] + "/heard", b"+")
-            else:
-                message = self._lead(keys, message, decide)
+            message = self._follow(message) if team.rank else self._lead(message, decide)
         except errors.CheckpointError:
             if failure is None:
                 raise
@@ -146,32 +144,43 @@ class Meeting:
             raise _KINDS[kind](text)
         return message[1:]
 
-    def _lead(self, keys: list[str], own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
-        team, messages, present = self.team, [own], []
+    def _follow(self, message: bytes) -> bytes:
+        team, reply_to = self.team, _random_key()
+        with self._reaching(0):
+            team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
+            if message[:1] == b"+":  # One that has failed knows the outcome already.
+                self._name, message = _split(team.get(reply_to, 2 * team.timeout))
+                team.delete(reply_to)
+                team.put(reply_to + "/heard", b"+")
+        return message
+
+    def _lead(self, own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        team, messages, listeners = self.team, [own], []
         deadline = time.monotonic() + team.timeout
         for rank in range(1, team.size):
             try:
                 with self._reaching(rank):
-                    messages.append(team.get(keys[rank] + "/result", deadline - time.monotonic()))
-                    team.delete(keys[rank] + "/result")
-                present.append(rank)
+                    key = f"{self._name}/{rank}"
+                    reply_to, message = _split(team.get(key, deadline - time.monotonic()))
+                    team.delete(key)
+                listeners += [reply_to] if message[:1] == b"+" else []
             except errors.StorageError as error:
-                messages.append(_report(None, error))
-        verdict = next((message for message in messages if message[:1] != b"+"), None)
+                message = _report(None, error)
+            messages.append(message)
+        verdict = next((message for message in messages if message[:1] != b"+"), b"")
         try:
             verdict = verdict or b"+" + decide([message[1:] for message in messages])
         except BaseException as error:
             verdict = _report(0, error)
             raise
         finally:
+            self._name = _random_key()
             with contextlib.suppress(Exception):  # The outcome stands, whoever fails to hear it.
-                for key in keys[1:]:
-                    team.put(key + "/verdict", verdict or b"")
-                for (
-                    rank
-                ) in present:  # The store may live in our process, which may be about to end.
-                    team.get(keys[rank] + "/heard", min(team.timeout, 30))
-                    team.delete(keys[rank] + "/heard")
+                for key in listeners:
+                    team.put(key, self._name.encode() + verdict)
+                for key in listeners:  # The store may live in our process, which may soon end.
+                    team.get(key + "/heard", min(team.timeout, 30))
+                    team.delete(key + "/heard")
         return verdict
 
     @contextlib.contextmanager
@@ -210,6 +219,15 @@ class Meeting:
             raise failure
 
         self.agree("state", fail)
+
+
+def _random_key() -> str:
+    return f"checkpoint/{os.urandom(8).hex()}"
+
+
+def _split(message: bytes) -> tuple[str, bytes]:
+    size = len(_random_key())
+    return message[:size].decode(), message[size:]
 
 
 def _report(rank: int | None, error: BaseException) -> bytes:

@@ -61,6 +61,7 @@ class Safetensors(WholeTensors):
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
+        self._holds_its_version = storage.is_local
         self._tensors: dict[str, Stored] = {}
         self._files: list[ReadFile] = []
         weight_map = _read_weight_map(storage, path) if path.lower().endswith(".json") else None
@@ -82,6 +83,7 @@ class Safetensors(WholeTensors):
         dtype, shape, file, offset = self._tensors[key]
         array = np.empty(shape, dtype.dtype)
         file.read_into(offset, array.reshape(-1).view(np.uint8).data)
+        self._check_unchanged(file)
         return array
 
     def chunks(self, key: str) -> Iterator[Array]:
@@ -89,7 +91,15 @@ class Safetensors(WholeTensors):
         size, step = math.prod(shape) * dtype.size, CHUNK * dtype.size
         for start in range(0, size, step):
             data = file.read(offset + start, min(step, size - start))
+            if start + step >= size:
+                self._check_unchanged(file)
             yield np.frombuffer(data, np.uint8).view(dtype.dtype)
+
+    def _check_unchanged(self, file: ReadFile) -> None:
+        """No checksum would tell us of bytes from another version."""
+        with storage_errors(f"read {file.path}"):
+            if not self._holds_its_version and file.replaced():
+                raise OSError("it was replaced while it was being read")
 
     def close(self) -> None:
         for file in self._files:

@@ -150,35 +150,45 @@ class CheckpointManager(HoldsNoState):
                 f"expected numbers, found metric {metric!r} and number {checkpoint_number!r}"
             ) from None
         chosen = options or self._options
+        for field in "process_group", "storage_options":  # They say where the run is, not how.
+            if getattr(chosen, field) is None:
+                chosen = attrs.evolve(chosen, **{field: getattr(self._options, field)})
         self.sync()
-        ledger, counter = self._ledger(), self._checkpoint.save_counter
-        free = wanted = int(counter) + 1 if number is None else number
-        if number is None or not may_replace:
-            taken = {s.name for s in self._whole(ledger, ledger.saves) if s.metric is not None}
-            while f"{self._name}-{free}" in taken:
-                free += 1
-        name = f"{self._name}-{free}"
+        counter = self._checkpoint.save_counter
+        with self._checkpoint._meeting(chosen) as meeting:
+            free = wanted = int(counter) + 1 if number is None else number
+            if number is None or not may_replace:
+                ledger = self._ledger()
+                taken = {s.name for s in self._whole(ledger, ledger.saves) if s.metric is not None}
+                while f"{self._name}-{free}" in taken:
+                    free += 1
+            name = f"{self._name}-{free}"
 
-        def write(_: int) -> str:
-            recording = functools.partial(self._recording, name, score, chosen, last_step)
-            self._checkpoint._write(os.path.join(self._folder, name), chosen, recording)
-            return self._shown(name)
+            def write(_: int) -> str:
+                recording = functools.partial(self._recording, name, score, chosen, last_step)
+                prefix, view = os.path.join(self._folder, name), self._checkpoint._view()
+                self._checkpoint._saver().save(view, prefix, chosen, recording, meeting)
+                return self._shown(name)
 
-        self._last_step = step
-        try:
-            return self._checkpoint._counting(write, 1 if number is not None else 1 + free - wanted)
-        except BaseException:
-            self._last_step = last_step
-            raise
+            self._last_step = step
+            try:
+                return self._checkpoint._counting(write, 1 + (free - wanted) * (number is None))
+            except BaseException:
+                self._last_step = last_step
+                raise
 
     def restore_or_initialize(self) -> str | None:
         """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none."""
         self.sync()
-        ledger = self._ledger()
         options = attrs.evolve(self._options, verify_first=True)
+        with self._checkpoint._meeting(options) as meeting:
+            ledger = self._ledger()
+            candidates = {name: self._is_there(ledger, name) for name in self._candidates(ledger)}
+            if meeting:
+                meeting.agree("checkpoints in its folder", repr(candidates).encode)
         damage: list[str] = []
-        for position, name in enumerate(self._candidates(ledger)):
-            if not self._is_there(ledger, name):
+        for position, name in enumerate(candidates):
+            if not candidates[name]:
                 damage += [] if position else [f"{self._shown(name)} is missing"]
                 continue
             try:

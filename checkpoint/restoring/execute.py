@@ -39,6 +39,7 @@ class Execution:
             self._source.fill, plan.direct, self._workers
         )
         self._undo: list[Undo] = []
+        self._overwriting = False
         # The position of each pair whose object is replaced, and what by.
         self.replacements: dict[int, Any] = {}
 
@@ -62,8 +63,8 @@ class Execution:
         for step, arrays in self._with_arrays(self._steps[Stage.BUILD]):
             self._apply(step, arrays)
 
-    def commit(self, last_check: Callable[[], None]) -> None:
-        """`last_check` runs while everything can still be undone."""
+    def commit(self, run: Callable[[Callable[[], bytes]], None]) -> None:
+        """`run` calls the part that cannot be undone, unless it raises first."""
         try:
             for step, _ in self._for_hooks:  # All first: asking one may change another's state.
                 if step.remember is not None:
@@ -73,21 +74,13 @@ class Execution:
             for step, arrays in self._for_hooks:
                 self._apply(step, arrays)
             self.put_in_place(self.replacements)
-            last_check()
-        except BaseException:
-            self._roll_back()
-            raise
-        self._workers.outlast_progress_errors()
-        try:
-            self._fill()
-            for step, arrays in self._with_arrays(self._steps[Stage.COPY]):
-                self._apply(step, arrays)
+            run(self._overwrite)
         except BaseException as error:
             self._roll_back()
             changed = "Some live values have been overwritten"
-            if isinstance(error, CheckpointError):
+            if self._overwriting and isinstance(error, CheckpointError):
                 error.args = (f"{error}. {changed}",)
-            else:
+            elif self._overwriting:
                 error.add_note(changed + ".")
             raise
         for position in self._plan.filled:
@@ -101,6 +94,14 @@ class Execution:
                 assert isinstance(owner, OptimizerAdapter)
                 slot = self.replacements.get(position, pair.obj)
                 owner.set_slot(optimizer, self._pairs[pair.variable].obj, pair.name, slot)
+
+    def _overwrite(self) -> bytes:
+        self._overwriting = True
+        self._workers.outlast_progress_errors()
+        self._fill()
+        for step, arrays in self._with_arrays(self._steps[Stage.COPY]):
+            self._apply(step, arrays)
+        return b""
 
     def _roll_back(self) -> None:
         for undo in reversed(self._undo):

@@ -172,7 +172,7 @@ class Restoration:
             self._warn_of_tied(match)
             if lacking:
                 warn(f"{lacking[0]}; the live values stay as they are.{lacking[1]}")
-            execution.commit(self._wait_for_all)
+            execution.commit(self._fill_together)
         outcome.restored += plan.restored
         outcome.mismatched |= plan.conflicts
         outcome.leftovers |= plan.leftovers
@@ -182,11 +182,14 @@ class Restoration:
             self._keep_track(source, match, plan, execution, seed_parent)
         return execution.replacements
 
-    def _wait_for_all(self) -> None:
-        """Go on only if every rank is ready, with the same save. Later values need no meeting."""
-        meeting, self._meeting = self._meeting, None
+    def _fill_together(self, fill: Callable[[], bytes]) -> None:
+        """Fill only if all ranks are ready with the same save, and fail if any of them fails."""
+        meeting, self._meeting = self._meeting, None  # Values that wait need no meeting.
         if meeting:
             meeting.agree("saved values", lambda: self._identity)
+            meeting.agree("results", fill)
+        else:
+            fill()
 
     def _describe_missing(self, match: Match, plan: Plan, walk: Walk) -> tuple[str, str] | None:
         outcome, settled = self.outcome, [*plan.restored, *plan.conflicts]

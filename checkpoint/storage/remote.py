@@ -45,7 +45,7 @@ class RemoteReadFile(ReadFile):
 
     def read(self, offset: int, size: int) -> bytes:
         with storage_errors(f"read {self.path}"), _as_os_errors():
-            if self.size <= _FETCHED_WHOLE:
+            if self.size <= _FETCHED_WHOLE * (64 if self.path.endswith(".index") else 1):
                 if self._whole is None and size:
                     self._whole = self._storage.fs.cat_file(self.path)
                 data = (self._whole or b"")[offset : offset + size]

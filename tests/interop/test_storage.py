@@ -18,6 +18,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.cli.commands import main
 from checkpoint.storage import storage_for
 from checkpoint.storage.remote import RemoteStorage
+from checkpoint.surgery.contents import open_any
 from tests.helpers import VALUE
 from tests.interop.ranks import free_port
 
@@ -208,3 +209,15 @@ def test_an_interrupted_upload_is_aborted(s3):
     assert not s3.fs.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads")
     assert checkpoint.load_variable(prefix, "w" + VALUE, s3.options).sum() == 3
     assert len(s3.fs.ls("bucket/interrupted")) == 2
+
+
+def test_safetensors_replaced_during_a_read_is_an_error(s3, prefix):
+    def upload(value):
+        source = checkpoint.save_tensors(prefix, {"w": np.full(10**6, value)})
+        checkpoint.convert(source, "s3://bucket/w.safetensors", options=s3.options)
+
+    upload(1)
+    with open_any("s3://bucket/w.safetensors", s3.options) as source:
+        upload(2)
+        with pytest.raises(checkpoint.StorageError, match="replaced"):
+            source.read("w")
