@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -40,6 +41,16 @@ def timed_save(save, folder, size):
     return timed(save, folder)
 
 
+def read_through(folder):
+    """A virtual machine may evict cached pages that have been idle for a few seconds."""
+    os.sync()
+    buffer = bytearray(1 << 23)
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def medians(samples):
     return {key: statistics.median(values) for key, values in samples.items()}
 
@@ -58,6 +69,7 @@ def race(entries, rounds):
                 for operation, method in RESTORES.items():
                     if hasattr(contender, method):
                         contender.clear()
+                        read_through(folder)
                         times[operation] = timed(getattr(contender, method), folder)
                         pairs = zip(
                             contender.values(), contenders.flat(layers).values(), strict=True

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 
 import checkpoint
@@ -218,3 +219,10 @@ for _ in range(5):
     cutter.wait()
 """
     python("-c", program)
+
+
+def test_a_file_cut_after_it_was_opened(prefix):
+    reader = checkpoint.load_checkpoint(checkpoint.save_tensors(prefix, {"a": np.ones(10**7)}))
+    os.truncate(prefix + ".data-00000-of-00001", 100)
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="cut short"):
+        reader.get_tensor("a")

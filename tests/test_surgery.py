@@ -90,6 +90,8 @@ def test_the_golden_recipe_uses_every_step(prefix, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "found nothing"),
+        ('version = "1"', "expected version = 1, found '1'"),
         ("[[step]\n", "not valid TOML.*line 1"),
         ("[[steps]]\n", r"only \[\[step\]\] tables, found \['steps'\]"),
         ('[[step]]\nop = "__init__"', "step 1: expected op to be one of rename, drop"),

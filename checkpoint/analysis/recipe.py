@@ -98,13 +98,12 @@ class Recipe:
             document = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{source} is not valid TOML: {error}") from None
-        if document.pop("version", _VERSION) != _VERSION:
-            raise UsageError(f"{source}: expected version {_VERSION}; a newer release may read it")
+        if (version := document.pop("version", _VERSION)) != _VERSION:
+            raise UsageError(f"{source}: expected version = {_VERSION}, found {version!r:.20}")
         steps = document.pop("step", None)
         if document or not isinstance(steps, list) or not all(isinstance(s, dict) for s in steps):
-            raise UsageError(
-                f"{source}: expected only [[step]] tables, found {list(document) or steps!r:.80}"
-            )
+            found = list(document) or steps or "nothing"
+            raise UsageError(f"{source}: expected only [[step]] tables, found {found!s:.80}")
         recipe = cls()
         for number, arguments in enumerate(steps, 1):
             try:

@@ -113,11 +113,12 @@ def cached_pages(descriptor: int, offset: int, size: int) -> Iterator[memoryview
                 # Whole huge pages are mapped with one fault each, parts of them page by page.
                 start = offset - offset % HUGE_PAGE
                 stop = min(offset + size + -(offset + size) % HUGE_PAGE, os.fstat(own).st_size)
+                if stop < offset + size:
+                    raise ValueError("the file has shrunk, which a plain read will report")
                 mapping = mmap.mmap(own, stop - start, prot=mmap.PROT_READ, offset=start)
                 pages = ctypes.create_string_buffer(-(-len(mapping) // mmap.PAGESIZE))
                 address = _address(mapping)
-                whole = stop >= offset + size and in_core(address, len(mapping), pages) == 0
-                if whole and 0 not in pages.raw:
+                if in_core(address, len(mapping), pages) == 0 and 0 not in pages.raw:
                     view = memoryview(mapping)[offset - start : offset - start + size]
         yield view
 
