@@ -217,7 +217,8 @@ def test_schedulers_scalers_and_generators(prefix):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_data_loader(workers, prefix):
     def loader():
-        return StatefulDataLoader(range(20), batch_size=3, shuffle=True, num_workers=workers)
+        start = {"multiprocessing_context": "spawn"} if workers else {}  # Forking JAX can hang.
+        return StatefulDataLoader(range(20), 3, shuffle=True, num_workers=workers, **start)
 
     live, fresh = loader(), loader()
     batches = iter(live)
