@@ -24,7 +24,9 @@ def entries(layers, *kinds, suffix=""):
 
 def large(results, rounds):
     layers = workloads.arrays(workloads.gpt2_shapes())
-    results.large = times = measure.race(entries(layers, Ours, *PEERS), rounds)
+    disk = contenders.DiskAlone(workloads.size(layers))
+    times = measure.race(entries(layers, Ours, *PEERS) | {disk.name: (disk, layers)}, rounds)
+    results.large, floor = times, times.pop((disk.name, "save with fsync"))
 
     def safetensors(operation):
         return min(times[kind.name, operation] for kind in (SafetensorsNumpy, SafetensorsTorch))
@@ -35,6 +37,9 @@ def large(results, rounds):
             times["ours", operation] / safetensors(operation),
             0.8,
         )
+    results.note(
+        f"The same for the disk alone, {floor:.0f} ms", floor / safetensors("save with fsync")
+    )
     results.at_most(
         "Large restore / TensorFlow", times["ours", "restore"] / times["TensorFlow", "restore"], 0.6
     )
@@ -66,30 +71,34 @@ def many(results, rounds):
         results.at_least(f"Many: TensorFlow / ours, {label}", ratio, 20)
 
 
-def grown(results, label, small, big, kinds, rounds):
-    """Compare time per byte, or with `Plain` among `kinds`, time relative to plain I/O."""
-    racers = entries(small, *kinds) | entries(big, Ours, suffix="+")
-    if Plain in kinds:  # Two models of this size would leave no room for the page cache.
-        racers[Plain.name + "+"] = Plain.over(racers["ours+"][0].values()), big
+def grown(results, label, small, big, rounds, against_plain=False):
+    """Compare time per byte, or time relative to plain I/O."""
+    racers = entries(small, Ours) | entries(big, Ours, suffix="+")
+    if against_plain:  # On our arrays: two models of 5 GB would leave no room for the page cache.
+        for label, (ours, layers) in list(racers.items()):
+            racers[label.replace(Ours.name, Plain.name)] = Plain.over(ours.values()), layers
     times = measure.race(racers, rounds)
     for operation in OPERATIONS:
         scale = workloads.size(big) / workloads.size(small)
-        if Plain in kinds:
+        if against_plain:
             scale = times[Plain.name + "+", operation] / times[Plain.name, operation]
         ratio = times["ours+", operation] / times["ours", operation] / scale
         results.at_most(f"{label}, {operation}", ratio, 1.3)
+        if against_plain:
+            ours, plain = (times[kind.name + "+", operation] for kind in (Ours, Plain))
+            results.note(f"Our {ours:,.0f} ms for that / plain I/O's {plain:,.0f}", ours / plain)
 
 
 def growth(results, rounds):
     layers, one = map(workloads.arrays, (workloads.gpt2_shapes(), workloads.one_tensor_shapes()))
-    grown(results, "Per byte: one 1 GB tensor / large", layers, one, [Ours], 5)
+    grown(results, "Per byte: one 1 GB tensor / large", layers, one, 5)
     layers = workloads.arrays(workloads.many_shapes())
-    grown(results, "Per variable: 100,000 / many", layers, layers * 10, [Ours], 5)
+    grown(results, "Per variable: 100,000 / many", layers, layers * 10, 5)
 
 
 def huge(results, rounds):
     layers = workloads.arrays(workloads.gpt2_shapes())
-    grown(results, "Against plain I/O: 5 GB / large", layers, layers * 10, [Ours, Plain], 3)
+    grown(results, "Against plain I/O: 5 GB / large", layers, layers * 10, 5, against_plain=True)
 
 
 def memory(results, rounds):
@@ -156,7 +165,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--docs", action="store_true")
 arguments = parser.parse_args()
 if arguments.docs and arguments.parts:

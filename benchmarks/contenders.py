@@ -1,5 +1,6 @@
 """Each library behind one interface: save to a new folder, restore into live arrays."""
 
+import mmap
 import os
 
 import numpy as np
@@ -175,3 +176,22 @@ class Plain(Contender):
         with open(f"{folder}/c", "rb") as file:
             for array in self.live.values():
                 file.readinto(array)
+
+
+class DiskAlone:
+    """As many bytes straight to the disk, with no copy: the least that a synced save takes."""
+
+    name = "the disk alone"
+
+    def __init__(self, size):
+        self.size, self.block = size, mmap.mmap(-1, 1 << 22, mmap.MAP_PRIVATE)  # Aligned.
+        self.block.madvise(mmap.MADV_HUGEPAGE)
+        self.block.write(os.urandom(len(self.block)))
+
+    def save_synced(self, folder):
+        descriptor = os.open(f"{folder}/c", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(descriptor, 0, self.size)
+        for _ in range(self.size // len(self.block)):
+            os.write(descriptor, self.block)
+        os.close(descriptor)
+        fsync_tree(folder)

@@ -55,26 +55,31 @@ def medians(samples):
     return {key: statistics.median(values) for key, values in samples.items()}
 
 
+def one_round(contender, layers):
+    size = workloads.size(layers)
+    with tempfile.TemporaryDirectory() as folder:
+        times = {"save with fsync": timed_save(contender.save_synced, folder, size)}
+    if not hasattr(contender, "save"):
+        return times
+    with tempfile.TemporaryDirectory() as folder:
+        times["save"] = timed_save(contender.save, folder, size)
+        for operation, method in RESTORES.items():
+            if hasattr(contender, method):
+                contender.clear()
+                read_through(folder)
+                times[operation] = timed(getattr(contender, method), folder)
+                pairs = zip(contender.values(), contenders.flat(layers).values(), strict=True)
+                assert all(np.array_equal(*pair) for pair in pairs), (contender.name, operation)
+    return times
+
+
 def race(entries, rounds):
     """Time each of `entries`, {label: (contender, layers)}, in turn. The first round warms up."""
     samples = collections.defaultdict(list)
     gc.freeze()  # Nobody pays for the collector scanning the other libraries' objects.
     for round_number in range(rounds + 1):
         for label, (contender, layers) in entries.items():
-            times, size = {}, workloads.size(layers)
-            with tempfile.TemporaryDirectory() as folder:
-                times["save with fsync"] = timed_save(contender.save_synced, folder, size)
-            with tempfile.TemporaryDirectory() as folder:
-                times["save"] = timed_save(contender.save, folder, size)
-                for operation, method in RESTORES.items():
-                    if hasattr(contender, method):
-                        contender.clear()
-                        read_through(folder)
-                        times[operation] = timed(getattr(contender, method), folder)
-                        pairs = zip(
-                            contender.values(), contenders.flat(layers).values(), strict=True
-                        )
-                        assert all(np.array_equal(*pair) for pair in pairs), (label, operation)
+            times = one_round(contender, layers)
             for operation, duration in times.items() if round_number else ():
                 samples[label, operation].append(duration)
     return medians(samples)

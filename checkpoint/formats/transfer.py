@@ -22,6 +22,7 @@ from checkpoint.formats.source import KEEP_BUDGET, place
 from checkpoint.formats.wire import Malformed
 from checkpoint.regions import Box
 from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.base import Cache
 from checkpoint.tensors import CHUNK, Array
 from checkpoint.workers import Job, Workers
 
@@ -29,6 +30,7 @@ _SMALL = 1 << 16  # Up to here, neighbours are fetched together.
 _MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
 _STEP = 1 << 19  # Checksummed while it is still in the processor's cache.
 _MAPPED_STEP = 1 << 21
+_WORTH_MAPPING = 1 << 20
 _SLAB = 1 << 21  # Scratch for targets that cannot be read into directly.
 
 # Offset, entry, key, the target, and the part of the stored piece that the target stands for.
@@ -58,6 +60,7 @@ class Transfer:
         self._large: list[tuple[ReadFile, Piece]] = []
         self._kept: dict[int, bytes] = {}
         self._scratch = threading.local()
+        self._caches: dict[int, tuple[ReadFile, Cache]] = {}  # Of the file that each thread is at.
         self.size = 0
         for file, in_file in pieces.items():
             in_file.sort(key=itemgetter(0))
@@ -116,7 +119,11 @@ class Transfer:
         for number, (_, _, size, _) in enumerate(self._batches):
             budget -= size
             jobs.append((size, functools.partial(self._read_batch, number, fill, budget >= 0)))
-        workers.run(jobs)
+        try:
+            workers.run(jobs)
+        finally:
+            while self._caches:
+                self._caches.popitem()[1][1].close()
         for file, (_, entry, key, _, _), parts in checks:
             crc = 0
             for span in parts:
@@ -193,7 +200,8 @@ class Transfer:
 
     def _read_spans(self, file: ReadFile, spans: list[Span]) -> None:
         start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
-        with file.cached(start, stop - start) as cached:
+        cache = self._cache_of(file) if stop - start >= _WORTH_MAPPING else Cache()
+        with cache.view(start, stop - start) as cached:
             step = self._step if cached is None else _MAPPED_STEP
             for span in spans:
                 for at in range(0, span.size, step):
@@ -204,9 +212,17 @@ class Transfer:
                         file.read_into(offset, part)
                     else:
                         part = cached[offset - start : offset - start + size]
-                        if target is not None:  # numpy copies without the interpreter's lock.
-                            target[...] = np.frombuffer(part, np.uint8)
                     span.crc = crc32c(part, span.crc)
+                    if cached is not None and target is not None:
+                        # A copy by vector loop: on AMD, memcpy is slow between unequal alignments.
+                        np.positive(part, out=target)
+
+    def _cache_of(self, file: ReadFile) -> Cache:
+        last, cache = self._caches.get(threading.get_ident(), (None, Cache()))
+        if last is not file:
+            cache.close()
+            self._caches[threading.get_ident()] = file, (cache := file.cache())
+        return cache
 
     def _scratch_bytes(self, size: int) -> Array:
         held: Array | None = getattr(self._scratch, "bytes", None)

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from checkpoint.errors import UsageError
-from checkpoint.storage.base import ReadFile, Storage, WriteFile, is_url
+from checkpoint.storage.base import ReadFile, Storage, WriteFile, absolute, is_url
 from checkpoint.storage.local import LocalStorage
 
 if TYPE_CHECKING:
@@ -35,11 +35,6 @@ def path_text(path: PathArg) -> str:
     if not text or "\0" in text:
         raise UsageError(f"expected a path, found {text!r}")
     return text
-
-
-def absolute(path: str) -> str:
-    """Return a path that stays valid when the working folder changes."""
-    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,6 +14,22 @@ Bytes = bytes | bytearray | memoryview
 
 def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
+
+
+def absolute(path: str) -> str:
+    """Return a path that stays valid when the working folder changes."""
+    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+class Cache:
+    """One thread's way to the parts of a file that are in memory already. This one has none."""
+
+    def view(self, offset: int, size: int) -> AbstractContextManager[memoryview | None]:
+        """Give a range without copying it, or else None."""
+        return nullcontext()
+
+    def close(self) -> None:
+        pass
 
 
 class ReadFile(abc.ABC):
@@ -29,9 +46,8 @@ class ReadFile(abc.ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Like `read`, filling `buffer`."""
 
-    def cached(self, offset: int, size: int) -> AbstractContextManager[memoryview | None]:
-        """Give a range that is in memory already without copying it, or else None."""
-        return nullcontext()
+    def cache(self) -> Cache:
+        return Cache()
 
     @abc.abstractmethod
     def replaced(self) -> bool:

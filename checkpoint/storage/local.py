@@ -11,9 +11,8 @@ from collections.abc import Iterator
 
 from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error
 from checkpoint.storage import system
-from checkpoint.storage.base import Bytes, ReadFile, Storage, WriteFile
+from checkpoint.storage.base import Bytes, Cache, ReadFile, Storage, WriteFile, absolute
 
-_WORTH_MAPPING = 1 << 20
 _MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.
 
@@ -59,7 +58,7 @@ class LocalReadFile(ReadFile):
 
     def __init__(self, path: str, hold: bool) -> None:
         self.path = path
-        self._absolute = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self._absolute = absolute(path)
         self._descriptor = os.open(path, os.O_RDONLY | system.OPEN_FLAGS)
         status = os.fstat(self._descriptor)
         self.size, self._identity = status.st_size, _identity(status)
@@ -97,12 +96,10 @@ class LocalReadFile(ReadFile):
         except OSError as error:
             raise storage_error(f"read {self.path}", error) from error
 
-    def cached(
-        self, offset: int, size: int
-    ) -> contextlib.AbstractContextManager[memoryview | None]:
-        if self._descriptor is None or size < _WORTH_MAPPING:
-            return contextlib.nullcontext()
-        return system.cached_pages(self._descriptor, offset, size)
+    def cache(self) -> Cache:
+        if self._descriptor is None:
+            return Cache()
+        return system.MappedCache(self._descriptor, self.size)
 
     def replaced(self) -> bool:
         try:

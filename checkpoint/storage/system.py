@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.storage.base import Bytes
+from checkpoint.storage.base import Bytes, Cache
 
 try:
     import fcntl
@@ -72,14 +72,18 @@ def prepare_pages(descriptor: int, offset: int, size: int) -> None:
 
     Writes to one file take turns. This is the part of a write that threads can do side by side.
     """
-    advise = _linux_call("madvise", "void_p", "size_t", "int")
     with contextlib.suppress(OSError, ValueError):
-        on_a_local_disk = advise and os.major(os.fstat(descriptor).st_dev) != 0
+        on_a_local_disk = sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
         if on_a_local_disk and offset % HUGE_PAGE == size % HUGE_PAGE == 0:
             mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ, offset=offset)
             mapping.madvise(mmap.MADV_HUGEPAGE)
             mapping.madvise(mmap.MADV_RANDOM)  # No read-ahead into another thread's range.
-            advise(_address(mapping), size, _MADV_POPULATE_READ)
+            _advise(_address(mapping), size, _MADV_POPULATE_READ)
+
+
+def _advise(address: int, size: int, advice: int) -> bool:
+    call = _linux_call("madvise", "void_p", "size_t", "int")  # mmap's own holds up other threads.
+    return bool(call and call(address, size, advice) == 0)
 
 
 def _address(mapping: mmap.mmap) -> int:
@@ -93,34 +97,54 @@ def start_write_back(descriptor: int, offset: int, size: int) -> None:
         call(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
 
 
-@contextlib.contextmanager
-def cached_pages(descriptor: int, offset: int, size: int) -> Iterator[memoryview | None]:
-    """Map a range that is in the page cache, which halves the cost of reading it. Else yield None.
+class MappedCache(Cache):
+    """Maps the ranges of a file that are in the page cache, which halves the cost of reading them.
 
-    Touching a mapping kills the process if the disk fails or the file shrinks. So we map only pages
-    that need no disk, and under a lease, for which anyone who would write to the file must wait.
+    Touching a mapping kills the process if the disk fails or the file shrinks. So the pages are put
+    in place by a call that reports failure, and we hold a lease, for which any writer must wait.
     """
-    with contextlib.ExitStack() as held:
-        view = None
-        in_core = _linux_call("mincore", "void_p", "size_t", "void_p")
-        with contextlib.suppress(OSError, ValueError):
-            if in_core:
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
-                held.callback(os.close, own)
-                fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, unlike the default.
-                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                held.callback(_release_lease, own)
-                # Whole huge pages are mapped with one fault each, parts of them page by page.
-                start = offset - offset % HUGE_PAGE
-                stop = min(offset + size + -(offset + size) % HUGE_PAGE, os.fstat(own).st_size)
-                if stop < offset + size:
-                    raise ValueError("the file has shrunk, which a plain read will report")
-                mapping = mmap.mmap(own, stop - start, prot=mmap.PROT_READ, offset=start)
-                pages = ctypes.create_string_buffer(-(-len(mapping) // mmap.PAGESIZE))
-                address = _address(mapping)
-                if in_core(address, len(mapping), pages) == 0 and 0 not in pages.raw:
-                    view = memoryview(mapping)[offset - start : offset - start + size]
-        yield view
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._held = contextlib.ExitStack()
+        self._bytes: memoryview | None = None
+        self._in_core = _linux_call("mincore", "void_p", "size_t", "void_p")
+        if not self._in_core:
+            return
+        try:
+            self._own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
+            self._held.callback(os.close, self._own)
+            fcntl.fcntl(self._own, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, unlike the default.
+            fcntl.fcntl(self._own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            self._held.callback(_release_lease, self._own)
+            mapping = mmap.mmap(self._own, size, prot=mmap.PROT_READ)
+            self._bytes, self._address = memoryview(mapping), _address(mapping)
+        except (OSError, ValueError):  # ValueError: the file has shrunk, as a plain read will say.
+            self.close()
+
+    @contextlib.contextmanager
+    def view(self, offset: int, size: int) -> Iterator[memoryview | None]:
+        if self._bytes and fcntl.fcntl(self._own, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+            self.close()  # A writer is waiting.
+        if not self._bytes or not self._is_cached(offset + size - 1):
+            yield None
+            return
+        # Whole huge pages are mapped with one entry each, parts of them page by page.
+        start = offset - offset % HUGE_PAGE
+        stop = min(offset + size + -(offset + size) % HUGE_PAGE, len(self._bytes))
+        try:
+            present = _advise(self._address + start, stop - start, _MADV_POPULATE_READ)
+            yield self._bytes[offset : offset + size] if present else None
+        finally:  # Or the pages would count as our memory.
+            _advise(self._address + start, stop - start, mmap.MADV_DONTNEED)
+
+    def _is_cached(self, offset: int) -> bool:
+        """A range's last page stands for it all, since reading ahead brings in the first ones."""
+        page, state = self._address + offset - offset % mmap.PAGESIZE, ctypes.c_ubyte()
+        return bool(self._in_core(page, 1, ctypes.byref(state)) == 0 and state.value & 1)
+
+    def close(self) -> None:
+        self._bytes = None
+        self._held.close()
 
 
 def _release_lease(descriptor: int) -> None:
