@@ -52,6 +52,8 @@ def write_shard(
 ) -> None:
     """Write `items` back to back, and add their entries to `index`."""
     with storage.create(path) as file:
+        if not storage.is_local:  # The size of an upload's parts is chosen before the first.
+            file.reserve(0, known_size(items))
         writer = _ShardWriter(file, shard, index, workers, in_order=not storage.is_local)
         writer.write(items)
 
@@ -154,13 +156,12 @@ class _ShardWriter:
             self._window = []
 
     def _write_window(self, offset: int, size: int, window: Window) -> None:
-        pieces = []
-        for piece, span in window:
-            pieces.append(piece if isinstance(piece, memoryview) else stored_bytes(piece).data)
-            if span:
-                span[1] = crc32c(pieces[-1])
+        pieces = [p if isinstance(p, memoryview) else stored_bytes(p).data for p, _ in window]
         self._file.write(offset, *pieces)
         self._file.written(offset, size)
+        for piece, (_, span) in zip(pieces, window, strict=True):
+            if span:  # The write has just brought the bytes into the processor's cache.
+                span[1] = crc32c(piece)
 
     def _close_gathered(self) -> None:
         self._queue(memoryview(b"".join(self._gathered)), None)
