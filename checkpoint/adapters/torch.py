@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from checkpoint import dtypes, regions
+from checkpoint.adapters import dtensor
 from checkpoint.adapters.methods import MethodPair, StatePart
 from checkpoint.dtypes import DType
 from checkpoint.graph.adapter import Adapter, OptimizerAdapter, TensorAdapter, register_adapter
@@ -53,11 +54,6 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _local(tensor: Any) -> Any:
-    """Return the part of a DTensor that this process holds, and any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 class TorchTensorAdapter(TensorAdapter):
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
         if obj.dtype not in _DTYPES or obj.layout is not torch.strided:
@@ -68,49 +64,37 @@ class TorchTensorAdapter(TensorAdapter):
         dtype, shape = self.layout(obj)
         if shape is None or obj.is_meta:
             raise ValueError("it has no data yet: run or restore the model first")
+        if self._is_spread(obj):
+            return self._own_parts(obj) if obj.numel() else np.empty(shape, dtype.dtype)
         view = self.memory(obj)
-        local = _local(obj)
-        value = (
-            Lazy(functools.partial(to_numpy, local), dtype, tuple(local.shape))
-            if view is None
-            else view
-        )
-        boxes = self._boxes(obj)
-        if boxes is None:
-            return value
-        if not obj.numel():
-            return np.empty(shape, dtype.dtype)
-        replica, count = 0, 1
-        mesh = obj.device_mesh
-        for placement, size, place in zip(
-            obj.placements, mesh.shape, mesh.get_coordinate(), strict=True
-        ):
-            if placement.is_replicate():
-                replica, count = replica * size + place, count * size
-        parts = [(regions.extents_of(boxes[0]), value)] if local.numel() else []
-        return Sliced(shape, parts, [(replica, count)] * len(parts))
+        return Lazy(functools.partial(to_numpy, obj), dtype, shape) if view is None else view
+
+    def _own_parts(self, obj: Any) -> Sliced:
+        parts = [
+            (regions.extents_of(box), self.value(piece))
+            for box, piece in dtensor.pieces(obj)
+            if piece.numel()
+        ]
+        return Sliced(tuple(obj.shape), parts, [dtensor.replica(obj)] * len(parts))
 
     def _is_spread(self, obj: Any) -> bool:
-        return _local(obj) is not obj
+        return dtensor.local(obj) is not obj
 
     def _boxes(self, obj: Any) -> Sequence[Box] | None:
-        if not self._is_spread(obj):
-            return None
-        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+        return [box for box, _ in dtensor.pieces(obj)] if self._is_spread(obj) else None
 
-        if obj.is_meta or any(placement.is_partial() for placement in obj.placements):
-            raise ValueError(
-                "a DTensor that is on the meta device or not yet reduced has no values"
-            )
-        sizes, starts = locate(obj.shape, obj.device_mesh, obj.placements)
-        if tuple(sizes) != _local(obj).shape or obj.device_mesh.get_coordinate() is None:
-            raise ValueError(f"this rank's part is not the one that {obj.placements} describe")
-        return [tuple((start, start + size) for start, size in zip(starts, sizes, strict=True))]
+    def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
+        if not self._is_spread(obj):
+            return self.with_value(obj, parts[0])
+        for (_, piece), part in zip(dtensor.pieces(obj), parts, strict=True):
+            self.with_value(piece, part)
+        self.after_fill(obj)
+        return obj
 
     def memory(self, obj: Any) -> Array | None:
         if nn.parameter.is_lazy(obj) or not obj.is_cpu or obj.is_conj() or obj.is_neg():
             return None
-        return to_numpy(_local(obj))
+        return to_numpy(dtensor.local(obj))
 
     def after_fill(self, obj: Any) -> None:
         if not obj.is_inference():  # A pending backward pass must notice the change.
@@ -129,7 +113,7 @@ class TorchTensorAdapter(TensorAdapter):
             torch.utils.swap_tensors(obj, real)
         else:
             with torch.inference_mode(obj.is_inference()), torch.no_grad():
-                _local(obj).copy_(tensor)
+                obj.copy_(tensor)
         return obj
 
     def _tag(self, obj: Any) -> str:

@@ -205,7 +205,7 @@ class Plan:
             raise Conflict(f"expected {describe(dtype, shape)}, found a variant tensor")
         self._expect(key, dtype, shape)
         boxes = adapter._boxes(obj)
-        memory = adapter.memory(obj)
+        memory = None if boxes and len(boxes) > 1 else adapter.memory(obj)
         if memory is not None:
             self.direct.append(Read(key, memory, boxes[0] if boxes else None))
             self.filled.append(position)
