@@ -11,7 +11,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
 from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
 from checkpoint import CheckpointOptions
-from tests.interop.ranks import launch
+from tests.interop.launching import launch
 
 PEERS = [TensorFlow, SafetensorsNumpy, SafetensorsTorch, contenders.TorchSave, Orbax, Plain]
 OPERATIONS = ["save", "save with fsync", "restore"]
@@ -139,7 +139,7 @@ def surgery(results, rounds):
 
 def distributed(results, rounds):
     with tempfile.TemporaryDirectory() as folder:
-        outputs = launch("race", 2, folder, "benchmarks.ranks")
+        outputs = launch(ranks.race, 2, folder)
     found = [json.loads(output.splitlines()[-1]) for output in outputs]
     for operation in "save", "restore":
         ours, theirs = (found[0][f"{name} {operation}"] for name in ("ours", ranks.PEER))

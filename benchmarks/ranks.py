@@ -4,7 +4,6 @@ import collections
 import json
 import os
 import shutil
-import sys
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ from benchmarks import contenders, measure, workloads
 from checkpoint import Checkpoint, dtypes
 from checkpoint.formats.index import Entry, encode_index, encode_records
 from checkpoint.saving.together import join_ranks
-from tests.interop.ranks import start_torch
+from tests.interop.launching import start_torch
 
 PEER = "torch.distributed.checkpoint"
 
@@ -73,9 +72,3 @@ def merge_seconds(ranks, tensors=148):
     joined = join_ranks(indexes, dict.fromkeys(names, np.zeros(0)))
     size = len(encode_index(encode_records(joined.tensors, joined.pieces), ranks))
     return time.perf_counter() - start, size / 1e6
-
-
-if __name__ == "__main__":
-    race(*map(int, sys.argv[2:5]), sys.argv[5])
-    sys.stdout.flush()
-    os._exit(0)

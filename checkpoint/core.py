@@ -12,6 +12,7 @@ import numpy as np
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.formats.commit import Bookkeeping
 from checkpoint.formats.locate import open_source
 from checkpoint.formats.state_file import write_state
 from checkpoint.graph.adapter import TensorAdapter, register_adapter
@@ -23,7 +24,6 @@ from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.restoration import Restoration
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
-from checkpoint.saving.save import Bookkeeping
 from checkpoint.saving.saver import Saver
 from checkpoint.storage import PathArg, absolute, path_text, storage_for
 from checkpoint.team import Meeting, running_team, team_of
@@ -197,7 +197,7 @@ class Checkpoint(Trackable):
         team = team_of(options.process_group) if options.process_group else running_team()
         if team and not options.process_group:
             with collector_paused():
-                walk = self._view()._walk()
+                walk = self._view()._walk(check=False)  # What it refuses, all must hear of.
             pairs = zip(walk.objects, walk.adapters, strict=True)
             if not any(isinstance(a, TensorAdapter) and a._is_spread(obj) for obj, a in pairs):
                 team = None

@@ -41,6 +41,9 @@ class Team(abc.ABC):
     def put(self, key: str, value: bytes) -> None: ...
 
     @abc.abstractmethod
+    def has(self, key: str) -> bool: ...
+
+    @abc.abstractmethod
     def get(self, key: str, timeout: float) -> bytes:
         """Wait for a key. Any exception means that it will not come."""
 
@@ -59,9 +62,12 @@ class TorchTeam(Team):
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
 
+    def has(self, key: str) -> bool:
+        return bool(self._store.check([key]))
+
     def get(self, key: str, timeout: float) -> bytes:
         start = time.monotonic()
-        while not self._store.check([key]):  # A blocking wait would stall other threads' use of it.
+        while not self.has(key):  # A blocking wait would stall other threads' use of it.
             if (waited := time.monotonic() - start) > timeout:
                 raise TimeoutError(f"no answer within {self.timeout:g} seconds")
             time.sleep(min(0.0002 + waited / 50, 0.1))
@@ -80,7 +86,16 @@ class JaxTeam(Team):
         self.rank, self.size, self._client = state.process_id, state.num_processes, state.client
 
     def put(self, key: str, value: bytes) -> None:
-        self._client.key_value_set_bytes(key, value)
+        self._client.key_value_set_bytes(key, value, allow_overwrite=True)
+
+    def has(self, key: str) -> bool:
+        try:
+            self._client.key_value_try_get_bytes(key)
+        except RuntimeError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+            return False
+        return True
 
     def get(self, key: str, timeout: float) -> bytes:
         return bytes(self._client.blocking_key_value_get_bytes(key, max(int(timeout * 1000), 1000)))
@@ -145,8 +160,8 @@ class Meeting:
         return message[1:]
 
     def _follow(self, message: bytes) -> bytes:
-        team, reply_to = self.team, _random_key()
-        with self._reaching(0):
+        team, reply_to = self.team, random_key()
+        with self.reaching(0):
             team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
             if message[:1] == b"+":  # One that has failed knows the outcome already.
                 self._name, message = _split(team.get(reply_to, 2 * team.timeout))
@@ -159,7 +174,7 @@ class Meeting:
         deadline = time.monotonic() + team.timeout
         for rank in range(1, team.size):
             try:
-                with self._reaching(rank):
+                with self.reaching(rank):
                     key = f"{self._name}/{rank}"
                     reply_to, message = _split(team.get(key, deadline - time.monotonic()))
                     team.delete(key)
@@ -174,7 +189,7 @@ class Meeting:
             verdict = _report(0, error)
             raise
         finally:
-            self._name = _random_key()
+            self._name = random_key()
             with contextlib.suppress(Exception):  # The outcome stands, whoever fails to hear it.
                 for key in listeners:
                     team.put(key, self._name.encode() + verdict)
@@ -184,7 +199,7 @@ class Meeting:
         return verdict
 
     @contextlib.contextmanager
-    def _reaching(self, rank: int) -> Iterator[None]:
+    def reaching(self, rank: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -221,12 +236,12 @@ class Meeting:
         self.agree("state", fail)
 
 
-def _random_key() -> str:
+def random_key() -> str:
     return f"checkpoint/{os.urandom(8).hex()}"
 
 
 def _split(message: bytes) -> tuple[str, bytes]:
-    size = len(_random_key())
+    size = len(random_key())
     return message[:size].decode(), message[size:]
 
 

@@ -15,15 +15,14 @@ import attrs
 import click
 
 import checkpoint
-from checkpoint.cli import graph_export, listing, showing
+from checkpoint.cli import findings, graph_export, listing, showing
 from checkpoint.cli import tree as trees
-from checkpoint.cli.output import columns, counted, echo, echo_json, progress_bar, styled
+from checkpoint.cli.output import echo, echo_json, progress_bar
 from checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     CorruptCheckpointError,
     UsageError,
-    printable,
     storage_errors,
 )
 from checkpoint.formats.commit import committing_file
@@ -31,13 +30,37 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
 from checkpoint.surgery import verifying
 from checkpoint.surgery.contents import Contents, open_any
-from checkpoint.surgery.converting import FORMATS, Written
+from checkpoint.surgery.converting import FORMATS
 from checkpoint.workers import collector_paused
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_flag = click.option("--force", is_flag=True, help="Replace an output that exists.")
 format_option = click.option(
     "--format", type=click.Choice(FORMATS), help="By default, from the output's name."
+)
+
+
+def _add_storage_options(context: click.Context, _: object, given: Sequence[str]) -> None:
+    settings = dict(context.obj.storage_options) if context.obj else {}
+    for name, equals, value in (option.partition("=") for option in given):
+        if not equals:
+            raise click.BadParameter("expected NAME=VALUE")  # Not quoted: it may be a secret.
+        settings[name] = value
+        if value.lower() in ("true", "false"):
+            settings[name] = value.lower() == "true"
+        elif value.startswith("{"):
+            with contextlib.suppress(ValueError):
+                settings[name] = json.loads(value)
+    context.obj = CheckpointOptions(storage_options=settings)
+
+
+storage_option = click.option(
+    "--storage-option",
+    multiple=True,
+    metavar="NAME=VALUE",
+    expose_value=False,
+    callback=_add_storage_options,
+    help="For fsspec; a VALUE may be true, false or a JSON object. Repeatable.",
 )
 
 
@@ -52,32 +75,20 @@ def examples(*lines: str) -> str:
     ),
 )
 @click.version_option(package_name="trackable-checkpoint", prog_name="ckpt")
-@click.option(
-    "--storage-option",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="For fsspec; a VALUE may be true, false or a JSON object. Repeatable.",
-)
-@click.pass_context
-def ckpt(context: click.Context, storage_option: Sequence[str]) -> None:
+@storage_option
+def ckpt() -> None:
     """Look inside, check, compare and convert checkpoints.
 
     A PATH is a checkpoint prefix or any of its files, a run folder, a SavedModel, or a safetensors
     or npz file. The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
     """
-    settings: dict[str, Any] = {}
-    for name, _, value in (option.partition("=") for option in storage_option):
-        settings[name] = value
-        if value.startswith(("{", "true", "false")):
-            with contextlib.suppress(ValueError):
-                settings[name] = json.loads(value)
-    context.obj = CheckpointOptions(storage_options=settings)
 
 
 @ckpt.command(epilog=examples("ls run/", "ls model.ckpt-1000 '*/kernel'"))
 @click.argument("path")
 @click.argument("pattern", required=False)
 @json_flag
+@storage_option
 @click.pass_obj
 def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool) -> None:
     """List tensors, and the saves of a run folder.
@@ -93,6 +104,7 @@ def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool
 @click.argument("path")
 @click.option("--depth", type=click.IntRange(0), help="How many levels to show.")
 @json_flag
+@storage_option
 @click.pass_obj
 def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool) -> None:
     """Show the objects, with the size of each subtree."""
@@ -108,6 +120,7 @@ def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool
 @click.argument("key")
 @click.option("--slice", "index", help="A numpy index, such as 0:4,2.")
 @json_flag
+@storage_option
 @click.pass_obj
 def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_json: bool) -> None:
     """Show a tensor's values and statistics.
@@ -131,6 +144,7 @@ def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_
 @click.option("-o", "--output", help="The file to write.")
 @json_flag
 @force_flag
+@storage_option
 @click.pass_obj
 def graph(
     options: CheckpointOptions,
@@ -161,6 +175,7 @@ def graph(
 @click.option("--salvage", metavar="PREFIX", help="Write what is whole to a new checkpoint.")
 @json_flag
 @force_flag
+@storage_option
 @click.pass_obj
 def verify(
     options: CheckpointOptions, path: str, salvage: str | None, as_json: bool, force: bool
@@ -184,34 +199,15 @@ def verify(
     if as_json:
         echo_json(document | {"damage": [each._asdict() for each in damage]})
     else:
-        echo(_damage_lines(document, damage, salvage))
+        echo(findings.damage_lines(document, damage, salvage))
     sys.exit(1 if damage else 0)
-
-
-def _damage_lines(
-    document: dict[str, Any], damage: list[verifying.Damage], salvage: str | None
-) -> Iterator[str]:
-    for key, cause in damage:
-        yield from [
-            styled(key, fg="red"),
-            "  "
-            + printable(cause.removeprefix(os.path.join(os.path.dirname(document["path"]), ""))),
-        ]
-    total = counted(document["tensors"], "tensor")
-    verdict = f"{len(damage):,} of {total} damaged" if document["tensors"] else "unreadable"
-    if not damage:
-        verdict = f"whole, {total}" + " (this format has no checksums)" * (
-            not document["checksums"]
-        )
-    yield styled(f"{document['path']}: {verdict}", bold=True)
-    if document["salvaged"]:
-        yield printable(f"Wrote {counted(document['salvaged'], 'tensor')} to {salvage}")
 
 
 @ckpt.command(epilog=examples("diff run/ckpt-1 run/ckpt-2", "diff run/ model.safetensors --json"))
 @click.argument("a")
 @click.argument("b")
 @json_flag
+@storage_option
 @click.pass_obj
 def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
     """Compare two checkpoints, tensor by tensor."""
@@ -220,32 +216,8 @@ def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
     if as_json:
         echo_json({"differences": [each._asdict() for each in found]})
     else:
-        rows = [[each.path, _difference_text(each)] for each in found]
-        fits = all(len(path) < 40 for path, _ in rows)
-        body = (
-            columns(rows)
-            if fits
-            else [printable(line) for p, text in rows for line in (p, "  " + text)]
-        )
-        echo(
-            [
-                *body,
-                styled(counted(len(found), "difference") if found else "No differences", bold=True),
-            ]
-        )
+        echo(findings.difference_lines(found))
     sys.exit(1 if found else 0)
-
-
-def _difference_text(difference: Any) -> str:
-    if difference.kind.startswith("only"):
-        return (
-            f"only in {'A' if difference.first else 'B'}: {difference.first or difference.second}"
-        )
-    parts = [f"{difference.first} → {difference.second}"] * (difference.kind != "values")
-    parts += [f"{difference.changed:,} changed"] if difference.changed else []
-    parts += [f"by up to {difference.largest:.3g}"] if difference.largest else []
-    parts += ["NaNs {:,} → {:,}".format(*difference.nans)] if any(difference.nans or ()) else []
-    return ", ".join(parts)
 
 
 @ckpt.command(
@@ -270,6 +242,7 @@ def _difference_text(difference: Any) -> str:
 @click.option("--dry-run", is_flag=True, help="List what would be written.")
 @json_flag
 @force_flag
+@storage_option
 @click.pass_obj
 def convert(
     options: CheckpointOptions,
@@ -294,7 +267,7 @@ def convert(
         attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
     ) as options:
         written = checkpoint.convert(src, dst, rename=rules, options=options, **how)
-    _report_written(dst, written, how["dry_run"], as_json)
+    findings.echo_written(dst, written, how["dry_run"], as_json)
 
 
 @ckpt.command(
@@ -308,6 +281,7 @@ def convert(
 @format_option
 @json_flag
 @force_flag
+@storage_option
 @click.pass_obj
 def average(
     options: CheckpointOptions,
@@ -322,16 +296,7 @@ def average(
     _check_free(output, force, options)
     with _with_progress(options, "Averaging") as options:
         written = checkpoint.average(src, output, weight or None, format, options)
-    _report_written(output, written, False, as_json)
-
-
-def _report_written(path: str, written: Written, dry_run: bool, as_json: bool) -> None:
-    if as_json:
-        tensors = [{"key": k, "dtype": str(f.dtype), "shape": f.dims} for k, f in written.items()]
-        return echo_json({"path": path, "written": not dry_run, "tensors": tensors})
-    rows = columns([[repr(fact), key] for key, fact in written.items()]) if dry_run else []
-    verb = "Would write" if dry_run else "Wrote"
-    echo([*rows, printable(f"{verb} {counted(len(written), 'tensor')} to {path}")])
+    findings.echo_written(output, written, False, as_json)
 
 
 def _check_free(path: str, force: bool, options: CheckpointOptions) -> None:

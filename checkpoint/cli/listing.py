@@ -20,8 +20,6 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.storage import storage_for
 from checkpoint.tensors import describe
 
-VARIABLE_SUFFIX = keys.ATTRIBUTES + keys.VARIABLE_VALUE
-
 
 def stored_size(source: Source, key: str) -> int:
     info = source.info(key)
@@ -43,7 +41,7 @@ def report(
     source: Source, given: str, pattern: str | None, options: CheckpointOptions
 ) -> dict[str, Any]:
     def matches(key: str) -> bool:
-        spellings = key, key.removesuffix(VARIABLE_SUFFIX)
+        spellings = key, key.removesuffix(keys.VARIABLE_SUFFIX)
         return (
             not pattern or pattern in key or any(fnmatch.fnmatchcase(s, pattern) for s in spellings)
         )
@@ -104,7 +102,7 @@ def lines(document: dict[str, Any]) -> Iterator[str]:
         yield from [*columns(rows), ""]
     yield styled(f"{document['path']} ({document['kind']})", bold=True)
     # On a screen the same long ending on every key hides what differs.
-    ending = VARIABLE_SUFFIX if sys.stdout.isatty() else ""
+    ending = keys.VARIABLE_SUFFIX if sys.stdout.isatty() else ""
     tensors = document["tensors"]
     yield from columns(
         [

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from checkpoint import dtypes, regions, tensors
-from checkpoint.cli.listing import VARIABLE_SUFFIX
 from checkpoint.cli.output import columns, styled
 from checkpoint.errors import TensorNotFoundError, UsageError, did_you_mean, printable, some_of
 from checkpoint.formats import iterator_state
 from checkpoint.formats.source import Source
+from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.patterns import Pattern
 from checkpoint.surgery.comparing import widened
 from checkpoint.surgery.contents import Contents

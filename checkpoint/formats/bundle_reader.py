@@ -51,13 +51,18 @@ class Bundle(Source):
             shards = {entry.shard for entry in index.tensors.values() if not entry.slices}
             shards |= {entry.shard for entry in index.pieces.values()}
             self._files = {}
-            for shard in sorted(shards):
-                try:
-                    hold = len(self._files) < MAX_HELD_FILES
-                    self._files[shard] = self.storage.open(self.data_path(shard), hold)
-                except OSError as error:  # Only the tensors in this shard are lost.
-                    self._files[shard] = error.with_traceback(None)
+            # On a store each costs a request and holds nothing, and a rank needs few of them.
+            for shard in sorted(shards)[: None if self.storage.is_local else 1]:
+                self._open_shard(shard)
             return not file.replaced()
+
+    def _open_shard(self, shard: int) -> ReadFile | OSError:
+        try:
+            hold = len(self._files) < MAX_HELD_FILES
+            self._files[shard] = self.storage.open(self.data_path(shard), hold)
+        except OSError as error:  # Only the tensors in this shard are lost.
+            self._files[shard] = error.with_traceback(None)
+        return self._files[shard]
 
     @property
     def tensors(self) -> dict[str, Entry]:
@@ -154,7 +159,7 @@ class Bundle(Source):
             yield piece, regions.relative(wanted, boxes[i])
 
     def _file(self, shard: int, key: str) -> ReadFile:
-        file = self._files[shard]
+        file = self._files.get(shard) or self._open_shard(shard)
         if isinstance(file, FileNotFoundError):
             raise CheckpointNotFoundError(
                 f"{self.data_path(shard)} is missing: it is the shard that holds tensor {key!r}"

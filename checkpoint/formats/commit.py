@@ -19,6 +19,9 @@ from checkpoint.storage import Storage, WriteFile
 from checkpoint.storage.local import LocalStorage
 from checkpoint.storage.staging import staging_folder
 
+# Surrounds the writing of the files, on the thread that writes them: the place for a state file.
+Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
+
 
 class BundleCommit(abc.ABC):
     """Write the files at `data_paths`, then `publish` them."""
@@ -37,6 +40,8 @@ class BundleCommit(abc.ABC):
 class _ByPutting(BundleCommit):
     """On an object store. Data goes to names that are not live, and putting the index commits."""
 
+    in_doubt = False  # A put that seems to have failed may yet arrive, and then needs its data.
+
     def __init__(self, storage: Storage, prefix: str, shard_count: int) -> None:
         self._storage = storage
         self._prefix = prefix
@@ -50,10 +55,15 @@ class _ByPutting(BundleCommit):
         storage, prefix, count = self._storage, self._prefix, len(self.data_paths)
         if self._count != count:
             storage.write_bytes(data_path(prefix, count, self._count), b"")
-            storage.write_bytes(prefix + INDEX_SUFFIX, index_for(self._count))
+            self._put_index(index_for(self._count))
             for shard, path in enumerate(self.data_paths):
                 storage.copy(path, data_path(prefix, shard, count))
-        storage.write_bytes(prefix + INDEX_SUFFIX, index_for(count))
+        self._put_index(index_for(count))
+
+    def _put_index(self, index: bytes) -> None:
+        self.in_doubt = True
+        self._storage.write_bytes(self._prefix + INDEX_SUFFIX, index)
+        self.in_doubt = False
 
 
 class _ByRenaming(BundleCommit):
@@ -108,11 +118,13 @@ def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterat
         if isinstance(storage, LocalStorage):
             yield _ByRenaming(storage, prefix, shard_count, staging)
             return
+        commit = _ByPutting(storage, prefix, shard_count)
         try:
-            yield _ByPutting(storage, prefix, shard_count)
+            yield commit
         finally:
             with contextlib.suppress(OSError):  # The next save of this prefix tries again.
-                remove_unnamed_data(storage, prefix)
+                if not commit.in_doubt:
+                    remove_unnamed_data(storage, prefix)
 
 
 @contextlib.contextmanager

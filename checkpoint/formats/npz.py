@@ -137,8 +137,10 @@ def check_storable(named: Mapping[str, Lazy]) -> None:
 
 
 def write_npz(storage: Storage, path: str, named: Mapping[str, Lazy], workers: Workers) -> None:
-    workers.expect(sum(t.dtype.size * math.prod(t.shape or ()) for t in named.values() if t.dtype))
+    size = sum(t.dtype.size * math.prod(t.shape or ()) for t in named.values() if t.dtype)
+    workers.expect(size)
     with committing_file(storage, path) as file, zipfile.ZipFile(_Writing(file), "w") as archive:
+        file.reserve(0, size)
         for name, tensor in named.items():
             array = np.asarray(tensors.load(tensor, name))
             if array.dtype == object:

@@ -192,6 +192,8 @@ def write_safetensors(
     try:
         for name, shard in zip(names, shards, strict=True):
             _write_file(storage, _beside(path, name), shard, workers)
+        if not storage.is_local:  # A put that seems to fail may yet arrive, and need them.
+            unwanted.clear()
         with committing_file(storage, path) as file:
             file.write(0, json.dumps(index, indent=2).encode())
     finally:

@@ -138,7 +138,7 @@ def registered_saver_of(obj: Any) -> str | None:
 def _collect_tensors(nodes: list[TrackableData], description: Description) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     attributes, as_is = description.attributes, dtypes.STORED_AS_IS
-    suffix, name = keys.ATTRIBUTES + keys.VARIABLE_VALUE, keys.VARIABLE_VALUE
+    suffix, name = keys.VARIABLE_SUFFIX, keys.VARIABLE_VALUE
     for _, node_id, object_name, _, _, obj, adapter in nodes:
         if type(obj) is Values:
             values = obj

@@ -72,7 +72,7 @@ class ObjectGraphView:
                     listed.append((name, child, found))
         return listed
 
-    def _walk(self, itemized: Container[int] = ()) -> Walk:
+    def _walk(self, itemized: Container[int] = (), check: bool = True) -> Walk:
         lister = Lister()
         lister.itemized = itemized
         root, adapter = lister.classify(Handed(self.root), "keep")
@@ -90,7 +90,8 @@ class ObjectGraphView:
             walk = Walk(root, adapter, overridden, lister)
         else:
             walk = Walk(root, adapter, with_attached if self._attached else lister.children, lister)
-        walk.check_savable()
+        if check:
+            walk.check_savable()
         return walk
 
 

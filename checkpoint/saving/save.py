@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
 from checkpoint.formats.bundle_reader import Bundle
 from checkpoint.formats.bundle_writer import write_bundle
-from checkpoint.formats.commit import scratch_folder
+from checkpoint.formats.commit import Bookkeeping, scratch_folder
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.graph.save_util import SerializedGraph
 from checkpoint.graph.savers import SAVERS
@@ -21,9 +21,6 @@ from checkpoint.saving.together import write_together
 from checkpoint.storage import LocalStorage, Storage, path_text, storage_for
 from checkpoint.team import Meeting
 from checkpoint.tensors import Tensor
-
-# Surrounds the writing of the files, on the thread that writes them: the place for a state file.
-Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class PreparedSave:

@@ -10,10 +10,11 @@ from typing import Any
 
 import attrs
 
+from checkpoint.formats.commit import Bookkeeping
 from checkpoint.graph.save_util import serialize_graph_view
 from checkpoint.graph.view import ObjectGraphView
 from checkpoint.options import CheckpointOptions
-from checkpoint.saving.save import Bookkeeping, PreparedSave
+from checkpoint.saving.save import PreparedSave
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import absolute
 from checkpoint.team import Meeting

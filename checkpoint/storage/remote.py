@@ -15,6 +15,7 @@ _PART_SIZE = 1 << 24
 _MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
 _FETCHED_WHOLE = 1 << 22  # An index is read in many small pieces, so one request is cheaper.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created")
+_NOT_THERE = (403, 404, 410)  # A public bucket that may not be listed answers 403.
 _lock = threading.RLock()
 
 
@@ -132,7 +133,14 @@ class RemoteStorage(Storage):
 
     def info(self, path: str) -> dict[str, Any]:
         with _as_os_errors():
-            return dict(self.fs.info(path))
+            try:
+                return dict(self.fs.info(path))
+            except FileNotFoundError as error:
+                # For a web server fsspec says this whatever went wrong, a refused connection too.
+                cause = error.__cause__
+                if self._is_web() and cause and getattr(cause, "status", 0) not in _NOT_THERE:
+                    raise OSError(f"{type(cause).__name__}: {cause}") from cause
+                raise
 
     def _kind(self, path: str) -> str | None:
         try:  # fsspec's own isfile takes any failure, such as bad credentials, for "no".

@@ -2,7 +2,28 @@ import os
 
 import pytest
 
+from tests.interop import servers
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# gcsfs must not ask a metadata server where it runs, or the emulator for gRPC.
+os.environ.update(
+    GCSFS_NO_TELEMETRY="true", NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false"
+)
+
+
+def _server_fixture(kind):
+    @pytest.fixture(scope="session")
+    def server(tmp_path_factory):
+        with kind(tmp_path_factory.mktemp(kind.__name__)).running() as running:
+            yield running
+
+    return server
+
+
+s3 = _server_fixture(servers.Moto)
+web = _server_fixture(servers.Web)
+seaweed = _server_fixture(servers.SeaweedFS)
+gs = _server_fixture(servers.CloudStorageEmulator)
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -1,58 +1,19 @@
-"""Programs for several ranks: `python -m tests.interop.ranks NAME RANK SIZE PORT FOLDER`."""
+"""What each rank does in test_distributed.py."""
 
 import datetime
+import json
 import os
 import signal
-import socket
-import subprocess
-import sys
+import time
 
 import numpy as np
 import pytest
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, PerRank
-from tests.helpers import ROOT, VALUE
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def launch(name, size, folder, module="tests.interop.ranks", codes=None):
-    """Run a program on `size` ranks, and return what each printed."""
-    port = free_port()
-    env = {
-        **os.environ,
-        "PYTHONPATH": str(ROOT),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [sys.executable, "-m", module, name]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    ranks = [
-        subprocess.Popen([*command, *map(str, (r, size, port, folder))], env=env, **pipes)
-        for r in range(size)
-    ]
-    try:
-        outputs = [rank.communicate(timeout=240)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == (codes or [0] * size), "\n".join(outputs)
-    return outputs
-
-
-def start_torch(rank, size, port):
-    import torch.distributed as dist
-
-    listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
-    timeout = datetime.timedelta(seconds=120)
-    own = {"master_listen_fd": listener.detach()} if listener else {}
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, timeout, **own)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    return dist
+from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, PerRank, SaveOnSignal
+from tests.helpers import VALUE
+from tests.interop.launching import start_jax, start_torch
+from trackable import Variable
 
 
 def torch_run(seed, sharded=True):
@@ -155,7 +116,7 @@ def failing(rank, size, port, folder):
         ZeroDivisionError if rank else checkpoint.CheckpointError, match="" if rank else "on rank 1"
     ):
         save(2, on_rank_1(lambda: 1 / 0))
-    with pytest.raises(checkpoint.MismatchError, match="rank 1 has other objects"):
+    with pytest.raises(checkpoint.MismatchError, match="rank 1 .* only one has extra0, extra1"):
         save(2, **{f"extra{rank}": 1})
     with pytest.raises(checkpoint.UnsavableError, match="odd: "):
         save(2, odd=np.zeros(1, "M8[s]" if rank else "f4"))
@@ -171,14 +132,7 @@ GRID = np.arange(48, dtype=np.float32).reshape(4, 12)
 
 
 def jax_meshes(rank, size, port, folder):
-    import jax
-
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_cpu_collectives_implementation", None)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, size, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    jax = start_jax(rank, size, port)
 
     def on(shape, *spec):
         mesh = jax.sharding.Mesh(np.reshape(jax.devices(), shape), ("x", "y"))
@@ -199,8 +153,172 @@ def jax_meshes(rank, size, port, folder):
         assert all(np.array_equal(s.data, GRID[s.index]) for s in array.addressable_shards)
 
 
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*map(int, sys.argv[2:5]), sys.argv[5])
-    sys.stdout.flush()
-    if "jax" not in sys.modules:
-        os._exit(0)  # Without tearing down a group whose other members may be gone.
+def jax_devices(rank, size, port, folder):
+    """One process with four devices."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
+    first, second = (
+        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+        for spec in (("x", "y"), (None, ("y", "x")))
+    )
+    Checkpoint(w=jax.device_put(GRID, first)).write(f"{folder}/c")
+    root = Checkpoint(w=jax.device_put(GRID * 0, second))
+    root.read(f"{folder}/c").assert_consumed()
+    assert root.w.sharding == second and np.array_equal(root.w, GRID)
+
+
+def parallel_models(rank, size, port, folder):
+    """Each way to spread a model over four ranks reads what the one before it wrote."""
+    start_torch(rank, size, port)
+    import torch
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    line = init_device_mesh("cpu", (4,))
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    layouts = [(line, None), (grid["tensor"], grid["data"]), (None, grid), (grid["tensor"], None)]
+    expected = None
+    for seed, (tensor_mesh, data_mesh) in enumerate([*layouts, layouts[0]]):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(5, 12), torch.nn.Linear(12, 3))
+        model.register_buffer("table", torch.rand(100))
+        if tensor_mesh:
+            parallelize_module(model, tensor_mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        if data_mesh:
+            fully_shard(model, mesh=data_mesh)
+        run = Checkpoint(model=model, opt=torch.optim.Adam(model.parameters()))
+        if seed:
+            run.read(f"{folder}/c").assert_consumed()
+            assert np.array_equal(whole_values(run), expected)
+        step(run)
+        run.write(f"{folder}/c")
+        expected = whole_values(run)
+    placements(grid, folder)
+
+
+def placements(mesh, folder):
+    """Every pair of placements is written and read, against torch's own idea of each."""
+    import torch
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    kinds = [Replicate(), Shard(0), Shard(1), *(_StridedShard(d, split_factor=2) for d in (0, 1))]
+    pairs = {f"{a} {b}": [a, b] for a in kinds for b in kinds}
+
+    def spread(whole):
+        return {n: distribute_tensor(whole, mesh, p, src_data_rank=None) for n, p in pairs.items()}
+
+    for shape in (8, 12), (7, 3):
+        whole = torch.arange(1.0, 1 + shape[0] * shape[1]).reshape(shape)
+        expected, root = spread(whole), Checkpoint(t=spread(whole * 0))
+        prefix = Checkpoint(t=expected).write(f"{folder}/placements")
+        root.read(prefix).assert_consumed()
+        for name in pairs:
+            assert np.array_equal(checkpoint.load_variable(prefix, f"t/{name}{VALUE}"), whole), name
+            assert root.t[name].to_local().equal(expected[name].to_local()), name
+    with pytest.raises(checkpoint.UnsavableError, match="not yet reduced"):
+        Checkpoint(t=DTensor.from_local(whole, mesh, [Partial(), Replicate()])).write(prefix)
+    for placement in Shard(0), Replicate():  # Two meshes that only look like copies of each other.
+        stage = DTensor.from_local(whole * mesh.get_local_rank("data"), mesh["tensor"], [placement])
+        with pytest.raises(checkpoint.UnsavableError, match=r"ranks \d and \d hold different"):
+            Checkpoint(t=stage).write(prefix)
+
+
+def in_a_bucket(rank, size, port, settings):
+    start_torch(rank, size, port)
+    options = CheckpointOptions(storage_options=json.loads(settings))
+    manager = CheckpointManager(run := torch_run(0), "s3://bucket/ranks", 1, options=options)
+    for number in 1, 2, 2:
+        step(run)
+        manager.save(number, options=CheckpointOptions(enable_async=True))
+    manager.sync()
+    manager = CheckpointManager(fresh := torch_run(1), "s3://bucket/ranks", 1, options=options)
+    assert manager.restore_or_initialize() == "s3://bucket/ranks/ckpt-2"
+    assert np.array_equal(whole_values(fresh), whole_values(run))
+
+
+def preempted(rank, size, port, folder, engine):
+    """Only rank 1 gets the signal: while the others wait in a collective, or lag, or have ended."""
+    if engine == "torch":
+        dist = start_torch(rank, size, port)
+    else:
+        start_jax(rank, size, port)
+    options = CheckpointOptions(process_group=True)
+
+    def train(name, steps, signal_at, each_step):
+        run = Checkpoint(step=PerRank(0))
+        manager = CheckpointManager(run, f"{folder}/{name}", 1, options=options)
+        with SaveOnSignal(manager) as guard:
+            for number in range(1, steps + 1):
+                each_step()
+                run.step.value = number
+                if (rank, number) == (1, signal_at):
+                    signal.raise_signal(signal.SIGTERM)
+                guard.step_done()
+            if (rank, signal_at) == (1, "end"):
+                time.sleep(1)
+                signal.raise_signal(signal.SIGTERM)
+
+    def last_step(name, *how):
+        with pytest.raises(SystemExit, match="143"):
+            train(name, *how)
+        run = Checkpoint(step=PerRank(0))
+        run.restore(f"{folder}/{name}", options).assert_consumed()
+        return run.step.value
+
+    train("calm", 3, None, int)
+    assert not os.path.exists(f"{folder}/calm")
+    steps = [last_step("uneven", 10**4, 3, lambda: time.sleep(0.01 * (1 + rank)))]
+    steps.append(last_step("late", 3, "end", int))
+    if engine == "torch":
+        steps.append(last_step("collectives", 10**4, 3, dist.barrier))
+    print("Last steps:", steps, flush=True)
+
+
+def out_of_step(rank, size, port, folder):
+    """Failures of one rank that the others must hear of, after each of which all can go on."""
+    dist = start_torch(rank, size, port)
+    store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
+    run, prefix = torch_run(0), f"{folder}/c"
+    step(run)
+    run.odd = {Variable(1)} if rank else None  # It is refused by the walk itself.
+    with pytest.raises(checkpoint.UnsavableError, match="odd"):
+        run.write(prefix)
+    del run.odd
+    with pytest.raises(checkpoint.MismatchError, match="saving to .*c0, but rank 1 to .*c1"):
+        run.write(f"{prefix}{rank}")
+    run.write(prefix)
+    step(run)
+    run.write(prefix + "2")
+    before = whole_values(run)
+    with pytest.raises(checkpoint.MismatchError, match="rank 1 has other saved values"):
+        run.read(prefix + "2" * rank)
+    with pytest.raises(checkpoint.CheckpointNotFoundError):
+        run.read(prefix + "x" * rank)
+    assert np.array_equal(whole_values(run), before)
+    (manager := CheckpointManager(run, folder + "/x" * rank, 1)).save()
+    with pytest.raises(checkpoint.MismatchError, match="rank 1 has other checkpoints"):
+        manager.restore_or_initialize()
+
+    # A job that died left rank 1's word in the store, and the next job's rank 1 is slow to come.
+    store.set_timeout(datetime.timedelta(seconds=1))
+    if rank:
+        with pytest.raises(checkpoint.StorageError, match="rank 0 did not take part"):
+            run.write(prefix)
+    store.set_timeout(datetime.timedelta(seconds=120))
+    dist.barrier()
+    if rank == 0:
+        store.set_timeout(datetime.timedelta(seconds=1))
+        with pytest.raises(checkpoint.StorageError, match="rank 1 did not take part"):
+            run.write(prefix)
+        store.set_timeout(datetime.timedelta(seconds=120))
+    dist.barrier()
+    run.read(prefix)
+    assert not np.array_equal(whole_values(run), before)

@@ -1,0 +1,60 @@
+"""What `verify`, `diff`, `convert` and `average` print."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from checkpoint.cli.output import columns, counted, echo, echo_json, styled
+from checkpoint.errors import printable
+from checkpoint.surgery.converting import Written
+from checkpoint.surgery.verifying import Damage
+
+
+def damage_lines(
+    document: dict[str, Any], damage: list[Damage], salvage: str | None
+) -> Iterator[str]:
+    folder = os.path.join(os.path.dirname(document["path"]), "")
+    for key, cause in damage:
+        yield styled(key, fg="red")
+        yield "  " + printable(cause.removeprefix(folder))
+    total = counted(document["tensors"], "tensor")
+    if damage:
+        verdict = f"{len(damage):,} of {total} damaged" if document["tensors"] else "unreadable"
+    else:
+        caveat = "" if document["checksums"] else " (this format has no checksums)"
+        verdict = f"whole, {total}{caveat}"
+    yield styled(f"{document['path']}: {verdict}", bold=True)
+    if document["salvaged"]:
+        yield printable(f"Wrote {counted(document['salvaged'], 'tensor')} to {salvage}")
+
+
+def difference_lines(found: Sequence[Any]) -> Iterator[str]:
+    rows = [[each.path, _difference_text(each)] for each in found]
+    if all(len(path) < 40 for path, _ in rows):
+        yield from columns(rows)
+    else:
+        yield from (printable(line) for path, text in rows for line in (path, "  " + text))
+    yield styled(counted(len(found), "difference") if found else "No differences", bold=True)
+
+
+def _difference_text(difference: Any) -> str:
+    if difference.kind.startswith("only"):
+        return (
+            f"only in {'A' if difference.first else 'B'}: {difference.first or difference.second}"
+        )
+    parts = [f"{difference.first} → {difference.second}"] * (difference.kind != "values")
+    parts += [f"{difference.changed:,} changed"] if difference.changed else []
+    parts += [f"by up to {difference.largest:.3g}"] if difference.largest else []
+    parts += ["NaNs {:,} → {:,}".format(*difference.nans)] if any(difference.nans or ()) else []
+    return ", ".join(parts)
+
+
+def echo_written(path: str, written: Written, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        tensors = [{"key": k, "dtype": str(f.dtype), "shape": f.dims} for k, f in written.items()]
+        return echo_json({"path": path, "written": not dry_run, "tensors": tensors})
+    rows = columns([[repr(fact), key] for key, fact in written.items()]) if dry_run else []
+    verb = "Would write" if dry_run else "Wrote"
+    echo([*rows, printable(f"{verb} {counted(len(written), 'tensor')} to {path}")])

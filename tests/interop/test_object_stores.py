@@ -1,0 +1,192 @@
+"""What is particular to object stores and web servers: requests, uploads and failures."""
+
+import contextlib
+import json
+import tracemalloc
+from unittest import mock
+
+import attrs
+import numpy as np
+import pytest
+
+import checkpoint
+from checkpoint import Checkpoint, CheckpointOptions
+from checkpoint.cli.commands import main
+from checkpoint.storage import remote
+from checkpoint.storage.remote import RemoteStorage
+from checkpoint.surgery.contents import open_any
+from tests.helpers import VALUE
+from tests.interop.servers import SeaweedFS
+
+
+def test_an_overwrite_is_whole_before_each_change_to_the_bucket(s3):
+    prefix, seen = "s3://bucket/steps/c", []
+    checkpoint.save_tensors(prefix, {"a": 1, "b": 1}, options=s3.options)
+
+    def looking(method):
+        def wrapper(*args):
+            seen.append(
+                [int(v) for v in checkpoint.restore_tensors(prefix, options=s3.options).values()]
+            )
+            return method(*args)
+
+        return wrapper
+
+    with contextlib.ExitStack() as patches:
+        for name in "create", "copy", "remove":
+            method = looking(getattr(RemoteStorage, name))
+            patches.enter_context(mock.patch.object(RemoteStorage, name, method))
+        checkpoint.save_tensors(prefix, {"a": 2, "b": 2}, options=s3.options)
+    assert seen == [[1, 1]] * 3 + [[2, 2]] * 4
+
+
+def test_requests_of_ls_and_of_many_small_variables(s3, capsys):
+    prefix = Checkpoint(v=[np.full(64, i, "f4") for i in range(10_000)]).write(
+        "s3://bucket/many/c", s3.options
+    )
+    root = Checkpoint(v=[np.zeros(64, "f4") for _ in range(10_000)])
+    with s3.requests() as seen:
+        root.read(prefix, s3.options)
+    assert root.v[-1][0] == 9999 and 2 < len(seen) < 50
+    flags = [
+        f"--storage-option={name}={s3.settings[name]}" for name in ("endpoint_url", "key", "secret")
+    ]
+    with s3.requests() as seen, pytest.raises(SystemExit, match="0"):
+        main([*flags, "ls", prefix])
+    fetched = [path for method, path in seen if method == "GET" and "list-type" not in path]
+    assert fetched == ["/bucket/many/c.index"] and "10,001 tensors" in capsys.readouterr().out
+
+
+def test_storage_options_go_before_or_after_the_command(s3, capsys):
+    prefix = Checkpoint(w=np.ones(3)).write("s3://bucket/flags/c", s3.options)
+    login = ["--storage-option", "key=dummy", "--storage-option", "secret=dummy"]
+    rest = [f"--storage-option=endpoint_url={s3.endpoint}", "--storage-option=anon=False"]
+    with pytest.raises(SystemExit, match="0"):
+        main([*rest, "verify", prefix, "--json", *login])
+    assert json.loads(capsys.readouterr().out)["tensors"] == 2
+    with pytest.raises(SystemExit, match="2"):
+        main(["ls", "nowhere", "--storage-option", "hunter2"])
+    assert "NAME=VALUE" in (message := capsys.readouterr().err) and "hunter2" not in message
+
+
+def test_a_read_asks_only_for_the_shards_that_it_needs(s3):
+    tensors = {f"t{i:02}": np.full(100, i) for i in range(20)}
+    sharded = attrs.evolve(s3.options, max_shard_size=800)
+    prefix = checkpoint.save_tensors("s3://bucket/shards/c", tensors, options=sharded)
+    with s3.requests() as seen:
+        assert checkpoint.load_variable(prefix, "t07", s3.options)[0] == 7
+    assert {path[-14:-9] for _, path in seen if ".data-" in path} == {"00000", "00007"}
+
+
+def test_memory_is_bounded(seaweed):
+    root = Checkpoint(w=np.ones(5 * 10**7))  # 400 MB
+    for call, limit in (root.write, 64e6), (root.read, 200e6):
+        tracemalloc.start()
+        try:
+            call("s3://bucket/memory/c", seaweed.options)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < limit
+
+
+def test_parts_grow_so_that_their_number_stays_within_the_limit(s3, prefix, monkeypatch):
+    monkeypatch.setattr(remote, "_MAX_PARTS", 2)
+    source = checkpoint.save_tensors(prefix, {f"t{i}": np.ones(10**6) for i in range(10)})
+    for name in "c", "c.npz", "c.safetensors":  # A conversion reads its tensors as it goes.
+        with s3.requests() as seen:
+            checkpoint.convert(source, f"s3://bucket/parts/{name}", options=s3.options)
+        assert 2 <= sum("partNumber" in path for _, path in seen) <= 3
+
+
+def test_a_web_server_is_never_written_and_its_certificate_is_checked(web):
+    Checkpoint(w=np.ones(3)).write("s3://bucket/public/c", web.options)
+    url = f"{web.endpoint}/bucket/public/c"
+    with pytest.raises(PermissionError, match="can only be read"):
+        Checkpoint(w=np.zeros(3)).write(url, web.web_options)
+    with pytest.raises(checkpoint.StorageError, match="certificate"):
+        checkpoint.list_variables(url)
+
+
+def test_wrong_credentials_are_not_taken_for_an_empty_folder(seaweed):
+    Checkpoint(w=np.ones(3)).save("s3://bucket/private/c", seaweed.options)
+    wrong = CheckpointOptions(storage_options=seaweed.settings | {"secret": "wrong"})
+    manager = checkpoint.CheckpointManager(Checkpoint(), "s3://bucket/private", 1, options=wrong)
+    with pytest.raises(PermissionError):
+        manager.restore_or_initialize()
+
+
+def test_a_server_that_is_killed_mid_upload(tmp_path):
+    with SeaweedFS(tmp_path).running() as server:
+        server.fs.retries = 1
+        prefix = Checkpoint(w=np.ones(10**7)).write("s3://bucket/c", server.options)
+
+        def kill(done, total):
+            if done > total / 2 and server.process.poll() is None:
+                assert server.fs.call_s3("list_multipart_uploads", Bucket="bucket")["Uploads"]
+                server.kill()
+
+        newer = Checkpoint(w=np.full(10**7, 2.0))
+        with pytest.raises(checkpoint.StorageError, match="cannot write s3://bucket/c"):
+            newer.write(prefix, attrs.evolve(server.options, progress=kill))
+        for folder in "s3://bucket", f"{server.endpoint}/bucket":  # It is not taken for empty.
+            with pytest.raises(checkpoint.StorageError, match="connect"):
+                checkpoint.latest_checkpoint(
+                    folder, options=server.options if "s3:" in folder else None
+                )
+        server.start()
+        assert (checkpoint.load_variable(prefix, "w" + VALUE, server.options) == 1).all()
+        newer.write(prefix, server.options)
+        assert (checkpoint.load_variable(prefix, "w" + VALUE, server.options) == 2).all()
+
+
+@pytest.mark.parametrize(
+    "name, late_put", [("c", 0), ("c", 1), ("m.safetensors.index.json", 0)], ids=str
+)
+def test_an_index_that_arrives_after_its_put_timed_out(s3, prefix, name, late_put):
+    target, finish, puts = f"s3://bucket/late{late_put}/{name}", remote.RemoteWriteFile.finish, []
+
+    def upload(value):
+        source = checkpoint.save_tensors(prefix, {"w": [value]})
+        checkpoint.convert(source, target, options=s3.options)
+
+    def timing_out(file):
+        if ".index" in file._path:
+            puts.append(file)
+            if len(puts) > late_put:
+                raise TimeoutError
+        finish(file)
+
+    upload(1)
+    with mock.patch.object(remote.RemoteWriteFile, "finish", timing_out), pytest.raises(OSError):
+        upload(2)
+    finish(puts[-1])
+    assert checkpoint.diff(prefix, target, s3.options) == []
+
+
+def test_an_interrupted_upload_is_aborted(s3):
+    prefix = Checkpoint(w=np.ones(3)).write("s3://bucket/interrupted/c", s3.options)
+
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Checkpoint(w=np.zeros(10**7)).write(
+            prefix, CheckpointOptions(storage_options=s3.settings, progress=interrupt)
+        )
+    assert not s3.fs.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads")
+    assert checkpoint.load_variable(prefix, "w" + VALUE, s3.options).sum() == 3
+    assert len(s3.fs.ls("bucket/interrupted")) == 2
+
+
+def test_safetensors_replaced_during_a_read_is_an_error(s3, prefix):
+    def upload(value):
+        source = checkpoint.save_tensors(prefix, {"w": np.full(10**6, value)})
+        checkpoint.convert(source, "s3://bucket/w.safetensors", options=s3.options)
+
+    upload(1)
+    with open_any("s3://bucket/w.safetensors", s3.options) as source:
+        upload(2)
+        with pytest.raises(checkpoint.StorageError, match="replaced"):
+            source.read("w")
