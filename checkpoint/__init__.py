@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
     from checkpoint.per_rank import PerRank
     from checkpoint.reading import (
+        CheckpointReader,
         get_checkpoint_state,
         latest_checkpoint,
         list_variables,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         load_variable,
         object_metadata,
     )
+    from checkpoint.restoring.status import RestoreStatus
     from checkpoint.save_util import ObjectGraphView, SaveableCompatibilityConverter
     from checkpoint.surgery import average, convert, diff
 
@@ -48,6 +50,7 @@ __all__ = [
     "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointOptions",
+    "CheckpointReader",
     "CheckpointWarning",
     "CorruptCheckpointError",
     "GlobalRandomState",
@@ -55,6 +58,7 @@ __all__ = [
     "ObjectGraphView",
     "OptimizerAdapter",
     "PerRank",
+    "RestoreStatus",
     "SaveOnSignal",
     "SaveableCompatibilityConverter",
     "StateAdapter",
@@ -108,6 +112,7 @@ _NAMES_BY_MODULE = {
     "options": ("CheckpointOptions",),
     "per_rank": ("PerRank",),
     "reading": (
+        "CheckpointReader",
         "get_checkpoint_state",
         "latest_checkpoint",
         "list_variables",
@@ -115,6 +120,7 @@ _NAMES_BY_MODULE = {
         "load_variable",
         "object_metadata",
     ),
+    "restoring.status": ("RestoreStatus",),
     "save_util": ("ObjectGraphView", "SaveableCompatibilityConverter"),
     "surgery": ("average", "convert", "diff"),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ class DType:
             scalar_type: type = getattr(ml_dtypes, self._numpy_name)
             return np.dtype(scalar_type)
         return np.dtype(self._numpy_name)
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return self.size * math.prod(shape)
 
     @property
     def as_numpy_dtype(self) -> type:
@@ -60,23 +64,21 @@ class DType:
 
 
 FLOAT32 = DType(1, "float32", 4)
-FLOAT64 = DType(2, "float64", 8)
 STRING = DType(7, "string", 0, "object")
-INT64 = DType(9, "int64", 8)
 BOOL = DType(10, "bool", 1)
 VARIANT = DType(21, "variant", 0, "object")
 
 # Types narrower than a byte take a whole one, as they do in ml_dtypes.
 ALL = (
     FLOAT32,
-    FLOAT64,
+    DType(2, "float64", 8),
     DType(3, "int32", 4),
     DType(4, "uint8", 1),
     DType(5, "int16", 2),
     DType(6, "int8", 1),
     STRING,
     DType(8, "complex64", 8),
-    INT64,
+    DType(9, "int64", 8),
     BOOL,
     DType(11, "qint8", 1, "int8"),
     DType(12, "quint8", 1, "uint8"),

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import errno
+import operator
 import os
-import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from checkpoint.text import printable
 
 
 class CheckpointError(Exception):
@@ -26,11 +23,18 @@ class CheckpointError(Exception):
 
 
 class StorageError(CheckpointError, OSError):
-    """The file system refused or failed an operation. `errno` is the system's."""
+    """The file system refused or failed an operation. `errno` is the system's, if it gave one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {**vars(self), "errno": self.errno}
 
 
 class CheckpointNotFoundError(StorageError, FileNotFoundError):
     """A checkpoint, or one of its files, does not exist."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.errno = errno.ENOENT
 
 
 class StoragePermissionError(StorageError, PermissionError):
@@ -104,37 +108,15 @@ def storage_error(doing: str, error: OSError) -> StorageError:
     kind = StorageError
     cause = error.strerror or str(error) or type(error).__name__
     if isinstance(error, FileNotFoundError):
-        kind, cause = CheckpointNotFoundError, os.strerror(2)
+        kind, cause = CheckpointNotFoundError, os.strerror(errno.ENOENT)
     elif isinstance(error, PermissionError):
         kind = StoragePermissionError
     ours = kind(f"cannot {doing}: {cause}")
-    ours.errno = error.errno
+    ours.errno = error.errno or ours.errno
     return ours
 
 
-def some_of(items: Sequence[str], limit: int = 5) -> str:
-    """Join the first few items and count the rest."""
-    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
-
-
-def bullets(heading: str, lines: Iterable[str]) -> str:
-    return "\n  ".join([heading, *lines])
-
-
-def did_you_mean(name: str, names: Iterable[str]) -> str:
-    """Return a sentence that suggests near names, with a leading space, or ""."""
-    import difflib
-
-    lowered = name.lower()
-    # Comparing is quadratic in the length of a name, and a hint is not worth seconds.
-    candidates = [n for n in names if len(n) < 500][:100_000]
-    near = [n for n in candidates if lowered and lowered in n.lower()][:3]
-    near = near or difflib.get_close_matches(name[:500], candidates[:5000], n=3)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-
-
-def natural(text: str) -> list[tuple[int, str]]:
-    """A sort key that puts layer_2 before layer_10."""
-    parts = re.split("([0-9]+)", text)
-    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(parts)]
+def positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{name}: expected a positive integer, found {value!r}")
+    return operator.index(value)

@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpoint import tensors
 from checkpoint.errors import UsageError
-from checkpoint.named import Format, Request, check_requests, save_tensors
+from checkpoint.named import Format, Wanted, check_requests, save_tensors
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.reading import opened
 from checkpoint.storage import PathArg
@@ -58,7 +58,7 @@ class CheckpointMaker:
         reads = [Read(name, array) for name, array in self._plan.items()]
         with collector_paused(), opened(prefix, options) as source:
             requests = [
-                Request(n, tensors.dtype_of(a), None, a.shape) for n, a in self._plan.items()
+                Wanted(n, tensors.dtype_of(a), None, a.shape) for n, a in self._plan.items()
             ]
             check_requests(source, requests)
             if (options or DEFAULTS).verify_first:

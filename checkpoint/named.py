@@ -14,13 +14,12 @@ from checkpoint.errors import (
     MismatchError,
     TensorNotFoundError,
     UsageError,
-    bullets,
-    did_you_mean,
     storage_errors,
 )
 from checkpoint.formats.bundle_reader import Bundle
 from checkpoint.formats.bundle_writer import write_bundle
 from checkpoint.formats.commit import remove_bundle
+from checkpoint.formats.index import INDEX_SUFFIX
 from checkpoint.formats.locate import open_source
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
@@ -28,7 +27,9 @@ from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.reading import opened
 from checkpoint.regions import Box, Shape
 from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.storage.base import scheme_of
 from checkpoint.tensors import Array, Tensor, describe
+from checkpoint.text import bullets, did_you_mean, is_text
 from checkpoint.workers import Workers, collector_paused
 
 Format = Literal["v2", "v1"]
@@ -58,7 +59,7 @@ def _as_tensors(given: Mapping[str, Any], slices: Mapping[str, Any]) -> dict[str
     if not isinstance(given, Mapping):
         raise UsageError(f"expected a dict from names to arrays, found {type(given).__name__}")
     for name in given:
-        if not isinstance(name, str) or not name or not _is_text(name):
+        if not isinstance(name, str) or not name or not _is_key(name):
             raise UsageError(f"expected a tensor's name to be text and not empty, found {name!r}")
     if stray := [name for name in slices if name not in given]:
         raise UsageError(f"slices names {stray[0]!r}, which is not among the tensors")
@@ -70,25 +71,29 @@ def _as_tensors(given: Mapping[str, Any], slices: Mapping[str, Any]) -> dict[str
     }
 
 
-def _is_text(name: str) -> bool:
+def _is_key(name: str) -> bool:
     # TensorFlow cannot list a key that is not UTF-8, and a leading 0 is for the keys of slices.
-    return name[0] != "\0" and name.encode(errors="replace").decode() == name
+    return name[0] != "\0" and is_text(name)
 
 
 def write_named(
     path: str, named: Mapping[str, Tensor], format: Format, options: CheckpointOptions
 ) -> None:
     storage = storage_for(path, options)
-    if options.enable_async:
-        raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")
+    check_options(options, format)
     if format == "v2":
         write_bundle(storage, path, named, options)
-    elif format == "v1" and options.max_shard_size is None:
-        write_v1(storage, path, named, Workers(options))
     elif format == "v1":
-        raise UsageError('a V1 checkpoint is one file, so max_shard_size needs format="v2"')
+        write_v1(storage, path, named, Workers(options))
     else:
         raise UsageError(f'expected format "v2" or "v1", found {format!r}')
+
+
+def check_options(options: CheckpointOptions, format: str) -> None:
+    if options.enable_async:
+        raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")
+    if options.max_shard_size and format in ("v1", "npz"):
+        raise UsageError(f"the format {format} is one file, so max_shard_size cannot apply")
 
 
 def restore_tensors(
@@ -113,7 +118,7 @@ def restore_tensors(
         if stray := sorted({*slices, *dtypes} - set(wanted) if names is not None else ()):
             raise UsageError(f"slices or dtypes name {stray[0]!r}, which is not among the names")
         requests = {
-            name: Request(name, dtypes.get(name), slices.get(name))
+            name: Wanted(name, dtypes.get(name), slices.get(name))
             for name in [*wanted, *slices, *dtypes]
         }
         check_requests(source, requests.values())
@@ -122,7 +127,7 @@ def restore_tensors(
     return {name: array[r.rest] for (name, r), array in zip(requests.items(), arrays, strict=True)}
 
 
-class Request:
+class Wanted:
     """A tensor to read and what is expected of it. `check_requests` sets `box`."""
 
     def __init__(self, name: str, dtype: Any, spec: Any, shape: Shape | None = None) -> None:
@@ -157,7 +162,7 @@ class Request:
         return None
 
 
-def check_requests(source: Source, requests: Iterable[Request]) -> None:
+def check_requests(source: Source, requests: Iterable[Wanted]) -> None:
     lines, absent = [], 0
     for request in requests:
         if problem := request.problem(source):
@@ -195,7 +200,7 @@ def merge_checkpoints(
                 if allow_missing_files:
                     continue
                 raise
-            if not isinstance(source, Bundle) or source.storage.is_local != storage.is_local:
+            if not isinstance(source, Bundle) or scheme_of(source.path) != scheme_of(destination):
                 raise UsageError(f"{source.path}: only V2 checkpoints on one storage can be merged")
             bundles.append(source)
         if not bundles:
@@ -203,7 +208,7 @@ def merge_checkpoints(
         write_bundle(storage, destination, {}, options or DEFAULTS, bundles)
     with storage_errors(f"delete the parts of {destination}"):
         for bundle in bundles:
-            if not storage.same_place(bundle.path + ".index", destination + ".index"):
+            if not storage.same_place(bundle.path + INDEX_SUFFIX, destination + INDEX_SUFFIX):
                 remove_bundle(storage, bundle.path)
                 if delete_old_dirs and storage.is_local:
                     with contextlib.suppress(OSError):  # Other files are in it.

@@ -6,14 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
-from checkpoint.errors import UsageError
-
-
-def _positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
-    if value is not None and not (isinstance(value, int | np.integer) and value > 0):
-        raise UsageError(f"{field.name}: expected a positive integer or None, found {value!r}")
+from checkpoint.errors import positive
 
 
 @attrs.frozen(kw_only=True)
@@ -23,11 +17,16 @@ class CheckpointOptions:
     durable: bool = True
     verify_first: bool = True
     enable_async: bool = False
-    max_shard_size: int | None = attrs.field(default=None, validator=_positive)
-    threads: int | None = attrs.field(default=None, validator=_positive)
+    max_shard_size: int | None = None
+    threads: int | None = None
     progress: Callable[[int, int], object] | None = None
     process_group: Any = None
     storage_options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)  # Secrets.
+
+    def __attrs_post_init__(self) -> None:
+        for name in "max_shard_size", "threads":
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, positive(name, value))
 
 
 DEFAULTS = CheckpointOptions()

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from checkpoint import regions
 from checkpoint.dtypes import DType
-from checkpoint.errors import TensorNotFoundError, UsageError, printable, storage_errors
+from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
 from checkpoint.formats import locate
+from checkpoint.formats.index import STATE_FILE
 from checkpoint.formats.source import Source
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.summary import Summarized
 from checkpoint.tensors import describe
+from checkpoint.text import printable
 
 if TYPE_CHECKING:
     from checkpoint._proto.files_pb2 import CheckpointState
@@ -143,9 +145,7 @@ def latest_checkpoint(
     """Return the prefix of the newest checkpoint in a folder, or None if it has none."""
     folder = path_text(checkpoint_dir or ".")
     with storage_errors(f"read {folder}"):
-        return locate.latest_in(
-            storage_for(folder, options), folder, latest_filename or "checkpoint"
-        )
+        return locate.latest_in(storage_for(folder, options), folder, latest_filename or STATE_FILE)
 
 
 def get_checkpoint_state(
@@ -164,7 +164,7 @@ def get_checkpoint_state(
         return locate.listed_path(storage, folder, listed) or meanings[0]
 
     with storage_errors(f"read {folder}"):
-        state = read_state(storage, folder, latest_filename or "checkpoint")
+        state = read_state(storage, folder, latest_filename or STATE_FILE)
         if state is not None:
             state.model_checkpoint_path = usable(state.model_checkpoint_path)
             paths = state.all_model_checkpoint_paths

@@ -7,12 +7,13 @@ Unlike a collective, it can be used beside training, and it tells which rank is 
 from __future__ import annotations
 
 import abc
-import collections
 import contextlib
 import json
 import os
 import sys
 import time
+import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +27,7 @@ _KINDS = (
     errors.UsageError,
     errors.StorageError,  # For anything else.
 )
-_meetings: collections.Counter[object] = collections.Counter()
+_meetings: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 class Team(abc.ABC):
@@ -60,7 +61,7 @@ class TorchTeam(Team):
         self.timeout = self._store.timeout.total_seconds()
 
     def put(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
+        self._store.set(key, zlib.compress(value, 1))  # TCPStore takes 8 MB at most.
 
     def has(self, key: str) -> bool:
         return bool(self._store.check([key]))
@@ -69,19 +70,19 @@ class TorchTeam(Team):
         start = time.monotonic()
         while not self.has(key):  # A blocking wait would stall other threads' use of it.
             if (waited := time.monotonic() - start) > timeout:
-                raise TimeoutError(f"no answer within {self.timeout:g} seconds")
+                raise TimeoutError(f"no answer within {max(timeout, self.timeout):g} seconds")
             time.sleep(min(0.0002 + waited / 50, 0.1))
-        return bytes(self._store.get(key))
+        return zlib.decompress(self._store.get(key))
 
     def delete(self, key: str) -> None:
         self._store.delete_key(key)
 
 
 class JaxTeam(Team):
-    name = "jax"
     timeout = 1800
 
     def __init__(self) -> None:
+        self.name = JaxTeam
         state = sys.modules["jax._src.distributed"].global_state
         self.rank, self.size, self._client = state.process_id, state.num_processes, state.client
 
@@ -130,7 +131,7 @@ class Meeting:
 
     def __init__(self, team: Team) -> None:
         self.team = team
-        _meetings[team.name] += 1
+        _meetings[team.name] = _meetings.get(team.name, 0) + 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         self._name = f"checkpoint/{restart}/{_meetings[team.name]}"
         self.rounds = 0
@@ -204,7 +205,10 @@ class Meeting:
             yield
         except Exception as error:
             cause = str(error).partition("\n")[0]
-            raise errors.StorageError(f"rank {rank} did not take part: {cause}") from error
+            raise errors.StorageError(
+                f"rank {rank} did not take part ({cause}); it has died, or the ranks have not all "
+                "made the same calls"
+            ) from error
 
     def agree(
         self, what: str, work: Callable[[], bytes], then: Callable[[], bytes] = bytes
@@ -240,9 +244,11 @@ def random_key() -> str:
     return f"checkpoint/{os.urandom(8).hex()}"
 
 
+_KEY_SIZE = len(random_key())
+
+
 def _split(message: bytes) -> tuple[str, bytes]:
-    size = len(random_key())
-    return message[:size].decode(), message[size:]
+    return message[:_KEY_SIZE].decode(), message[_KEY_SIZE:]
 
 
 def _report(rank: int | None, error: BaseException) -> bytes:

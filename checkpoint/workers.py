@@ -48,9 +48,19 @@ class Workers:
         self._progress = options.progress if options else None
         self._done = 0
         self._total = 0
+        self._passes = 1
 
     def expect(self, size: int) -> None:
-        self._total += size
+        self._total += size * self._passes
+
+    @contextlib.contextmanager
+    def passes(self, count: int) -> Iterator[None]:
+        """Count what is expected in this block `count` times, so that progress ends only once."""
+        self._passes = count
+        try:
+            yield
+        finally:
+            self._passes = 1
 
     def advance(self, size: int) -> None:
         self._done += size
@@ -121,10 +131,11 @@ class Workers:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Hold the cycle collector, which would rescan every live object while we make many records."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Whoever paused it, perhaps another thread, will start it again.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

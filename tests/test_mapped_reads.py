@@ -16,7 +16,10 @@ VALUES = np.arange(10**7)
 
 
 @pytest.fixture
-def data(prefix):
+def data(prefix, tmp_path):
+    kind = subprocess.check_output(["stat", "-f", "-c%T", tmp_path], text=True).strip()
+    if kind not in ("ext2/ext3", "xfs", "btrfs", "tmpfs"):
+        pytest.skip(f"leases are not tested on {kind}")
     return Checkpoint(w=VALUES).write(prefix) + ".data-00000-of-00001"
 
 
@@ -27,7 +30,7 @@ def start_truncating(path):
         with open("/proc/locks") as locks:
             if any("BREAKING" in line and f":{os.stat(path).st_ino} " in line for line in locks):
                 return writer
-    pytest.skip("this file system has no leases")
+    raise AssertionError("the writer did not have to wait")
 
 
 def test_a_writer_waits_for_the_range_in_use_and_no_longer(data):

@@ -248,7 +248,7 @@ def test_v1_shards_open_on_demand(tmp_path):
     "array", [np.zeros(1, dtypes.BY_NAME["bfloat16"].dtype), np.zeros((1,) * 9)]
 )
 def test_v1_refuses_what_tensorflow_could_not_read(array, prefix):
-    with pytest.raises(checkpoint.UnsavableError, match='t: .*use format="v2"'):
+    with pytest.raises(checkpoint.UnsavableError, match="t: .*use the default format"):
         save_tensors(prefix, {"t": array}, "v1")
 
 

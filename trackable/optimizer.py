@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trackable.base import Trackable
-from trackable.variable import Variable
+from trackable.variable import DEFAULT_NAME, Variable
 
 _SLOTS = "_trackable:slots"
 
@@ -41,11 +41,9 @@ class Optimizer(Trackable):
         """
         table = slot_table(self)
         if id(var) not in table.get(name, ()):
-            fill = (
-                {"zeros": 0, "ones": 1}[initializer]
-                if isinstance(initializer, str)
-                else initializer
-            )
+            fill = initializer
+            if isinstance(fill, str) and (fill := {"zeros": 0, "ones": 1}.get(fill)) is None:
+                raise ValueError(f'initializer: expected "zeros" or "ones", found {initializer!r}')
             value = np.full(var.shape if shape is None else shape, fill, var.dtype)
             table.put(var, name, Variable(value, name=slot_name(var, name), trainable=False))
         return table[name][id(var)][1]
@@ -68,4 +66,4 @@ def slot_table(optimizer: Optimizer) -> SlotTable:
 
 
 def slot_name(variable: object, name: str) -> str:
-    return f"{getattr(variable, 'name', None) or 'Variable'}/{name}"
+    return f"{getattr(variable, 'name', None) or DEFAULT_NAME}/{name}"

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Array = np.ndarray[Any, Any]
 
+DEFAULT_NAME = "Variable"  # TensorFlow's, for a variable that was given none.
+
 
 class Variable(Trackable, NDArrayOperatorsMixin):
     """Holds a copy of `value`. Arrays keep their dtype; Python numbers become float32 or int32."""
@@ -33,7 +35,7 @@ class Variable(Trackable, NDArrayOperatorsMixin):
         trainable: bool = True,
     ) -> None:
         object.__setattr__(self, "_value", _initial_value(value, dtype))
-        object.__setattr__(self, "name", (name or "Variable").removesuffix(":0"))
+        object.__setattr__(self, "name", (name or DEFAULT_NAME).removesuffix(":0"))
         object.__setattr__(self, "trainable", trainable)
 
     @property
@@ -89,7 +91,7 @@ class Variable(Trackable, NDArrayOperatorsMixin):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            if name.startswith("_") or not hasattr(np.ndarray, name):
+            if name.startswith(("_", "resize", "setflags")) or not hasattr(np.ndarray, name):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self._value, name)
 

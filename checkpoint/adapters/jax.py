@@ -78,7 +78,10 @@ class ArrayAdapter(TensorAdapter):
         else:
             by_box = dict(zip(self._boxes(obj) or (), values, strict=True))
             places = _device_boxes(obj, sharding, shape).items()
-            arrays = [jax.device_put(by_box[box], device) for device, box in places]
+            on = functools.partial(
+                jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind
+            )
+            arrays = [jax.device_put(by_box[box], on(device)) for device, box in places]
             array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
         if shape and not _is_key(obj) and obj.weak_type and array.is_fully_addressable:
             array = jax.lax.convert_element_type_p.bind(

@@ -58,6 +58,8 @@ class TorchTensorAdapter(TensorAdapter):
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
         if obj.dtype not in _DTYPES or obj.layout is not torch.strided:
             raise TypeError(f"TensorFlow's format cannot hold {obj.layout} {obj.dtype}")
+        if getattr(obj, "_fsdp_flattened", False):  # It looks whole, but is this rank's part.
+            raise TypeError("FullyShardedDataParallel is not supported; use fully_shard")
         return _DTYPES[obj.dtype], None if nn.parameter.is_lazy(obj) else tuple(obj.shape)
 
     def value(self, obj: Any) -> Any:

@@ -12,9 +12,10 @@ import numpy as np
 from checkpoint import regions, tensors
 from checkpoint.analysis.facts import UNKNOWN, FactConflict, TensorFact, unify
 from checkpoint.analysis.ops import Constant, Input, Op
-from checkpoint.errors import CheckpointError, MismatchError, UsageError, some_of
+from checkpoint.errors import CheckpointError, MismatchError, UsageError
 from checkpoint.regions import Box, Shape
 from checkpoint.tensors import Array
+from checkpoint.text import some_of
 
 _MAX_KNOWN_VALUE = 1 << 12  # Elements. Larger values are computed only when they are asked for.
 

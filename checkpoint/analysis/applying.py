@@ -12,12 +12,13 @@ from checkpoint.analysis import ops
 from checkpoint.analysis.analyser import Analyser
 from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.recipe import Recipe, Step
-from checkpoint.errors import MismatchError, UsageError, natural
+from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph import editing
 from checkpoint.graph.keys import VARIABLE_VALUE
 from checkpoint.graph.patterns import Found, Pattern, steps_of
 from checkpoint.graph.saved import SavedGraph
 from checkpoint.graph.walk import SlotReference
+from checkpoint.text import natural
 
 _EDGE_NUMBERS = itertools.count()
 _MAX_CHAIN = 100  # Operations on one tensor.

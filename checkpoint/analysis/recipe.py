@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from checkpoint.analysis import ops
-from checkpoint.errors import UsageError, did_you_mean
+from checkpoint.errors import UsageError
 from checkpoint.graph.patterns import Pattern, steps_of
+from checkpoint.text import did_you_mean
 
 MAX_STEPS = 10_000
 _VERSION = 1

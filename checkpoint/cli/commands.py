@@ -26,6 +26,7 @@ from checkpoint.errors import (
     storage_errors,
 )
 from checkpoint.formats.commit import committing_file
+from checkpoint.formats.index import INDEX_SUFFIX
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
 from checkpoint.surgery import verifying
@@ -234,7 +235,7 @@ def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Move a subtree. Repeatable.")
 @click.option("--include", multiple=True, metavar="PATTERN", help="Keep only this. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
-@click.option("--dtype", help="Cast all floats to this type.")
+@click.option("--dtype", help="Cast float arrays, but not scalars, to this type.")
 @click.option("--recipe", metavar="FILE", help="A TOML recipe, applied first.")
 @click.option(
     "--max-shard-size", type=click.IntRange(1), metavar="BYTES", help="Limit each data file."
@@ -262,6 +263,7 @@ def convert(
     if bad := [rule for rule in rename if "=" not in rule]:
         raise UsageError(f"--rename: expected OLD=NEW, found {bad[0]!r}")
     _check_free(dst, force or how["dry_run"], options)
+    how["include"] = how["include"] or None
     rules = dict(rule.split("=", 1) for rule in rename)
     with _with_progress(
         attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
@@ -304,7 +306,7 @@ def _check_free(path: str, force: bool, options: CheckpointOptions) -> None:
     with storage_errors(f"write {path}"):
         if storage.is_folder(path):
             raise UsageError(f"{path} is a folder; name a prefix or a file in it")
-        if not force and (storage.is_file(path) or storage.is_file(path + ".index")):
+        if not force and (storage.is_file(path) or storage.is_file(path + INDEX_SUFFIX)):
             raise UsageError(f"{path} exists; pass --force to replace it")
 
 

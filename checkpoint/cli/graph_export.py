@@ -8,11 +8,12 @@ from importlib import resources
 
 from checkpoint.cli.listing import kind_of
 from checkpoint.cli.tree import rows_of
-from checkpoint.errors import TensorNotFoundError, printable
+from checkpoint.errors import TensorNotFoundError
 from checkpoint.graph import keys
 from checkpoint.restoring.saved_graph import read_proto
 from checkpoint.surgery.contents import Contents
 from checkpoint.tensors import describe
+from checkpoint.text import printable
 
 
 def export(contents: Contents, format: str) -> str:

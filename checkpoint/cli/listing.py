@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from checkpoint.cli.output import columns, counted, size_text, styled
-from checkpoint.errors import natural, silenced, storage_errors
+from checkpoint.errors import silenced, storage_errors
 from checkpoint.formats import locate
 from checkpoint.formats.bundle_reader import Bundle
 from checkpoint.formats.source import Source
@@ -19,12 +19,13 @@ from checkpoint.manager.ledger import Ledger, ranked
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import storage_for
 from checkpoint.tensors import describe
+from checkpoint.text import natural
 
 
 def stored_size(source: Source, key: str) -> int:
     info = source.info(key)
     if info.dtype.size or not isinstance(source, Bundle):
-        return info.dtype.size * math.prod(info.shape)
+        return info.dtype.nbytes(info.shape)
     entry = source.tensors[key]
     pieces = (source.index.pieces.get((key, extents)) for extents in entry.slices)
     return entry.size + sum(piece.size for piece in pieces if piece)

@@ -11,7 +11,7 @@ import numpy as np
 
 from checkpoint import dtypes, regions, tensors
 from checkpoint.cli.output import columns, styled
-from checkpoint.errors import TensorNotFoundError, UsageError, did_you_mean, printable, some_of
+from checkpoint.errors import TensorNotFoundError, UsageError
 from checkpoint.formats import iterator_state
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import VARIABLE_SUFFIX
@@ -19,6 +19,7 @@ from checkpoint.graph.patterns import Pattern
 from checkpoint.surgery.comparing import widened
 from checkpoint.surgery.contents import Contents
 from checkpoint.tensors import Array, describe
+from checkpoint.text import did_you_mean, printable, some_of
 
 _BINS = 10
 _BAR = 40

@@ -9,11 +9,11 @@ from typing import Any
 
 from checkpoint.cli.listing import kind_of, stored_size
 from checkpoint.cli.output import columns, counted, size_text, styled
-from checkpoint.errors import natural
 from checkpoint.graph import keys
 from checkpoint.surgery.contents import Contents
 from checkpoint.surgery.weights import NOT_THE_MODEL
 from checkpoint.tensors import describe
+from checkpoint.text import natural
 
 Row = dict[str, Any]
 

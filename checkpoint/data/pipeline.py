@@ -13,7 +13,7 @@ import numpy as np
 from checkpoint.data.iterator import DatasetIterator, Policy
 from checkpoint.data.order import shuffled
 from checkpoint.data.state import Describable
-from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.errors import UnsavableError, UsageError, positive
 from checkpoint.formats.checksum import crc32c
 from checkpoint.graph.builtin import strings_like
 from checkpoint.tensors import Array
@@ -64,7 +64,7 @@ class Dataset(Describable):
 
     def shuffle(self, buffer_size: int | None = None, seed: int | None = None) -> Dataset:
         """Permute the elements anew each epoch; with `buffer_size`, within runs of that many."""
-        span = self._length if buffer_size is None else _positive("buffer_size", buffer_size)
+        span = self._length if buffer_size is None else positive("buffer_size", buffer_size)
         if span is None:
             raise UsageError("an endless dataset needs a buffer_size; or shuffle before repeat")
         number = sum(stage.definition["stage"] == "shuffle" for stage in self._stages)
@@ -94,7 +94,7 @@ class Dataset(Describable):
         return Dataset((*self._stages, stage), self._length, lambda i, v: function(self._get(i, v)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
-        size = _positive("batch_size", batch_size)
+        size = positive("batch_size", batch_size)
         length, get = self._runs(size, size, drop_remainder)
         return self._then(
             "batch", length, get, batch_size=size, drop_remainder=bool(drop_remainder)
@@ -102,8 +102,8 @@ class Dataset(Describable):
 
     def window(self, size: int, shift: int | None = None, drop_remainder: bool = False) -> Dataset:
         """Yield datasets of `size` consecutive elements, each starting `shift` after the last."""
-        size = _positive("size", size)
-        shift = size if shift is None else _positive("shift", shift)
+        size = positive("size", size)
+        shift = size if shift is None else positive("shift", shift)
         length, get = self._runs(size, shift, drop_remainder)
         arguments = {"size": size, "shift": shift, "drop_remainder": bool(drop_remainder)}
         return self._then(
@@ -112,7 +112,7 @@ class Dataset(Describable):
 
     def repeat(self, count: int | None = None) -> Dataset:
         """Repeat `count` times, by default for ever."""
-        count = None if count is None else _positive("count", count)
+        count = None if count is None else positive("count", count)
         once = self._length
         if not once:  # Empty, or endless already.
             return self._then("repeat", once, self._get, count=count)
@@ -124,7 +124,7 @@ class Dataset(Describable):
 
     def shard(self, num_shards: int, index: int) -> Dataset:
         """Keep every `num_shards`th element. A shuffle before this needs one seed on all shards."""
-        step, index = _positive("num_shards", num_shards), operator.index(index)
+        step, index = positive("num_shards", num_shards), operator.index(index)
         if not 0 <= index < step:
             raise UsageError(f"index: expected 0 to {step - 1}, found {index}")
         if step > 1 and any(stage.definition.get("seed", 0) is None for stage in self._stages):
@@ -210,18 +210,12 @@ def _rebuild(description: Any, load: Callable[[int], Array]) -> Dataset:
     return dataset
 
 
-Describable.rebuild = staticmethod(_rebuild)
+Describable._rebuild = staticmethod(_rebuild)
 
 
 def _stacked(*values: Any) -> Array:
     # numpy's own string type would cut zeros off the end of a record.
     return np.array(values, object) if type(values[0]) is bytes else np.stack(values)
-
-
-def _positive(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{name}: expected a positive integer, found {value!r}")
-    return operator.index(value)
 
 
 def _mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:

@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint import dtypes, tensors
-from checkpoint.errors import (
-    CorruptCheckpointError,
-    MismatchError,
-    TensorNotFoundError,
-    UsageError,
-    did_you_mean,
-)
+from checkpoint.errors import CorruptCheckpointError, MismatchError, TensorNotFoundError, UsageError
 from checkpoint.formats import iterator_state
 from checkpoint.tensors import Array, describe
+from checkpoint.text import did_you_mean
 from trackable import SaveSpec, Trackable, legacy_saveable_name
 
 _FULL_NAME = "60d899aa0d8ce4351e7c3b419e92d25b|"  # tf.data's marker
@@ -48,7 +43,7 @@ class GraphDataset(NamedTuple):
 class Describable(abc.ABC):
     """A dataset that can be stored as a value."""
 
-    rebuild: Callable[[Any, Callable[[int], Array]], Any]
+    _rebuild: Callable[[Any, Callable[[int], Array]], Any]
 
     @abc.abstractmethod
     def _describe(self, store: Callable[[Array], int]) -> Any:
@@ -168,7 +163,7 @@ class StateReader:
             return graph
         try:
             definition = json.loads(graph.graph_def)
-            return Describable.rebuild(
+            return Describable._rebuild(
                 definition, lambda i: self._array(name, f"{key}.array[{i}]").copy()
             )
         except (

@@ -18,6 +18,7 @@ from checkpoint.formats.table import Record, Table, encode_table
 from checkpoint.regions import Extents, Shape
 from checkpoint.storage import ReadFile
 
+STATE_FILE = "checkpoint"
 INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 MAX_INDEX_SIZE = 1 << 30

@@ -12,16 +12,15 @@ from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     UsageError,
-    did_you_mean,
-    some_of,
     storage_errors,
     warn,
 )
 from checkpoint.formats.bundle_reader import Bundle
-from checkpoint.formats.index import DATA_SUFFIX, INDEX_SUFFIX
+from checkpoint.formats.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
 from checkpoint.formats.source import Source
 from checkpoint.formats.table import is_table
 from checkpoint.storage import PathArg, Storage, is_url, path_text, storage_for
+from checkpoint.text import did_you_mean, some_of
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
@@ -81,7 +80,7 @@ def resolve(storage: Storage, path: str) -> str:
             raise CheckpointNotFoundError(
                 f"{prefix}{INDEX_SUFFIX} is missing, and {name} cannot be read without it"
             )
-        if name in (*_SAVED_MODEL_FILES, "checkpoint") and not _has_footer(storage, path):
+        if name in (*_SAVED_MODEL_FILES, STATE_FILE) and not _has_footer(storage, path):
             return _resolve_folder(storage, folder)
         return path
     if storage.is_folder(path):
@@ -134,7 +133,7 @@ def _resolve_folder(storage: Storage, folder: str) -> str:
     return found
 
 
-def latest_in(storage: Storage, folder: str, state_name: str = "checkpoint") -> str | None:
+def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> str | None:
     """Return the checkpoint that the state file names or, failing that, the newest one there."""
     from checkpoint.formats.state_file import read_state
 
@@ -155,7 +154,7 @@ def latest_in(storage: Storage, folder: str, state_name: str = "checkpoint") -> 
         )
         older = (listed_path(storage, folder, p) for p in state.all_model_checkpoint_paths[::-1])
         found = next(filter(None, older), None)
-    elif problem is None and state_name != "checkpoint":
+    elif problem is None and state_name != STATE_FILE:
         return None
     found = found or next(reversed(scan(storage, folder)), None)
     if problem:

@@ -137,7 +137,7 @@ def check_storable(named: Mapping[str, Lazy]) -> None:
 
 
 def write_npz(storage: Storage, path: str, named: Mapping[str, Lazy], workers: Workers) -> None:
-    size = sum(t.dtype.size * math.prod(t.shape or ()) for t in named.values() if t.dtype)
+    size = sum(t.dtype.nbytes(t.shape or ()) for t in named.values() if t.dtype)
     workers.expect(size)
     with committing_file(storage, path) as file, zipfile.ZipFile(_Writing(file), "w") as archive:
         file.reserve(0, size)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -88,7 +87,7 @@ class Safetensors(WholeTensors):
 
     def chunks(self, key: str) -> Iterator[Array]:
         dtype, shape, file, offset = self._tensors[key]
-        size, step = math.prod(shape) * dtype.size, CHUNK * dtype.size
+        size, step = dtype.nbytes(shape), CHUNK * dtype.size
         for start in range(0, size, step):
             data = file.read(offset + start, min(step, size - start))
             if start + step >= size:
@@ -141,7 +140,7 @@ def _read_header(file: ReadFile) -> dict[str, Stored]:
                 raise ValueError(f"tensor {name!r} has the unsupported dtype {entry['dtype']!r}")
             dtype, (start, stop) = dtypes.BY_NAME[_NAMES[entry["dtype"]]], entry["data_offsets"]
             shape = wire.parse_shape(wire.shape_proto(entry["shape"]))
-            if type(start) is not int or start < 0 or stop - start != math.prod(shape) * dtype.size:
+            if type(start) is not int or start < 0 or stop - start != dtype.nbytes(shape):
                 raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
             if 8 + size + stop > file.size:
                 raise CorruptCheckpointError(mishaps.too_short(file, name, 8 + size + stop))
@@ -205,7 +204,7 @@ def write_safetensors(
 
 def _size(tensor: Lazy) -> int:
     assert tensor.dtype is not None and tensor.shape is not None
-    return tensor.dtype.size * math.prod(tensor.shape)
+    return tensor.dtype.nbytes(tensor.shape)
 
 
 def _write_file(

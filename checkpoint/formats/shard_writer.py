@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +19,7 @@ from checkpoint.tensors import Array, Lazy
 from checkpoint.workers import Job, Workers
 
 _SMALL = 1 << 16  # Up to here, neighbours are written together.
-# A thread checksums and writes one window of the file at a time. Aligned windows let the kernel
+# A thread writes and checksums one window of the file at a time. Aligned windows let the kernel
 # use huge pages, which are also much faster to read back.
 _WINDOW = 1 << 22
 _SLAB = 1 << 21  # The copy made of an array that is not in the stored order.
@@ -40,7 +39,7 @@ def stored_bytes(array: Array) -> Array:
 def known_size(items: Sequence[Item]) -> int:
     """Return the bytes that `items` are known to take before any is computed or encoded."""
     return sum(
-        (value.dtype.size * math.prod(value.shape) if value.dtype and value.shape else 0)
+        (value.dtype.nbytes(value.shape) if value.dtype and value.shape is not None else 0)
         if isinstance(value, Lazy)
         else value.nbytes * (value.dtype.kind not in "OSUT")
         for _, value, _ in items

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -78,7 +77,7 @@ def split_into_shards(items: list[Item], limit: int | None) -> list[list[Item]]:
 def _with_known_size(name: str, value: Array | Lazy) -> tuple[Array | Lazy, int] | None:
     dtype = tensors.dtype_of(value)
     if dtype and dtype.size and value.shape is not None:
-        return value, dtype.size * math.prod(value.shape)
+        return value, dtype.nbytes(value.shape)
     array = tensors.load(value, name)
     if array is None:
         return None

@@ -10,9 +10,10 @@ import numpy as np
 
 from checkpoint import dtypes, regions
 from checkpoint.dtypes import DType
-from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError, did_you_mean
+from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError
 from checkpoint.regions import Box, Shape
 from checkpoint.tensors import Array, Lazy, Read, chunks_of
+from checkpoint.text import did_you_mean
 from checkpoint.workers import Workers
 
 if TYPE_CHECKING:
@@ -60,8 +61,14 @@ class Source(abc.ABC):
 
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
         """Check every byte that `reads` need, and return the function that carries them out."""
-        self.fill([read._replace(into=None) for read in reads], workers)
-        return lambda: self.fill(reads, workers)
+        with workers.passes(2):
+            self.fill([read._replace(into=None) for read in reads], workers)
+
+        def fill() -> None:
+            with workers.passes(0):
+                self.fill(reads, workers)
+
+        return fill
 
     def identity(self) -> bytes:
         """Return something short that differs between saves, for processes to compare."""
@@ -134,11 +141,14 @@ class WholeTensors(Source):
         return self.load(key) if box is None else np.array(self.load(key)[regions.index_of(box)])
 
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:
-        for key, into, box in reads:
+        infos = [self.info(read.key) for read in reads]
+        sizes = [info.dtype.nbytes(info.shape) for info in infos]
+        workers.expect(sum(sizes))
+        for (key, into, box), size in zip(reads, sizes, strict=True):
             values = self.read(key, box)
             if into is not None:
                 into[...] = values
-            workers.advance(values.nbytes)
+            workers.advance(size)
 
 
 def overlapping(boxes: Sequence[Box], wanted: Box, shape: Shape, subject: str) -> list[int]:

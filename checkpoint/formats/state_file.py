@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from checkpoint._proto.files_pb2 import CheckpointState
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
 from checkpoint.formats.commit import committing_file
+from checkpoint.formats.index import STATE_FILE
 from checkpoint.storage import Storage
+from checkpoint.text import is_text
 
-STATE_FILE = "checkpoint"
 MAX_STATE_SIZE = 1 << 24
 
 
@@ -45,7 +46,7 @@ def write_state(
     """Record `paths`, oldest first and relative to `folder`."""
     from google.protobuf import text_format
 
-    if any(path.encode(errors="replace").decode() != path for path in paths):
+    if not all(map(is_text, paths)):
         raise UsageError(f"a state file cannot name {paths[-1]!r}, which is not valid UTF-8")
     state = CheckpointState(
         model_checkpoint_path=paths[-1],

@@ -82,7 +82,7 @@ def decode_values(serialized: bytes, dtype: DType, shape: Shape) -> Array:
 def from_bytes(data: bytes | memoryview, dtype: DType, shape: Shape) -> Array:
     """View little-endian bytes as a tensor."""
     size = memoryview(data).nbytes
-    if not dtype.size or size != math.prod(shape) * dtype.size:
+    if not dtype.size or size != dtype.nbytes(shape):
         raise wire.Malformed(f"expected {describe(dtype, shape)}, found {size:,} bytes")
     values = np.frombuffer(data, np.uint8).view(dtype.dtype).reshape(shape)
     return values if np.little_endian else values.byteswap()

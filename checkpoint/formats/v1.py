@@ -202,7 +202,7 @@ def write_v1(storage: Storage, path: str, named: Mapping[str, Tensor], workers: 
             )
         listed[-1].slice.append(wire.extents_proto(part.extents))
         by_key[wire.slice_key(raw_name, part.extents)] = name, value, part.extents
-        workers.expect(dtype.size * math.prod(value.shape or ()))
+        workers.expect(dtype.nbytes(value.shape or ()))
 
     def records() -> Iterator[Record]:
         yield b"", header.SerializeToString()
@@ -226,6 +226,11 @@ def write_v1(storage: Storage, path: str, named: Mapping[str, Tensor], workers: 
     remove_bundle(storage, path)  # Every reader would prefer an older V2 save of the same name.
 
 
+def check_storable(named: Mapping[str, Tensor]) -> None:
+    for item in flatten(named, keep_full_slices=True):
+        _described(item)
+
+
 def _described(item: Item) -> tuple[str, Array | Lazy, DType, Part] | None:
     name, value, part = item
     dtype, shape = tensors.dtype_of(value), value.shape
@@ -239,7 +244,7 @@ def _described(item: Item) -> tuple[str, Array | Lazy, DType, Part] | None:
     if dtype.name not in _WIDTHS or len(shape) > _MAX_RANK:
         raise UnsavableError(
             f"{name}: TensorFlow cannot read {describe(dtype, shape)} from a V1 file; "
-            'use format="v2"'
+            "use the default format"
         )
     _check_size(name, dtype, shape, math.prod(shape) * _WIDTHS[dtype.name])
     return name, value, dtype, part or Part(shape, (regions.WHOLE_AXIS,) * len(shape))
@@ -249,5 +254,5 @@ def _check_size(name: str, dtype: DType, shape: Shape, size: int) -> None:
     if size + len(name) > _MAX_RECORD:
         raise UnsavableError(
             f"{name}: {describe(dtype, shape)} may need {size:,} bytes, and a V1 file holds "
-            f'{_MAX_RECORD:,} in a slice; save it in slices or use format="v2"'
+            f"{_MAX_RECORD:,} in a slice; save it in slices or use the default format"
         )

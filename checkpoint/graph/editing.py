@@ -12,8 +12,14 @@ from checkpoint.graph.saved import SavedGraph
 Patterns = str | Iterable[str] | None
 
 
-def as_patterns(given: Patterns) -> list[Pattern]:
-    return [Pattern(text) for text in ([given] if isinstance(given, str) else given or ())]
+def selection(include: Patterns, exclude: Patterns) -> tuple[list[Pattern], list[Pattern]]:
+    included, excluded = (
+        [Pattern(text) for text in ([given] if isinstance(given, str) else given or ())]
+        for given in (include, exclude)
+    )
+    if include is not None and not included:
+        raise UsageError("include is empty, which would select nothing; None selects everything")
+    return included, excluded
 
 
 def rename(graph: SavedGraph, rules: Mapping[str, str]) -> None:
@@ -86,7 +92,7 @@ def left_out(
         for variable, _, slot in references
         if optimizer in kept and variable in remaining
     }
-    return (graph.origins.keys() | graph.slot_origins.keys()) - kept - slots
+    return graph.reachable() - kept - slots
 
 
 def not_excluded(graph: SavedGraph, excluded: Sequence[Found]) -> set[int]:

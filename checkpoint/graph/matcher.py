@@ -12,8 +12,8 @@ from checkpoint.graph.adapter import Adapter, Kind, OptimizerAdapter, TensorAdap
 from checkpoint.graph.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.children import Child, Handed, Lister
 from checkpoint.graph.saved import NO_CHILDREN, SavedGraph
-from checkpoint.graph.values import DEFAULT_NAME
 from trackable import Variable
+from trackable.variable import DEFAULT_NAME
 
 NOWHERE = -1  # The node of an object that is searched for named variables, and matches nothing.
 

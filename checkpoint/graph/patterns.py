@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from checkpoint.errors import MismatchError, UsageError, did_you_mean
+from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph.saved import SavedGraph
+from checkpoint.text import did_you_mean
 
 _WILDCARD = re.compile(r"(\*\*|\*|\{[A-Za-z_]\w*\})")
 

@@ -20,6 +20,7 @@ from checkpoint.graph.adapter import TensorAdapter, load_package
 from checkpoint.graph.builtin import strings_like
 from checkpoint.graph.children import Lister
 from checkpoint.tensors import Array, Tensor
+from checkpoint.text import is_text
 from trackable.watching import unwrap
 
 ATTRIBUTE = "PYTHON_VALUE"  # The JSON. Tensor number i in it is the attribute PYTHON_VALUE_i.
@@ -47,7 +48,7 @@ def as_scalar(value: Any) -> Array | None:
     """Return the scalar tensor that holds `value` exactly, so that TensorFlow can restore it."""
     if type(value) in (bool, float) or (type(value) is int and -(2**63) <= value < 2**63):
         return np.array(value, np.int64 if type(value) is int else type(value))
-    if type(value) is str and value == value.encode(errors="replace").decode():
+    if type(value) is str and is_text(value):
         return np.array(value.encode(), object)
     return None
 

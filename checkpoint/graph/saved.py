@@ -145,6 +145,9 @@ class SavedGraph:
         edges = [each.items() for each in self.children]
         return ancestors(edges, [*self.attributes, *self.savers, *self.slots])
 
+    def reachable(self) -> set[int]:
+        return self.origins.keys() | self.slot_origins.keys()
+
     @functools.cached_property
     def origins(self) -> dict[int, tuple[int, str]]:
         """The edge by which each reachable node is first found, in breadth-first order."""

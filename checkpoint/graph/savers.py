@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from checkpoint.errors import UsageError
 
 
-class Saver(NamedTuple):
+class RegisteredSaver(NamedTuple):
     predicate: Callable[[Any], bool]
     save_fn: Callable[..., Any]
     restore_fn: Callable[..., Any]
     strict_predicate_restore: bool
 
 
-SAVERS: dict[str, Saver] = {}
+SAVERS: dict[str, RegisteredSaver] = {}
 
 
 def register_checkpoint_saver(
@@ -40,7 +40,7 @@ def register_checkpoint_saver(
         raise UsageError(f"saver {full_name}: predicate, save_fn and restore_fn must be functions")
     if full_name in SAVERS:
         raise UsageError(f"a saver named {full_name} is already registered")
-    SAVERS[full_name] = Saver(predicate, save_fn, restore_fn, strict_predicate_restore)
+    SAVERS[full_name] = RegisteredSaver(predicate, save_fn, restore_fn, strict_predicate_restore)
 
 
 def saver_name(obj: Any) -> str | None:

@@ -8,12 +8,13 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from checkpoint.errors import UnsavableError, some_of, warn
+from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.adapter import Kind, OptimizerAdapter
 from checkpoint.graph.builtin import ArrayAdapter
 from checkpoint.graph.children import CONTAINERS, PLAIN_SCALARS
 from checkpoint.graph.walk import Walk
+from checkpoint.text import some_of
 from trackable import Trackable
 from trackable.base import Untracked
 
@@ -48,10 +49,10 @@ def check_nothing_is_unseen(walk: Walk) -> None:
             f"{len(dropped)} values beside Trackables in a list or dict are not saved, as in "
             f"TensorFlow: {shown}. Hand them to Checkpoint itself, as in Checkpoint(epoch=3)"
         )
-    for optimizer in dict.fromkeys(node for node, _, _ in walk.stray_slots):
+    for optimizer in dict.fromkeys(node for node, _ in walk.stray_slots):
         adapter = walk.adapters[optimizer]
         assert isinstance(adapter, OptimizerAdapter)
-        stray = {id(v): v for node, v, _ in walk.stray_slots if node == optimizer}.values()
+        stray = {id(v): v for node, v in walk.stray_slots if node == optimizer}.values()
         names = [getattr(v, "name", None) or f"shape {tuple(v.shape)}" for v in stray]
         problem = (
             f"{keys.shown(walk.paths()[optimizer])}: slots are saved beside their variables, "

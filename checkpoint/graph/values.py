@@ -13,8 +13,7 @@ from checkpoint.graph.adapter import Adapter, Kind, StateAdapter, TensorAdapter
 from checkpoint.graph.builtin import PLAIN_VALUE
 from checkpoint.graph.legacy import hooks_of
 from checkpoint.tensors import Tensor
-
-DEFAULT_NAME = "Variable"  # TensorFlow's, for a variable that was given none.
+from trackable.variable import DEFAULT_NAME
 
 Attribute = tuple[str, str, str]  # name, full_name, checkpoint_key
 

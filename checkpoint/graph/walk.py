@@ -41,8 +41,8 @@ class Walk:
         self.edges: list[Edges] = []
         self.ids = ids = {id(root): 0}
         self.slots: dict[int, list[SlotReference]] = {}
-        # (optimizer, variable, slot name) of the slots whose variable is not in the graph.
-        self.stray_slots: list[tuple[int, Any, str]] = []
+        # (optimizer, variable) of the slots whose variable is not in the graph.
+        self.stray_slots: list[tuple[int, Any]] = []
         optimizers = []
         for node, obj in enumerate(objects):  # It grows as we go.
             adapter = adapters[node]
@@ -83,7 +83,7 @@ class Walk:
             if self.ids.get(id(variable), self.first_slot) < self.first_slot:
                 slots[self.ids[id(variable)]] = slot
             else:
-                self.stray_slots.append((optimizer, variable, name))
+                self.stray_slots.append((optimizer, variable))
         for name, slots in by_name.items():
             for variable_id, slot in sorted(slots.items()):
                 found = self.lister.slot_adapter(slot)

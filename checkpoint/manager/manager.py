@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import numbers
 import os
 import re
 import time
@@ -17,17 +18,25 @@ from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     UsageError,
-    bullets,
     storage_errors,
     warn,
 )
 from checkpoint.formats import locate
 from checkpoint.formats.commit import remove_bundle
 from checkpoint.formats.index import INDEX_SUFFIX
+from checkpoint.graph.children import Handed, Lister
 from checkpoint.graph.unseen import HoldsNoState
 from checkpoint.manager.ledger import Ledger, Save, is_inside, ranked
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.storage import PathArg, Storage, absolute, path_text, storage_for
+from checkpoint.text import bullets
+
+
+def _can_change(counter: Any) -> bool:
+    if callable(counter):
+        return True
+    adapter = Lister().classify(Handed(counter), "keep")[1]
+    return not (isinstance(counter, numbers.Number | None) or (adapter and adapter.immutable))
 
 
 class CheckpointManager(HoldsNoState):
@@ -62,7 +71,7 @@ class CheckpointManager(HoldsNoState):
                 )
         if best_mode not in ("min", "max", None):
             raise UsageError(f'best_mode: expected "min" or "max", found {best_mode!r}')
-        if checkpoint_interval is not None and (step_counter is None or type(step_counter) is int):
+        if checkpoint_interval is not None and not _can_change(step_counter):
             raise UsageError(
                 "checkpoint_interval needs a step_counter that changes: a Variable, an array or "
                 f"a function; found {step_counter!r}"
@@ -165,17 +174,24 @@ class CheckpointManager(HoldsNoState):
             name = f"{self._name}-{free}"
 
             def write(_: int) -> str:
-                recording = functools.partial(self._recording, name, score, chosen, last_step)
+                recording = functools.partial(self._recording, name, score, chosen)
                 prefix, view = os.path.join(self._folder, name), self._checkpoint._view()
                 self._checkpoint._saver().save(view, prefix, chosen, recording, meeting)
                 return self._shown(name)
 
-            self._last_step = step
+            def undo() -> None:  # So that this step can be saved again.
+                self._last_step, self._damaged = last_step, damaged
+
+            # Not in `_recording`, which only one rank runs.
+            damaged = self._damaged
+            self._last_step, self._damaged = step, damaged - {name}
             try:
-                return self._checkpoint._counting(write, 1 + (free - wanted) * (number is None))
+                saved = self._checkpoint._counting(write, 1 + (free - wanted) * (number is None))
             except BaseException:
-                self._last_step = last_step
+                undo()
                 raise
+        self._checkpoint._saver().undo_on_failure(undo)
+        return saved
 
     def restore_or_initialize(self) -> str | None:
         """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none."""
@@ -249,7 +265,7 @@ class CheckpointManager(HoldsNoState):
 
     @contextlib.contextmanager
     def _recording(
-        self, name: str, metric: float | None, options: CheckpointOptions, last_step: int | None
+        self, name: str, metric: float | None, options: CheckpointOptions
     ) -> Iterator[None]:
         storage = storage_for(self._folder, options)
         note = None
@@ -259,12 +275,10 @@ class CheckpointManager(HoldsNoState):
                 ledger.write_notes([*ledger.notes, note])
             yield
         except BaseException:
-            self._last_step = last_step  # So that this step can be saved again.
             with contextlib.suppress(OSError), self._locked(storage) as ledger:
                 if note and not ledger.committed(note):
                     ledger.write_notes([other for other in ledger.notes if other != note])
             raise
-        self._damaged.discard(name)
         with self._locked(storage) as ledger:
             self._rotate(ledger, Save(name, note.time, metric))
 

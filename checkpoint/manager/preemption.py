@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from checkpoint.errors import CheckpointError, warn
+from checkpoint.errors import CheckpointError, StorageError, warn
 from checkpoint.graph.unseen import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager
 from checkpoint.team import Meeting, random_key
 
 _POLL_SECONDS = 0.5
+_FAREWELL_SECONDS = 5
 
 
 class SaveOnSignal(HoldsNoState):
@@ -35,14 +36,13 @@ class SaveOnSignal(HoldsNoState):
         self._vote: _Vote | None = None
 
     def __enter__(self) -> Self:
+        self._received = 0
         with contextlib.ExitStack() as undo:
             for number in self._signals:
                 previous = signal.signal(number, self._note)
                 undo.callback(signal.signal, number, previous or signal.SIG_DFL)
             with self._manager.checkpoint._meeting(self._manager._options) as meeting:
                 self._vote = _Vote(meeting, lambda: self._received) if meeting else None
-            if self._vote:
-                undo.callback(self._vote.abandon)
             self._undo = undo.pop_all()
         return self
 
@@ -57,10 +57,14 @@ class SaveOnSignal(HoldsNoState):
         if received := self._vote.step_done() if self._vote else self._received:
             self._save_and_exit(checkpoint_number, received)
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, kind: object, failure: BaseException | None, _: object) -> None:
         with self._undo:
-            if not failure and (received := self._vote.finish() if self._vote else self._received):
+            if failure is not None:
+                return self._vote.leave(failure) if self._vote else None
+            if received := self._vote.finish() if self._vote else self._received:
                 self._save_and_exit(None, received)
+        if self._received:  # It came too late for a save, and must not be lost as well.
+            signal.raise_signal(self._received)
 
     def _save_and_exit(self, checkpoint_number: Any, received: int) -> None:
         try:
@@ -86,7 +90,7 @@ class _Vote:
         self._steps = self._last_step = self._signal = 0
         self._counting = threading.Lock()
         self._wake = threading.Event()
-        self._abandoned = False
+        self._left_by: BaseException | None = None
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -96,7 +100,7 @@ class _Vote:
         if self._received():
             self._call_now()
         with self._counting:
-            if self._failure:
+            if self._failure and self._received():  # Until then it is no reason to stop.
                 raise self._failure
             self._steps += 1
             return self._signal if self._steps == self._last_step else 0
@@ -106,12 +110,15 @@ class _Vote:
         self._call_now()
         if self._failure:
             raise self._failure
+        self._meeting.agree("calls", bytes)  # A signal during this wait still counts.
         self._hold()
         return self._signal
 
-    def abandon(self) -> None:
-        self._abandoned = True
+    def leave(self, failure: BaseException) -> None:
+        """Tell the others not to wait for this rank, if they can be told quickly."""
+        self._left_by = failure
         self._wake.set()
+        self._thread.join(_FAREWELL_SECONDS)
 
     def _call_now(self) -> None:
         self._wake.set()
@@ -124,8 +131,6 @@ class _Vote:
                 while not (self._wake.wait(_POLL_SECONDS) or self._received()):
                     if team.has(self._flag):
                         break
-                if self._abandoned:
-                    return
                 team.put(self._flag, b"+")
             with self._counting:
                 self._hold()
@@ -136,5 +141,9 @@ class _Vote:
         def highest(votes: list[bytes]) -> bytes:
             return json.dumps(list(map(max, zip(*map(json.loads, votes), strict=True)))).encode()
 
-        own = json.dumps([self._steps + 1, self._received()]).encode
+        def own() -> bytes:
+            if self._left_by is not None:
+                raise StorageError(f"it left the SaveOnSignal block with {self._left_by!r}")
+            return json.dumps([self._steps + 1, self._received()]).encode()
+
         self._last_step, self._signal = json.loads(self._meeting.round(own, highest))

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import heapq
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -115,9 +114,7 @@ class Execution:
             batch.append(step)
             for key, box in step.reads:
                 info = self._source.info(key)
-                size += info.dtype.size * math.prod(
-                    info.shape if box is None else regions.shape_of(box)
-                )
+                size += info.dtype.nbytes(info.shape if box is None else regions.shape_of(box))
             if size >= _BATCH or step is steps[-1]:
                 reads = [read for each in batch for read in each.reads]
                 arrays = self._source.read_many(reads, self._workers)[::-1]

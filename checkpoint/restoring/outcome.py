@@ -95,22 +95,22 @@ class Outcome:
         graph = self._original
         saved, live = graph.children[graph.root], dict(walk.edges[0])
         moved = {path.partition("/")[0] for path in [*rules, *(self._request.rename or ())]}
-        filled = {path.partition("/")[0] for path in rules.values()} | self.graph.children[
-            self.graph.root
-        ].keys()
+        moved |= {*live, "root", keys.SAVE_COUNTER}
+        filled = {path.partition("/")[0] for path in rules.values()}
+        filled |= {*self.graph.children[self.graph.root], "root"}
         found = {}
         for optimizers in True, False:
             old = [
                 name
                 for name, node in saved.items()
-                if name not in live.keys() | moved | {"root", keys.SAVE_COUNTER}
+                if name not in moved
                 and graph.has_values[node]
                 and (node in graph.slots) == optimizers
             ]
             new = [
                 name
                 for name, node in live.items()
-                if name not in filled | {"root"}
+                if name not in filled
                 and walk.adapters[node]._kind is Kind.NONE
                 and isinstance(walk.adapters[node], OptimizerAdapter) == optimizers
                 and (optimizers or not walk.edges[node])

@@ -6,8 +6,8 @@ import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from checkpoint.errors import natural
 from checkpoint.graph import keys
+from checkpoint.text import natural
 
 _MAX_SUFFIX = 12  # Steps compared at the end of a path.
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint.errors import MismatchError, bullets, some_of, warn
+from checkpoint.errors import MismatchError, warn
 from checkpoint.formats.source import Source
 from checkpoint.graph import editing, keys
 from checkpoint.graph.adapter import Adapter
@@ -24,6 +24,7 @@ from checkpoint.restoring.request import Request
 from checkpoint.restoring.saved_graph import read_graph
 from checkpoint.restoring.waiting import Watcher, watch
 from checkpoint.team import Meeting
+from checkpoint.text import bullets, some_of
 from checkpoint.workers import collector_paused
 
 
@@ -66,8 +67,7 @@ class Restoration:
 
     def _select(self, view: ObjectGraphView) -> Callable[[int], bool] | None:
         """Apply `include` and `exclude` to both graphs. Returns the test for a live pair."""
-        include = editing.as_patterns(self._request.include)
-        exclude = editing.as_patterns(self._request.exclude)
+        include, exclude = editing.selection(self._request.include, self._request.exclude)
         if not (include or exclude):
             return None
         walk, graph, matched = view._walk(), self._graph, set[str]()

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Self
 
-from checkpoint.errors import UnmatchedError, printable, some_of
+from checkpoint.errors import UnmatchedError
 from checkpoint.graph import keys
+from checkpoint.graph.matcher import NOWHERE
 from checkpoint.graph.view import ObjectGraphView
 from checkpoint.graph.walk import Walk
 from checkpoint.restoring.outcome import Outcome, value_nodes
 from checkpoint.restoring.report import grouped
 from checkpoint.summary import Summarized
+from checkpoint.text import printable, some_of
 from checkpoint.workers import collector_paused
 
 _MAX_LINES = 8  # For each list in the summary.
@@ -60,7 +62,7 @@ class RestoreStatus(Summarized):
         """Fail if nothing but the root matched."""
         done = self._done()
         root = done.graph.root
-        if not done.restored and all(pair.node in (root, -1) for pair in done.matcher.pairs):
+        if not done.restored and all(pair.node in (root, NOWHERE) for pair in done.matcher.pairs):
             raise UnmatchedError(f"nothing but the root has matched {done.path} so far")
         return self
 

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
+from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, warn
 from checkpoint.formats.bundle_reader import Bundle
 from checkpoint.formats.bundle_writer import write_bundle
 from checkpoint.formats.commit import Bookkeeping, scratch_folder
-from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
 from checkpoint.graph.save_util import SerializedGraph
 from checkpoint.graph.savers import SAVERS
 from checkpoint.options import CheckpointOptions
 from checkpoint.saving.together import write_together
 from checkpoint.storage import LocalStorage, Storage, path_text, storage_for
-from checkpoint.team import Meeting
+from checkpoint.team import Meeting, running_team
 from checkpoint.tensors import Tensor
+from checkpoint.text import some_of
 
 
 class PreparedSave:
@@ -35,6 +36,8 @@ class PreparedSave:
     ) -> None:
         if meeting and graph.registered_savers:
             raise UnsavableError("registered savers cannot take part in a save by several ranks")
+        if not meeting:
+            _warn_of_other_ranks(graph, prefix)
         self._meeting = meeting
         self._prefix = prefix
         self._options = options
@@ -52,6 +55,17 @@ class PreparedSave:
             return write_together(self._meeting, *arguments, around)
         with self._cleanup, around():
             write_bundle(self._storage, self._prefix, self._tensors, self._options, self._bundles)
+
+
+def _warn_of_other_ranks(graph: SerializedGraph, prefix: str) -> None:
+    team = running_team()
+    if team is None or team.size == 1:
+        return
+    if own := [key.partition(ATTRIBUTES)[0] for key in graph.tensors if PER_RANK_MARK in key]:
+        warn(
+            f"{prefix} will hold only rank {team.rank}'s {some_of(own)}; pass process_group "
+            "to save the PerRank state of all ranks together"
+        )
 
 
 def with_graph(tensors: dict[str, Tensor], proto: Any) -> dict[str, Tensor]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -20,6 +23,8 @@ from checkpoint.storage import absolute
 from checkpoint.team import Meeting
 from checkpoint.workers import Background, Workers, collector_paused
 
+_running: weakref.WeakSet[Background] = weakref.WeakSet()
+
 
 class Saver:
     def __init__(self) -> None:
@@ -27,6 +32,7 @@ class Saver:
         self._buffers: Buffers = {}
         self._thread: Background | None = None
         self._failures: list[BaseException] = []
+        self._undo: Callable[[], None] | None = None
         weakref.finalize(self, _report_unheard, self._failures, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,7 +44,13 @@ class Saver:
             self._thread.wait()
             self._thread = None
         if self._failures:
+            if self._undo:
+                self._undo()
             raise self._failures.pop()
+
+    def undo_on_failure(self, undo: Callable[[], None]) -> None:
+        """Call `undo` if `sync` raises for the last save: at the same point on every rank."""
+        self._undo = undo
 
     def save(
         self,
@@ -48,6 +60,7 @@ class Saver:
         around: Bookkeeping,
         meeting: Meeting | None,
     ) -> None:
+        self._undo = None
         # An interpreter that is already exiting would not wait for a new thread.
         if not (options.enable_async and threading.main_thread().is_alive()):
             with collector_paused():
@@ -60,6 +73,8 @@ class Saver:
             self._buffers = snapshot.buffers
             save = PreparedSave(graph, absolute(prefix), options, meeting)
         self._thread = Background(lambda: self._write_in_background(save, around, prefix))
+        _wait_at_exit()
+        _running.add(self._thread)
         self._thread.start()
 
     def _write_in_background(self, save: PreparedSave, around: Bookkeeping, prefix: str) -> None:
@@ -68,6 +83,19 @@ class Saver:
         except BaseException as error:
             error.add_note(f"This comes from the background save of {prefix}.")
             self._failures.append(error)
+
+
+@functools.cache
+def _wait_at_exit() -> None:
+    """Finish saves before the interpreter stops its thread pools, which clients of stores need."""
+    import concurrent.futures.thread  # noqa: F401  Its hook must come before ours, to run after.
+
+    def wait() -> None:
+        for thread in list(_running):
+            thread.wait()
+
+    with contextlib.suppress(RuntimeError):  # The exit has begun.
+        threading._register_atexit(wait)  # type: ignore[attr-defined]
 
 
 def _report_unheard(failures: list[BaseException], process: int) -> None:

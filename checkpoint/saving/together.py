@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from checkpoint import regions
-from checkpoint.errors import MismatchError, UnsavableError, UsageError, some_of, storage_errors
+from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle_writer import join_indexes, publish
 from checkpoint.formats.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.index import Entry, Index, encode_index, encode_records, read_index
@@ -25,6 +25,7 @@ from checkpoint.storage import Storage, absolute
 from checkpoint.storage.base import BytesFile
 from checkpoint.team import Meeting
 from checkpoint.tensors import Sliced, Tensor
+from checkpoint.text import some_of
 from checkpoint.workers import Workers
 
 _WORTH_SPREADING = 64  # Bytes.
@@ -39,13 +40,14 @@ def write_together(
     around: Bookkeeping,
 ) -> None:
     rank, size = meeting.team.rank, meeting.team.size
+    place = os.path.realpath(prefix) if storage.is_local else prefix
     commits: list[BundleCommit] = []
 
     def fingerprint() -> bytes:
         if options.max_shard_size:
             raise UsageError("each rank writes one data file, so max_shard_size cannot apply")
         graph = tensors[GRAPH_KEY].item()  # type: ignore[union-attr]
-        return hashlib.sha256(os.fsencode(os.path.basename(prefix)) + graph).digest()
+        return hashlib.sha256(os.fsencode(place) + graph).digest()
 
     def begin(fingerprints: list[bytes]) -> bytes:
         if len(set(fingerprints)) > 1:
@@ -73,7 +75,7 @@ def write_together(
         paths = os.fsdecode(meeting.round(fingerprint, begin)).split("\0")
         if not paths[0]:  # Only now is it worth sending every key.
             keys = [key for key in tensors if PER_RANK_MARK not in key]
-            meeting.round(json.dumps([prefix, fingerprint().hex(), keys]).encode, _tell_difference)
+            meeting.round(json.dumps([place, fingerprint().hex(), keys]).encode, _tell_difference)
         meeting.round(write, commit)
 
 
@@ -81,7 +83,7 @@ def _tell_difference(reports: list[bytes]) -> NoReturn:
     prefix, fingerprint, keys = json.loads(reports[0])
     others = enumerate(map(json.loads, reports))
     rank, (its_prefix, _, its_keys) = next(each for each in others if each[1][1] != fingerprint)
-    if os.path.basename(its_prefix) != os.path.basename(prefix):
+    if its_prefix != prefix:
         raise MismatchError(f"rank 0 is saving to {prefix}, but rank {rank} to {its_prefix}")
     lone = sorted(key.partition(ATTRIBUTES)[0] for key in set(keys) ^ set(its_keys))
     cause = f"only one has {some_of(lone)}" if lone else "their names or their order differ"
@@ -89,7 +91,7 @@ def _tell_difference(reports: list[bytes]) -> NoReturn:
 
 
 def share_of(tensors: Mapping[str, Tensor], rank: int, size: int) -> dict[str, Tensor]:
-    """Return what `rank` writes. Each rank works this out alone, and no two choose the same."""
+    """Return what `rank` writes. Each rank works this out alone."""
     share: dict[str, Tensor] = {}
     loads = [(0, each) for each in range(size)]
     for key, tensor in tensors.items():
@@ -98,7 +100,7 @@ def share_of(tensors: Mapping[str, Tensor], rank: int, size: int) -> dict[str, T
             pairs = zip(tensor.parts, tensor.replicas, strict=True)
             parts = [part for part, (replica, count) in pairs if turn % count == replica]
             share[key] = tensor._replace(parts=parts, replicas=None)
-        elif PER_RANK_MARK in key:
+        elif PER_RANK_MARK in key or isinstance(tensor, Sliced):  # Each rank may have its own.
             share[key] = tensor
         else:
             # Small values and plain state may differ in size between ranks, so they go to rank 0.

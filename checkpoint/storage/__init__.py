@@ -1,12 +1,13 @@
-"""Where bytes live. This layer knows nothing of formats."""
+"""Where bytes live. This layer parses no format."""
 
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING
 
 from checkpoint.errors import UsageError
-from checkpoint.storage.base import ReadFile, Storage, WriteFile, absolute, is_url
+from checkpoint.storage.base import WEB_SCHEMES, ReadFile, Storage, WriteFile, absolute, is_url
 from checkpoint.storage.local import LocalStorage
 
 if TYPE_CHECKING:
@@ -34,7 +35,23 @@ def path_text(path: PathArg) -> str:
         raise UsageError(f"expected a path, found {path!r}") from None
     if not text or "\0" in text:
         raise UsageError(f"expected a path, found {text!r}")
+    if is_url(text):
+        return _plain_url(text)
+    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", text):  # It would be saved on this machine.
+        raise UsageError(
+            f"{text}: expected scheme://... or a local path. pathlib.Path turns a URL's // into /, "
+            "so pass it as a str; for a folder of this name, begin with ./"
+        )
     return text
+
+
+def _plain_url(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme in ("file", "local") and rest:  # Through fsspec it would lose its guarantees.
+        return re.sub("^localhost/", "/", rest)
+    # To a store, a doubled slash names another object, which no listing of the folder shows.
+    return f"{scheme}://{rest if scheme in WEB_SCHEMES else re.sub('//+', '/', rest)}"
 
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:

@@ -9,11 +9,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 from checkpoint.errors import CorruptCheckpointError
 
+WEB_SCHEMES = ("http", "https")
 Bytes = bytes | bytearray | memoryview
 
 
 def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
+
+
+def scheme_of(path: str) -> str:
+    return path.partition("://")[0] if is_url(path) else ""
 
 
 def absolute(path: str) -> str:
@@ -55,6 +60,13 @@ class ReadFile(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+
+def check_size(file: ReadFile, limit: int) -> None:
+    if file.size > limit:
+        raise CorruptCheckpointError(
+            f"{file.path} has {file.size:,} bytes; the limit for such a file is {limit:,}"
+        )
 
 
 class BytesFile(ReadFile):
@@ -161,10 +173,7 @@ class Storage(abc.ABC):
     def read_bytes(self, path: str, limit: int) -> bytes:
         file = self.open(path)
         try:
-            if file.size > limit:
-                raise CorruptCheckpointError(
-                    f"{path} has {file.size:,} bytes; the limit for such a file is {limit:,}"
-                )
+            check_size(file, limit)
             return file.read(0, file.size)
         finally:
             file.close()

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import posixpath
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from checkpoint.errors import UsageError, storage_errors
-from checkpoint.storage.base import Bytes, ReadFile, Storage, WriteFile, is_url
+from checkpoint.storage.base import (
+    WEB_SCHEMES,
+    Bytes,
+    ReadFile,
+    Storage,
+    WriteFile,
+    check_size,
+    is_url,
+    scheme_of,
+)
 
 _PART_SIZE = 1 << 24
 _MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
-_FETCHED_WHOLE = 1 << 22  # An index is read in many small pieces, so one request is cheaper.
+# Tables and archives are read in many small pieces, so up to these sizes one request is cheaper.
+_WHOLE, _INDEX_WHOLE = 1 << 22, 1 << 28
 _VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created")
 _NOT_THERE = (403, 404, 410)  # A public bucket that may not be listed answers 403.
 _lock = threading.RLock()
@@ -24,7 +35,9 @@ def _as_os_errors() -> Iterator[None]:
     """Each client library has errors of its own."""
     try:
         yield
-    except OSError:
+    except OSError as error:
+        if "NoSuchBucket" in str(error.__cause__):  # Unlike a folder, no save will create it.
+            raise OSError("the bucket does not exist") from error
         raise
     except Exception as error:
         raise OSError(f"{type(error).__name__}: {error}") from error
@@ -46,19 +59,18 @@ class RemoteReadFile(ReadFile):
 
     def read(self, offset: int, size: int) -> bytes:
         with storage_errors(f"read {self.path}"), _as_os_errors():
-            if self.size <= _FETCHED_WHOLE * (64 if self.path.endswith(".index") else 1):
-                if self._whole is None and size:
-                    self._whole = self._storage.fs.cat_file(self.path)
-                data = (self._whole or b"")[offset : offset + size]
-            else:
-                data = (
-                    self._storage.fs.cat_file(self.path, start=offset, end=offset + size)
-                    if size
-                    else b""
-                )
+            data = self._fetch(offset, size) if size else b""
             if len(data) != size:
                 raise OSError(errno.ESTALE, "it was replaced, or the server ignores byte ranges")
         return data
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        fs, name = self._storage.fs, posixpath.basename(self.path)
+        if ".data-" in name or self.size > (_INDEX_WHOLE if name.endswith(".index") else _WHOLE):
+            return bytes(fs.cat_file(self.path, start=offset, end=offset + size))
+        if self._whole is None:
+            self._whole = fs.cat_file(self.path)
+        return self._whole[offset : offset + size] if len(self._whole) == self.size else b""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.read(offset, len(buffer))
@@ -120,7 +132,7 @@ class RemoteStorage(Storage):
     threads = 8
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._scheme = url.partition("://")[0].lower()
+        self._scheme = scheme_of(url)
         try:
             import fsspec
 
@@ -151,8 +163,13 @@ class RemoteStorage(Storage):
     def open(self, path: str, hold: bool = True) -> ReadFile:
         return RemoteReadFile(self, path)
 
+    def read_bytes(self, path: str, limit: int) -> bytes:
+        check_size(self.open(path), limit)
+        with _as_os_errors():  # One request gives one version, whatever its size is by now.
+            return bytes(self.fs.cat_file(path))
+
     def create(self, path: str) -> WriteFile:
-        self.make_folder(path)
+        self.make_folder(posixpath.dirname(path))
         return RemoteWriteFile(self.fs, path)
 
     def names_in(self, folder: str) -> list[str]:
@@ -174,7 +191,7 @@ class RemoteStorage(Storage):
         return self._kind(path) == "directory"
 
     def _is_web(self) -> bool:
-        return self._scheme in ("http", "https")
+        return self._scheme in WEB_SCHEMES
 
     def modified(self, path: str) -> float:
         with _as_os_errors():
@@ -199,4 +216,5 @@ class RemoteStorage(Storage):
         return _lock  # Stores have no locks, so this orders only our own threads.
 
     def same_place(self, first: str, second: str) -> bool:
-        return first == second
+        names = {posixpath.normpath(self.fs._strip_protocol(path)) for path in (first, second)}
+        return len(names) == 1

@@ -30,6 +30,8 @@ UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errn
 HUGE_PAGE = 1 << 21
 _MADV_POPULATE_READ = 22
 _SYNC_FILE_RANGE_WRITE = 2
+# ext4, XFS, Btrfs, tmpfs and overlayfs. On others, a lease may not hold back another machine.
+_OWN_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
 _seek_lock = threading.Lock()
 
 
@@ -108,7 +110,7 @@ class MappedCache(Cache):
         self._held = contextlib.ExitStack()
         self._bytes: memoryview | None = None
         self._in_core = _linux_call("mincore", "void_p", "size_t", "void_p")
-        if not self._in_core:
+        if not self._in_core or _file_system(descriptor) not in _OWN_FILE_SYSTEMS:
             return
         try:
             self._own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
@@ -145,6 +147,12 @@ class MappedCache(Cache):
     def close(self) -> None:
         self._bytes = None
         self._held.close()
+
+
+def _file_system(descriptor: int) -> int:
+    status = (ctypes.c_uint32 * 64)()  # A struct statfs, which begins with the type's number.
+    _linux_call("fstatfs", "int", "void_p")(descriptor, status)
+    return int(status[0])
 
 
 def _release_lease(descriptor: int) -> None:

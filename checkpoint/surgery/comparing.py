@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from checkpoint.errors import natural
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import OPTIMIZER_SLOT
 from checkpoint.storage import PathArg
 from checkpoint.surgery.contents import Contents, open_any
 from checkpoint.tensors import Array, describe
+from checkpoint.text import natural
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
@@ -39,9 +38,7 @@ def diff(
         theirs = {p if p in ours else spelled.pop(_plain(p), p): k for p, k in theirs.items()}
         workers = one.workers(options)
         sizes = {
-            p: one.info(ours[p]).dtype.size * math.prod(one.info(ours[p]).shape)
-            for p in ours
-            if p in theirs
+            p: one.info(ours[p]).dtype.nbytes(one.info(ours[p]).shape) for p in ours if p in theirs
         }
         workers.expect(sum(sizes.values()))
         found = []

@@ -89,7 +89,7 @@ class Contents:
         """Return the tensors of the nodes that can be reached, in the order of a save."""
         graph = self.graph
         nodes = [*graph.origins, *graph.slot_origins] if self.has_objects else graph.attributes
-        reachable = graph.origins.keys() | graph.slot_origins.keys()
+        reachable = graph.reachable()
         return [value for node in nodes if node in reachable for value in self.of_node(node)]
 
     def path(self, value: Value) -> str:

@@ -10,14 +10,14 @@ import numpy as np
 
 from checkpoint import dtypes
 from checkpoint.analysis import Analyser, Recipe, TensorFact, ops
-from checkpoint.errors import MismatchError, UnsavableError, UsageError, bullets, some_of
-from checkpoint.formats import npz, safetensors
+from checkpoint.errors import MismatchError, UnsavableError, UsageError
+from checkpoint.formats import npz, safetensors, v1
 from checkpoint.formats.source import Source
 from checkpoint.graph import editing, keys
 from checkpoint.graph.save_util import Description, fill_object_graph_proto
 from checkpoint.graph.saved import SavedGraph
 from checkpoint.graph.walk import SlotReference, node_paths
-from checkpoint.named import write_named
+from checkpoint.named import check_options, write_named
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.edited import Computed, Stored, load_recipe, with_recipe
 from checkpoint.restoring.saved_graph import read_proto
@@ -25,6 +25,7 @@ from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.surgery.contents import Contents, format_of_name, open_any
 from checkpoint.surgery.weights import is_counter, keep_only_weights, without_common_root
 from checkpoint.tensors import Lazy
+from checkpoint.text import bullets, some_of
 from checkpoint.workers import Workers, collector_paused
 
 FORMATS = ("objects", "names", "v1", "safetensors", "npz")
@@ -79,10 +80,9 @@ def convert(
 
 
 def _check_nothing_is_buried(original: SavedGraph, graph: SavedGraph) -> None:
-    reachable = graph.origins.keys() | graph.slot_origins.keys()
     was_reachable = original.origins.keys() | range(len(original.children), len(graph.children))
     slots = {slot for references in graph.slots.values() for _, _, slot in references}
-    if buried := sorted((graph.attributes.keys() & was_reachable) - reachable - slots):
+    if buried := sorted((graph.attributes.keys() & was_reachable) - graph.reachable() - slots):
         paths = some_of([original.path(node) for node in buried if node in original.origins])
         raise MismatchError(
             f"something would be moved onto {paths or 'a new tensor'}, which would be lost; "
@@ -91,12 +91,9 @@ def _check_nothing_is_buried(original: SavedGraph, graph: SavedGraph) -> None:
 
 
 def _select(graph: SavedGraph, include: editing.Patterns, exclude: editing.Patterns) -> None:
-    included, excluded, matched = (
-        editing.as_patterns(include),
-        editing.as_patterns(exclude),
-        set[str](),
-    )
+    included, excluded = editing.selection(include, exclude)
     if included or excluded:
+        matched: set[str] = set()
         gone = editing.left_out(graph, included, excluded, matched)
         editing.check_matched(included, excluded, matched, graph)
         editing.drop(graph, [found for pattern in excluded for found in pattern.find(graph)])
@@ -194,7 +191,10 @@ def write_contents(
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
     storage = storage_for(target, options)
-    if format == "safetensors":
+    check_options(options, "v2" if format in ("objects", "names") else format)
+    if format == "v1":
+        v1.check_storable(named)
+    elif format == "safetensors":
         safetensors.check_storable(named)
         if options.max_shard_size and not target.lower().endswith(safetensors.INDEX_SUFFIX):
             raise UsageError(f"{target}: for shards, name their index, {target}.index.json")

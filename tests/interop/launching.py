@@ -1,14 +1,18 @@
 """Running a function of a module on several ranks, each a process of its own."""
 
+import contextlib
 import datetime
 import importlib
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 from tests.helpers import ROOT
 from tests.interop.servers import free_ports
+
+TIMEOUT = datetime.timedelta(seconds=120)
 
 
 def launch(program, size, *arguments, codes=None):
@@ -16,28 +20,38 @@ def launch(program, size, *arguments, codes=None):
     [port] = free_ports(1)
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", __name__, program.__module__, program.__name__]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    ranks = [
-        subprocess.Popen([*command, *map(str, (r, size, port, *arguments))], env=env, **pipes)
-        for r in range(size)
-    ]
-    try:
-        outputs = [rank.communicate(timeout=240)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(size)]
+        ranks = []
+        for number, log in enumerate(logs):
+            own = [*command, *map(str, (number, size, port, *arguments))]
+            ranks.append(subprocess.Popen(own, env=env, stdout=log, stderr=log))
+            stack.callback(ranks[-1].kill)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # The outputs tell more.
+            for rank in ranks:
+                rank.wait(240)
+        for log in logs:
+            log.seek(0)
+        outputs = [log.read() for log in logs]
     assert [rank.returncode for rank in ranks] == (codes or [0] * size), "\n".join(outputs)
     return outputs
+
+
+def loopback_store(port, size, is_host):
+    from torch.distributed import TCPStore
+
+    # Left to itself, it would listen on every interface.
+    own = (
+        {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if is_host else {}
+    )
+    return TCPStore("127.0.0.1", port, size, is_host, TIMEOUT, **own)
 
 
 def start_torch(rank, size, port):
     import torch.distributed as dist
 
-    listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
-    timeout = datetime.timedelta(seconds=120)
-    own = {"master_listen_fd": listener.detach()} if listener else {}
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, timeout, **own)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    store = loopback_store(port, size, rank == 0)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     return dist
 
 

@@ -1,19 +1,22 @@
 """What each rank does in test_distributed.py."""
 
 import datetime
+import gc
 import json
 import os
 import signal
+import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, PerRank, SaveOnSignal
-from tests.helpers import VALUE
+from tests.helpers import VALUE, damage
 from tests.interop.launching import start_jax, start_torch
-from trackable import Variable
+from trackable import Trackable, Variable
 
 
 def torch_run(seed, sharded=True):
@@ -120,9 +123,9 @@ def failing(rank, size, port, folder):
         save(2, **{f"extra{rank}": 1})
     with pytest.raises(checkpoint.UnsavableError, match="odd: "):
         save(2, odd=np.zeros(1, "M8[s]" if rank else "f4"))
-    dist.distributed_c10d._get_process_group_store(dist.group.WORLD).set_timeout(
-        datetime.timedelta(seconds=2)
-    )
+    dist.barrier()
+    store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
+    store.set_timeout(datetime.timedelta(seconds=3))
     with pytest.raises(checkpoint.StorageError, match="rank 1 did not take part"):
         save(3, on_rank_1(lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert [checkpoint.load_variable(f"{folder}/c", name + VALUE)[0] for name in "ab"] == [1, 1]
@@ -167,6 +170,9 @@ def jax_devices(rank, size, port, folder):
     root = Checkpoint(w=jax.device_put(GRID * 0, second))
     root.read(f"{folder}/c").assert_consumed()
     assert root.w.sharding == second and np.array_equal(root.w, GRID)
+    root.w = jax.device_put(GRID * 0, second.with_memory_kind("pinned_host"))
+    root.read(f"{folder}/c")
+    assert root.w.sharding.memory_kind == "pinned_host" and np.array_equal(root.w, GRID)
 
 
 def parallel_models(rank, size, port, folder):
@@ -262,9 +268,12 @@ def preempted(rank, size, port, folder, engine):
                 if (rank, number) == (1, signal_at):
                     signal.raise_signal(signal.SIGTERM)
                 guard.step_done()
-            if (rank, signal_at) == (1, "end"):
-                time.sleep(1)
-                signal.raise_signal(signal.SIGTERM)
+            if signal_at == "end" and rank == 1:  # While it waits for the others to leave.
+                threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            elif signal_at == "end":
+                time.sleep(3)
+            elif signal_at == "failure" and rank == 1:
+                raise ZeroDivisionError
 
     def last_step(name, *how):
         with pytest.raises(SystemExit, match="143"):
@@ -275,6 +284,9 @@ def preempted(rank, size, port, folder, engine):
 
     train("calm", 3, None, int)
     assert not os.path.exists(f"{folder}/calm")
+    with pytest.raises(ZeroDivisionError if rank == 1 else checkpoint.StorageError) as raised:
+        train("failing", 3, "failure", int)
+    assert rank == 1 or raised.match("on rank 1: .* ZeroDivisionError")
     steps = [last_step("uneven", 10**4, 3, lambda: time.sleep(0.01 * (1 + rank)))]
     steps.append(last_step("late", 3, "end", int))
     if engine == "torch":
@@ -303,7 +315,10 @@ def out_of_step(rank, size, port, folder):
     with pytest.raises(checkpoint.CheckpointNotFoundError):
         run.read(prefix + "x" * rank)
     assert np.array_equal(whole_values(run), before)
-    (manager := CheckpointManager(run, folder + "/x" * rank, 1)).save()
+    CheckpointManager(run, folder, 1).save()
+    manager = CheckpointManager(run, folder + "/x" * rank, 1)
+    with pytest.raises(checkpoint.MismatchError, match="but rank 1 to .*/x/ckpt-2"):
+        manager.save()
     with pytest.raises(checkpoint.MismatchError, match="rank 1 has other checkpoints"):
         manager.restore_or_initialize()
 
@@ -322,3 +337,52 @@ def out_of_step(rank, size, port, folder):
     dist.barrier()
     run.read(prefix)
     assert not np.array_equal(whole_values(run), before)
+
+
+def managers_alike(rank, size, port, folder):
+    """Only rank 0 records a save, but all must draw the same conclusions from it."""
+    dist = start_torch(rank, size, port)
+    run, options = Checkpoint(w=np.ones(99)), CheckpointOptions(process_group=True)
+    manager = CheckpointManager(
+        run, folder, 3, step_counter=lambda: 5, checkpoint_interval=1, options=options
+    )
+    manager.save(1, options=CheckpointOptions(enable_async=True, progress=lambda *_: 1 / 0))
+    with pytest.raises((ZeroDivisionError, checkpoint.CheckpointError)):
+        run.sync()
+    assert manager.save(1, metric=2) == f"{folder}/ckpt-1"
+    manager = CheckpointManager(run, folder, 3, keep_best=1, options=options)
+    manager.save(2, metric=1)
+    if rank == 0:
+        damage(f"{folder}/ckpt-2", "w" + VALUE)
+    dist.barrier()
+    with pytest.warns(checkpoint.CheckpointWarning, match="resuming from .*ckpt-1"):
+        manager.restore_or_initialize()
+    assert manager.best_checkpoint == f"{folder}/ckpt-1"
+    manager.save(2, metric=1)
+    assert manager.best_checkpoint == f"{folder}/ckpt-2"
+
+
+def other_parts(rank, size, port, folder):
+    dist = start_torch(rank, size, port)
+    import torch
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    class Table(Trackable):
+        def _serialize_to_tensors(self):
+            return {"v": {f"100 {rank * 50},50": np.full(50, rank)}}
+
+    with pytest.warns(checkpoint.CheckpointWarning, match=f"only rank {rank}'s seed"):
+        Checkpoint(seed=PerRank(rank)).write(f"{folder}/{rank}")
+    group = dist.new_group([0, 1])
+    Checkpoint(table=Table()).write(f"{folder}/c", CheckpointOptions(process_group=group))
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    gc.collect()
+    assert group() is None
+    for original in True, False:
+        cpu = torch.device("cpu")
+        model = FullyShardedDataParallel(
+            torch.nn.Linear(4, 4), use_orig_params=original, device_id=cpu
+        )
+        with pytest.raises(checkpoint.UnsavableError, match="use fully_shard"):
+            Checkpoint(model=model).write(f"{folder}/flat")

@@ -91,8 +91,18 @@ def test_a_signal_to_one_rank_stops_all_after_the_same_step(tmp_path, engine, si
     outputs = launch(ranks.preempted, size, tmp_path, engine)
     [steps] = {output.partition("Last steps: ")[2].splitlines()[0] for output in outputs}
     uneven, late, *collectives = json.loads(steps)
-    assert 3 <= uneven < 10**4 and late == 3 and collectives in ([], [3], [4])
+    assert 3 <= uneven < 1000 and late == 3 and collectives in ([], [3], [4])
 
 
 def test_ranks_stay_in_step_through_failures(tmp_path):
     launch(ranks.out_of_step, 2, tmp_path)
+
+
+def test_managers_stay_alike_on_all_ranks(tmp_path):
+    launch(ranks.managers_alike, 2, tmp_path)
+
+
+def test_other_ways_to_hold_a_part(tmp_path):
+    launch(ranks.other_parts, 2, tmp_path)
+    whole = tf.train.load_variable(str(tmp_path / "c"), "table/.ATTRIBUTES/v")
+    assert whole.tolist() == [0] * 50 + [1] * 50

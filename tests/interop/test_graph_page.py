@@ -10,8 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from checkpoint import Checkpoint
 from checkpoint.cli.graph_export import export
-from checkpoint.errors import printable
 from checkpoint.surgery.contents import Contents, open_any
+from checkpoint.text import printable
 from tests.test_cli import HOSTILE
 
 

@@ -12,10 +12,10 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
 from checkpoint.cli.commands import main
-from checkpoint.storage import remote
+from checkpoint.storage import remote, storage_for
 from checkpoint.storage.remote import RemoteStorage
 from checkpoint.surgery.contents import open_any
-from tests.helpers import VALUE
+from tests.helpers import VALUE, python
 from tests.interop.servers import SeaweedFS
 
 
@@ -79,15 +79,22 @@ def test_a_read_asks_only_for_the_shards_that_it_needs(s3):
 
 
 def test_memory_is_bounded(seaweed):
-    root = Checkpoint(w=np.ones(5 * 10**7))  # 400 MB
-    for call, limit in (root.write, 64e6), (root.read, 200e6):
+    root = Checkpoint(w=np.ones(35 * 10**6))  # 280 MB
+    small_shards = attrs.evolve(seaweed.options, max_shard_size=4 * 10**6)
+    root.write("s3://bucket/memory/shards", small_shards)
+    for call, name, limit in (
+        (root.write, "c", 64e6),
+        (root.read, "c", 200e6),
+        (root.read, "shards", 200e6),
+    ):
         tracemalloc.start()
         try:
-            call("s3://bucket/memory/c", seaweed.options)
+            call(f"s3://bucket/memory/{name}", seaweed.options)
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak < limit
+        assert peak < limit and root.w.all()
+        root.w[...] = 0
 
 
 def test_parts_grow_so_that_their_number_stays_within_the_limit(s3, prefix, monkeypatch):
@@ -190,3 +197,51 @@ def test_safetensors_replaced_during_a_read_is_an_error(s3, prefix):
         upload(2)
         with pytest.raises(checkpoint.StorageError, match="replaced"):
             source.read("w")
+
+
+def test_a_small_file_that_is_replaced_is_never_cut_to_its_old_size(s3):
+    storage, path = storage_for("s3://", s3.options), "s3://bucket/replaced"
+    storage.write_bytes(path, b"old")
+    opened = storage.open(path)
+    storage.write_bytes(path, b"new and longer")
+    with pytest.raises(checkpoint.StorageError, match="replaced"):
+        opened.read(0, 3)
+    with mock.patch.object(storage, "open", return_value=opened):
+        assert storage.read_bytes(path, 100) == b"new and longer"
+
+
+def test_a_background_save_is_finished_at_exit(s3):
+    settings = s3.settings | {"endpoint_url": f"http://localhost:{s3.port}"}  # A name to look up.
+    program = f"""
+import time
+from checkpoint import *
+slowly = lambda *_: time.sleep(0.5)
+options = CheckpointOptions(storage_options={settings}, enable_async=True, progress=slowly)
+Checkpoint(n=7).write("s3://bucket/at-exit/c", options)
+"""
+    python("-c", program)
+    assert checkpoint.load_variable("s3://bucket/at-exit/c", "n" + VALUE, s3.options) == 7
+
+
+def test_a_merge_into_another_spelling_of_an_input(s3):
+    parts = [checkpoint.save_tensors(f"memory://parts/{name}", {name: 1}) for name in "ab"]
+    with pytest.raises(ValueError, match="one storage"):
+        checkpoint.merge_checkpoints(parts, "s3://bucket/merged", options=s3.options)
+    merged = checkpoint.merge_checkpoints(parts, "MEMORY:///parts/a")
+    assert checkpoint.list_variables(merged) == [("a", []), ("b", [])]
+
+
+def test_doubled_slashes_name_the_same_folder(s3):
+    manager = checkpoint.CheckpointManager(
+        Checkpoint(n=1), "s3://bucket//slashes//", 1, options=s3.options
+    )
+    assert [manager.save(), manager.save()][1] == "s3://bucket/slashes/ckpt-2"
+    latest = checkpoint.latest_checkpoint("S3://bucket/slashes//", options=s3.options)
+    assert latest == manager.restore_or_initialize() and len(s3.fs.ls("bucket/slashes")) == 3
+
+
+def test_a_missing_bucket_is_no_first_run(s3):
+    manager = checkpoint.CheckpointManager(Checkpoint(n=1), "s3://typo/run", 1, options=s3.options)
+    for call in manager.restore_or_initialize, manager.save:
+        with pytest.raises(checkpoint.StorageError, match="the bucket does not exist"):
+            call()

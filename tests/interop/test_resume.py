@@ -10,7 +10,9 @@ import checkpoint
 from checkpoint import Checkpoint
 from checkpoint.data import Resumable, StateReader
 from tests.docs import programs
-from tests.helpers import ROOT, bits, python
+from tests.helpers import ROOT, VALUE, bits, python
+from tests.interop.launching import loopback_store
+from tests.interop.servers import free_ports
 from tests.test_data import STATE
 
 KILLED_AT_13 = """
@@ -104,4 +106,26 @@ def test_a_pretrained_model_gives_identical_outputs(minilm, prefix):
 
 @pytest.mark.parametrize("page", programs(need_peers=True))
 def test_the_docs_examples_that_need_peers(page, tmp_path):
-    python("-c", programs(need_peers=True)[page], cwd=tmp_path)
+    store = loopback_store(*free_ports(1), 1, True)  # What torchrun would give one rank.
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "RANK": "0"}
+    env |= {"WORLD_SIZE": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    python("-c", programs(need_peers=True)[page], cwd=tmp_path, env=env)
+
+
+def test_a_signal_to_the_whole_process_group_with_loader_workers(tmp_path):
+    program = """
+import os, signal, torch
+from checkpoint import Checkpoint, CheckpointManager, SaveOnSignal
+loader = torch.utils.data.DataLoader(
+    range(99), num_workers=1, worker_init_fn=lambda _: os.setpgid(0, 0)
+)
+run = Checkpoint(step=0)
+with SaveOnSignal(CheckpointManager(run, "run", 1)) as guard:
+    for run.step, _ in enumerate(loader):
+        if run.step == 5:
+            os.killpg(os.getpid(), signal.SIGTERM)
+        guard.step_done()
+"""
+    done = python("-c", program, cwd=tmp_path, check=False, start_new_session=True)
+    assert done.returncode == 143, done.stderr
+    assert checkpoint.load_variable(tmp_path / "run", "step" + VALUE) == 5
