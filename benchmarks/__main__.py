@@ -75,8 +75,8 @@ def grown(results, label, small, big, rounds, against_plain=False):
     """Compare time per byte, or time relative to plain I/O."""
     racers = entries(small, Ours) | entries(big, Ours, suffix="+")
     if against_plain:  # On our arrays: two models of 5 GB would leave no room for the page cache.
-        for label, (ours, layers) in list(racers.items()):
-            racers[label.replace(Ours.name, Plain.name)] = Plain.over(ours.values()), layers
+        for name, (ours, layers) in list(racers.items()):
+            racers[name.replace(Ours.name, Plain.name)] = Plain.over(ours.values()), layers
     times = measure.race(racers, rounds)
     for operation in OPERATIONS:
         scale = workloads.size(big) / workloads.size(small)
@@ -91,7 +91,7 @@ def grown(results, label, small, big, rounds, against_plain=False):
 
 def growth(results, rounds):
     layers, one = map(workloads.arrays, (workloads.gpt2_shapes(), workloads.one_tensor_shapes()))
-    grown(results, "Per byte: one 1 GB tensor / large", layers, one, 5)
+    grown(results, "Per byte: one 1 GB tensor / large", layers, one, 15)  # The disk is erratic.
     layers = workloads.arrays(workloads.many_shapes())
     grown(results, "Per variable: 100,000 / many", layers, layers * 10, 5)
 
