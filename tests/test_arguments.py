@@ -9,6 +9,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
+from checkpoint.cli.commands import main
 from trackable import Optimizer, Variable
 
 
@@ -51,6 +52,11 @@ def test_a_dry_run_refuses_what_the_conversion_would(prefix, tmp_path, name, how
 
 def test_a_file_url_is_a_local_path(tmp_path):
     assert Checkpoint(n=1).write(f"FILE://{tmp_path}/new/c") == f"{tmp_path}/new/c"
+    source, target = f"file://{tmp_path}/new/c", f"file://{tmp_path}/out"
+    for status in "0", "2":  # The second time it exists.
+        for arguments in ["graph", source, "-o", target + ".dot"], ["convert", source, target]:
+            with pytest.raises(SystemExit, match=status):
+                main(arguments)
 
 
 @pytest.mark.parametrize("path", [Path("s3://bucket/c"), "gs:/bucket/c", "cache::s3://bucket/c"])

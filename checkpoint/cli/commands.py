@@ -34,6 +34,7 @@ from checkpoint.surgery.contents import Contents, open_any
 from checkpoint.surgery.converting import FORMATS
 from checkpoint.workers import collector_paused
 
+path_argument = click.argument("path", type=path_text)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_flag = click.option("--force", is_flag=True, help="Replace an output that exists.")
 format_option = click.option(
@@ -86,7 +87,7 @@ def ckpt() -> None:
 
 
 @ckpt.command(epilog=examples("ls run/", "ls model.ckpt-1000 '*/kernel'"))
-@click.argument("path")
+@path_argument
 @click.argument("pattern", required=False)
 @json_flag
 @storage_option
@@ -102,7 +103,7 @@ def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool
 
 
 @ckpt.command(epilog=examples("tree run/", "tree saved_model/ --depth 2"))
-@click.argument("path")
+@path_argument
 @click.option("--depth", type=click.IntRange(0), help="How many levels to show.")
 @json_flag
 @storage_option
@@ -117,7 +118,7 @@ def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool
 @ckpt.command(
     epilog=examples("show run/ model/dense/kernel", "show run/ model/dense/kernel --slice 0:4,2")
 )
-@click.argument("path")
+@path_argument
 @click.argument("key")
 @click.option("--slice", "index", help="A numpy index, such as 0:4,2.")
 @json_flag
@@ -136,13 +137,13 @@ def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_
 @ckpt.command(
     epilog=examples("graph run/ -o graph.html", "graph run/ --format dot | dot -Tsvg > graph.svg")
 )
-@click.argument("path")
+@path_argument
 @click.option(
     "--format",
     type=click.Choice(["text", "json", "dot", "html"]),
     help="By default, from the output's name.",
 )
-@click.option("-o", "--output", help="The file to write.")
+@click.option("-o", "--output", type=path_text, metavar="FILE", help="The file to write.")
 @json_flag
 @force_flag
 @storage_option
@@ -172,8 +173,10 @@ def graph(
 
 
 @ckpt.command(epilog=examples("verify run/ckpt-7", "verify run/ckpt-7 --salvage rescued/ckpt"))
-@click.argument("path")
-@click.option("--salvage", metavar="PREFIX", help="Write what is whole to a new checkpoint.")
+@path_argument
+@click.option(
+    "--salvage", type=path_text, metavar="PREFIX", help="Write what is whole to a new checkpoint."
+)
 @json_flag
 @force_flag
 @storage_option
@@ -229,7 +232,7 @@ def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
     )
 )
 @click.argument("src")
-@click.argument("dst")
+@click.argument("dst", type=path_text)
 @format_option
 @click.option("--weights-only", is_flag=True, help="Drop optimizers, counters and strings.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Move a subtree. Repeatable.")
@@ -278,7 +281,7 @@ def convert(
     )
 )
 @click.argument("src", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, metavar="DST")
+@click.option("-o", "--output", type=path_text, required=True, metavar="DST")
 @click.option("--weight", multiple=True, type=float, help="One for each SRC.")
 @format_option
 @json_flag
@@ -302,7 +305,7 @@ def average(
 
 
 def _check_free(path: str, force: bool, options: CheckpointOptions) -> None:
-    storage = storage_for(path_text(path), options)
+    storage = storage_for(path, options)
     with storage_errors(f"write {path}"):
         if storage.is_folder(path):
             raise UsageError(f"{path} is a folder; name a prefix or a file in it")

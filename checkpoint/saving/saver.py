@@ -43,14 +43,15 @@ class Saver:
         if self._thread is not None:
             self._thread.wait()
             self._thread = None
+        undo, self._undo = self._undo, None
         if self._failures:
-            if self._undo:
-                self._undo()
+            if undo:
+                undo()
             raise self._failures.pop()
 
     def undo_on_failure(self, undo: Callable[[], None]) -> None:
         """Call `undo` if `sync` raises for the last save: at the same point on every rank."""
-        self._undo = undo
+        self._undo = undo if self._thread else None
 
     def save(
         self,
@@ -60,7 +61,6 @@ class Saver:
         around: Bookkeeping,
         meeting: Meeting | None,
     ) -> None:
-        self._undo = None
         # An interpreter that is already exiting would not wait for a new thread.
         if not (options.enable_async and threading.main_thread().is_alive()):
             with collector_paused():
