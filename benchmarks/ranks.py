@@ -9,9 +9,10 @@ import time
 import numpy as np
 
 from benchmarks import contenders, measure, workloads
-from checkpoint import Checkpoint, dtypes
-from checkpoint.formats.index import Entry, encode_index, encode_records
-from checkpoint.saving.together import join_ranks
+from checkpoint import Checkpoint
+from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
+from checkpoint.saving.joint_save import join_ranks
+from checkpoint.tensor import dtypes
 from tests.interop.launching import start_torch
 
 PEER = "torch.distributed.checkpoint"

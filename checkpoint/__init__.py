@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from checkpoint import analysis, data, save_util
     from checkpoint.adapters.generators import GlobalRandomState
-    from checkpoint.core import Checkpoint
+    from checkpoint.api.checkpoint import Checkpoint
+    from checkpoint.api.checkpoint_maker import CheckpointMaker
+    from checkpoint.api.checkpoint_reader import (
+        CheckpointReader,
+        get_checkpoint_state,
+        latest_checkpoint,
+        list_variables,
+        load_checkpoint,
+        load_variable,
+        object_metadata,
+    )
+    from checkpoint.api.named_tensors import merge_checkpoints, restore_tensors, save_tensors
+    from checkpoint.api.rank_state import PerRank
     from checkpoint.errors import (
         CheckpointError,
         CheckpointNotFoundError,
@@ -16,31 +28,19 @@ if TYPE_CHECKING:
         StorageError,
         UnsavableError,
     )
-    from checkpoint.graph.adapter import (
+    from checkpoint.graph.live.adapter import (
         Adapter,
         OptimizerAdapter,
         StateAdapter,
         TensorAdapter,
         register_adapter,
     )
-    from checkpoint.graph.savers import register_checkpoint_saver
-    from checkpoint.maker import CheckpointMaker
+    from checkpoint.graph.live.registered_savers import register_checkpoint_saver
     from checkpoint.manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
-    from checkpoint.named import merge_checkpoints, restore_tensors, save_tensors
     from checkpoint.options import CheckpointOptions
-    from checkpoint.per_rank import PerRank
-    from checkpoint.reading import (
-        CheckpointReader,
-        get_checkpoint_state,
-        latest_checkpoint,
-        list_variables,
-        load_checkpoint,
-        load_variable,
-        object_metadata,
-    )
     from checkpoint.restoring.status import RestoreStatus
     from checkpoint.save_util import ObjectGraphView, SaveableCompatibilityConverter
-    from checkpoint.surgery import average, convert, diff
+    from checkpoint.tools import average, convert, diff
 
 __all__ = [
     "Adapter",
@@ -88,7 +88,7 @@ __all__ = [
 # Each module is imported on first use, so that reading one tensor starts quickly.
 _NAMES_BY_MODULE = {
     "adapters.generators": ("GlobalRandomState",),
-    "core": ("Checkpoint",),
+    "api.checkpoint": ("Checkpoint",),
     "errors": (
         "CheckpointError",
         "CheckpointNotFoundError",
@@ -98,20 +98,20 @@ _NAMES_BY_MODULE = {
         "StorageError",
         "UnsavableError",
     ),
-    "graph.adapter": (
+    "graph.live.adapter": (
         "Adapter",
         "OptimizerAdapter",
         "StateAdapter",
         "TensorAdapter",
         "register_adapter",
     ),
-    "graph.savers": ("register_checkpoint_saver",),
-    "maker": ("CheckpointMaker",),
+    "graph.live.registered_savers": ("register_checkpoint_saver",),
+    "api.checkpoint_maker": ("CheckpointMaker",),
     "manager": ("CheckpointManager", "SaveOnSignal", "checkpoints_iterator"),
-    "named": ("merge_checkpoints", "restore_tensors", "save_tensors"),
+    "api.named_tensors": ("merge_checkpoints", "restore_tensors", "save_tensors"),
     "options": ("CheckpointOptions",),
-    "per_rank": ("PerRank",),
-    "reading": (
+    "api.rank_state": ("PerRank",),
+    "api.checkpoint_reader": (
         "CheckpointReader",
         "get_checkpoint_state",
         "latest_checkpoint",
@@ -122,7 +122,7 @@ _NAMES_BY_MODULE = {
     ),
     "restoring.status": ("RestoreStatus",),
     "save_util": ("ObjectGraphView", "SaveableCompatibilityConverter"),
-    "surgery": ("average", "convert", "diff"),
+    "tools": ("average", "convert", "diff"),
 }
 
 if not TYPE_CHECKING:

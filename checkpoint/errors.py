@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from checkpoint.text import printable
+from checkpoint.support.phrases import printable
 
 
 class CheckpointError(Exception):

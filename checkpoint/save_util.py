@@ -1,9 +1,9 @@
 """The save pipeline, for use on its own: view a graph and gather what a save would write."""
 
 import checkpoint.adapters  # noqa: F401  A walk must know them, whoever starts it.
-from checkpoint.graph.legacy import SaveableCompatibilityConverter
-from checkpoint.graph.save_util import SerializedGraph, TrackableData, serialize_graph_view
-from checkpoint.graph.view import ObjectGraphView
+from checkpoint.graph.live.hooks import SaveableCompatibilityConverter
+from checkpoint.graph.live.view import ObjectGraphView
+from checkpoint.graph.serialization import SerializedGraph, TrackableData, serialize_graph_view
 
 __all__ = [
     "ObjectGraphView",

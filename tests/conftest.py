@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_savers_left_behind():
-    from checkpoint.graph.savers import SAVERS
+    from checkpoint.graph.live.registered_savers import SAVERS
 
     yield
     SAVERS.clear()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoint import dtypes
+from checkpoint.tensor import dtypes
 from trackable import Optimizer, Trackable, Variable
 
 ROOT = Path(__file__).parent.parent
@@ -73,7 +73,7 @@ def flip(path, offset, bit=0):
 
 
 def damage(prefix, key):
-    from checkpoint.formats.locate import open_source
+    from checkpoint.formats.opener import open_source
 
     with open_source(prefix) as bundle:
         entry = bundle.tensors[key]

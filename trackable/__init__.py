@@ -1,5 +1,8 @@
 """Objects whose state a `checkpoint.Checkpoint` saves and restores."""
 
+import sys
+
+from trackable import watchers
 from trackable.base import Trackable, untracked
 from trackable.optimizer import Optimizer
 from trackable.saveables import PythonState, SaveableObject, SaveSpec, legacy_saveable_name
@@ -15,3 +18,6 @@ __all__ = [
     "legacy_saveable_name",
     "untracked",
 ]
+
+# A model that was pickled while values waited for it may name this module by its former name.
+sys.modules["trackable.watching"] = watchers

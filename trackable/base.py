@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from trackable.watching import Watchers
+from trackable.watchers import Watchers
 
 T = TypeVar("T")
 

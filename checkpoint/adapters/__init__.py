@@ -9,7 +9,7 @@ from collections.abc import Callable
 from checkpoint.adapters import generators
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.adapters.pytrees import PytreeAdapter, is_pytree
-from checkpoint.graph.adapter import register_adapter, register_loader
+from checkpoint.graph.live.adapter import register_adapter, register_loader
 from trackable import Trackable
 
 
@@ -25,5 +25,10 @@ for _pair in ("get_state", "set_state"), ("state_dict", "load_state_dict"):
     register_adapter(_offering(*_pair), MethodPair(*_pair))
 register_adapter(is_pytree, PytreeAdapter())
 generators.register()
-for _package, _module in {"torch": "torch", "jax": "jax", "jaxlib": "jax", "flax": "flax"}.items():
+for _package, _module in {
+    "torch": "pytorch.modules",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "flax": "flax",
+}.items():
     register_loader(_package, functools.partial(importlib.import_module, f"{__name__}.{_module}"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from checkpoint.graph.adapter import Adapter, register_adapter
+from checkpoint.graph.live.adapter import Adapter, register_adapter
 
 
 class ObjectAdapter(Adapter):

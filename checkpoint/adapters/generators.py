@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.errors import warn
-from checkpoint.graph.adapter import StateAdapter, register_adapter
+from checkpoint.graph.live.adapter import StateAdapter, register_adapter
 
 
 class GlobalRandomState:

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoint import dtypes, regions
-from checkpoint.graph.adapter import TensorAdapter, register_adapter
-from checkpoint.graph.plain_state import TENSOR_MAKERS
-from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array, Lazy, Sliced
+from checkpoint.graph.live.adapter import TensorAdapter, register_adapter
+from checkpoint.graph.live.plain_state import TENSOR_MAKERS
+from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.tensors import Array, Lazy, Sliced
 
 
 def _is_key(obj: Any) -> bool:

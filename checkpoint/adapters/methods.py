@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint.graph.adapter import StateAdapter, register_adapter
+from checkpoint.graph.live.adapter import StateAdapter, register_adapter
 
 
 class MethodPair(StateAdapter):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from checkpoint.graph.adapter import Adapter, registered_adapter
+from checkpoint.graph.live.adapter import Adapter, registered_adapter
 from trackable import Trackable
 
 

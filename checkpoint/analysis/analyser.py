@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint import regions, tensors
 from checkpoint.analysis.facts import UNKNOWN, FactConflict, TensorFact, unify
 from checkpoint.analysis.ops import Constant, Input, Op
 from checkpoint.errors import CheckpointError, MismatchError, UsageError
-from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array
-from checkpoint.text import some_of
+from checkpoint.support.phrases import some_of
+from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.tensors import Array
 
 _MAX_KNOWN_VALUE = 1 << 12  # Elements. Larger values are computed only when they are asked for.
 

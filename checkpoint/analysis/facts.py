@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint import dtypes, tensors
-from checkpoint.dtypes import DType
 from checkpoint.errors import MismatchError, UsageError
-from checkpoint.regions import Shape
-from checkpoint.tensors import Array
+from checkpoint.tensor import dtypes, tensors
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Shape
+from checkpoint.tensor.tensors import Array
 
 Dims = tuple[int | None, ...]
 

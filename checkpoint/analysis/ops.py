@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Protocol
 import attrs
 import numpy as np
 
-from checkpoint import dtypes, regions, tensors
 from checkpoint.analysis.facts import UNKNOWN, Dims, FactConflict, TensorFact, unify
 from checkpoint.errors import UsageError
-from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array
+from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.tensors import Array
 
 __all__ = [
     *("Cast", "Concat", "Constant", "Mean", "Pad", "Reshape"),

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from checkpoint.analysis import ops
 from checkpoint.errors import UsageError
-from checkpoint.graph.patterns import Pattern, steps_of
-from checkpoint.text import did_you_mean
+from checkpoint.graph.saved.patterns import Pattern, steps_of
+from checkpoint.support.phrases import did_you_mean
 
 MAX_STEPS = 10_000
 _VERSION = 1

@@ -15,7 +15,8 @@ import attrs
 import click
 
 import checkpoint
-from checkpoint.cli import findings, graph_export, listing, showing
+from checkpoint.catalog.catalog import Contents, open_any
+from checkpoint.cli import findings, graph_export, listing, tensor_view
 from checkpoint.cli import tree as trees
 from checkpoint.cli.output import echo, echo_json, progress_bar
 from checkpoint.errors import (
@@ -25,14 +26,13 @@ from checkpoint.errors import (
     UsageError,
     storage_errors,
 )
-from checkpoint.formats.commit import committing_file
-from checkpoint.formats.index import INDEX_SUFFIX
+from checkpoint.formats.bundle.commit import committing_file
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
-from checkpoint.surgery import verifying
-from checkpoint.surgery.contents import Contents, open_any
-from checkpoint.surgery.converting import FORMATS
-from checkpoint.workers import collector_paused
+from checkpoint.support.workers import collector_paused
+from checkpoint.tools import verification
+from checkpoint.tools.conversion import FORMATS
 
 path_argument = click.argument("path", type=path_text)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -130,8 +130,8 @@ def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_
     KEY is a key or an object path. JSON has the values of up to 10,000 elements.
     """
     with open_any(path, options) as source:
-        document = showing.report(source, showing.find_key(source, key), index)
-    echo_json(showing.as_json(document)) if as_json else echo(showing.lines(document))
+        document = tensor_view.report(source, tensor_view.find_key(source, key), index)
+    echo_json(tensor_view.as_json(document)) if as_json else echo(tensor_view.lines(document))
 
 
 @ckpt.command(
@@ -195,11 +195,11 @@ def verify(
                 tensors=len(source.tensors),
                 checksums=source.format != "safetensors",
             )
-            damage = verifying.find_damage(source, options)
+            damage = verification.find_damage(source, options)
             if salvage is not None:
-                document["salvaged"] = verifying.salvage(source, damage, salvage, options)
+                document["salvaged"] = verification.salvage(source, damage, salvage, options)
     except CorruptCheckpointError as error:
-        damage = [verifying.Damage("(index)", str(error))]
+        damage = [verification.Damage("(index)", str(error))]
     if as_json:
         echo_json(document | {"damage": [each._asdict() for each in damage]})
     else:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint.cli.output import columns, counted, echo, echo_json, styled
-from checkpoint.surgery.converting import Written
-from checkpoint.surgery.verifying import Damage
-from checkpoint.text import printable
+from checkpoint.support.phrases import printable
+from checkpoint.tools.conversion import Written
+from checkpoint.tools.verification import Damage
 
 
 def damage_lines(

@@ -6,14 +6,14 @@ import html
 import json
 from importlib import resources
 
+from checkpoint.catalog.catalog import Contents
 from checkpoint.cli.listing import kind_of
 from checkpoint.cli.tree import rows_of
 from checkpoint.errors import TensorNotFoundError
 from checkpoint.graph import keys
 from checkpoint.restoring.saved_graph import read_proto
-from checkpoint.surgery.contents import Contents
-from checkpoint.tensors import describe
-from checkpoint.text import printable
+from checkpoint.support.phrases import printable
+from checkpoint.tensor.tensors import describe
 
 
 def export(contents: Contents, format: str) -> str:

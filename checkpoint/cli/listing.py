@@ -11,15 +11,15 @@ from typing import Any
 
 from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.errors import silenced, storage_errors
-from checkpoint.formats import locate
-from checkpoint.formats.bundle_reader import Bundle
+from checkpoint.formats import opener
+from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.manager.ledger import Ledger, ranked
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import storage_for
-from checkpoint.tensors import describe
-from checkpoint.text import natural
+from checkpoint.support.phrases import natural
+from checkpoint.tensor.tensors import describe
 
 
 def stored_size(source: Source, key: str) -> int:
@@ -73,7 +73,7 @@ def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[dict[st
         if not storage.is_folder(folder):
             return []
         ledger = Ledger(storage, folder, 0)
-        paths = locate.scan(storage, folder)
+        paths = opener.scan(storage, folder)
     by_metric = [s for s in ranked(ledger.saves, ledger.best_mode) if ledger.path(s.name) in paths]
     metrics = {ledger.path(save.name): save.metric for save in by_metric}
     best = next(iter(metrics), None)

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from checkpoint.text import printable
+from checkpoint.support.phrases import printable
 
 _PROGRESS_AFTER = 0.3  # Seconds. Quick work shows no bar.
 

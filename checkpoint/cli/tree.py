@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from checkpoint.catalog.catalog import Contents
 from checkpoint.cli.listing import kind_of, stored_size
 from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.graph import keys
-from checkpoint.surgery.contents import Contents
-from checkpoint.surgery.weights import NOT_THE_MODEL
-from checkpoint.tensors import describe
-from checkpoint.text import natural
+from checkpoint.support.phrases import natural
+from checkpoint.tensor.tensors import describe
+from checkpoint.tools.weights import NOT_THE_MODEL
 
 Row = dict[str, Any]
 

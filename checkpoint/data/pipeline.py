@@ -15,8 +15,8 @@ from checkpoint.data.order import shuffled
 from checkpoint.data.state import Describable
 from checkpoint.errors import UnsavableError, UsageError, positive
 from checkpoint.formats.checksum import crc32c
-from checkpoint.graph.builtin import strings_like
-from checkpoint.tensors import Array
+from checkpoint.graph.live.builtin import strings_like
+from checkpoint.tensor.tensors import Array
 
 VERSION = 1
 _SAMPLED_ROWS = 256

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint import dtypes, tensors
 from checkpoint.errors import CorruptCheckpointError, MismatchError, TensorNotFoundError, UsageError
 from checkpoint.formats import iterator_state
-from checkpoint.tensors import Array, describe
-from checkpoint.text import did_you_mean
+from checkpoint.support.phrases import did_you_mean
+from checkpoint.tensor import dtypes, tensors
+from checkpoint.tensor.tensors import Array, describe
 from trackable import SaveSpec, Trackable, legacy_saveable_name
 
 _FULL_NAME = "60d899aa0d8ce4351e7c3b419e92d25b|"  # tf.data's marker

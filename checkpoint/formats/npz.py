@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from checkpoint import dtypes, tensors
 from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -22,12 +21,13 @@ from checkpoint.errors import (
     storage_errors,
 )
 from checkpoint.formats import wire
-from checkpoint.formats.commit import committing_file
-from checkpoint.formats.elements import object_array, string_items
+from checkpoint.formats.bundle.commit import committing_file
+from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.source import Info, WholeTensors
 from checkpoint.storage import ReadFile, Storage, WriteFile
-from checkpoint.tensors import Array, Lazy
-from checkpoint.workers import Workers
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import dtypes, tensors
+from checkpoint.tensor.tensors import Array, Lazy
 
 _MAX_DEFLATE_RATIO = 1032
 

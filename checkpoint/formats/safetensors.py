@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint import dtypes, regions, tensors
 from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -21,13 +20,14 @@ from checkpoint.errors import (
     storage_errors,
 )
 from checkpoint.formats import mishaps, wire
-from checkpoint.formats.commit import committing_file
-from checkpoint.formats.shard_writer import stored_bytes
+from checkpoint.formats.bundle.commit import committing_file
+from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.source import WholeTensors
-from checkpoint.regions import Shape
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.tensors import CHUNK, Array, Lazy
-from checkpoint.workers import Workers
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor.regions import Shape
+from checkpoint.tensor.tensors import CHUNK, Array, Lazy
 
 INDEX_SUFFIX = ".index.json"
 _MAX_HEADER = 100_000_000  # The format's own limit.

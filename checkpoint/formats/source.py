@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from checkpoint import dtypes, regions
-from checkpoint.dtypes import DType
 from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError
-from checkpoint.regions import Box, Shape
-from checkpoint.tensors import Array, Lazy, Read, chunks_of
-from checkpoint.text import did_you_mean
-from checkpoint.workers import Workers
+from checkpoint.support.phrases import did_you_mean
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.tensors import Array, Lazy, Read, chunks_of
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from checkpoint._proto.files_pb2 import CheckpointState
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
-from checkpoint.formats.commit import committing_file
-from checkpoint.formats.index import STATE_FILE
+from checkpoint.formats.bundle.commit import committing_file
+from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.storage import Storage
-from checkpoint.text import is_text
+from checkpoint.support.phrases import is_text
 
 MAX_STATE_SIZE = 1 << 24
 

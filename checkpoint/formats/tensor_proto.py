@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from checkpoint import dtypes
 from checkpoint._proto.tensor_pb2 import TensorProto
-from checkpoint.dtypes import DType
 from checkpoint.formats import wire
-from checkpoint.formats.elements import object_array, string_items
-from checkpoint.regions import Shape
-from checkpoint.tensors import Array, Variant, describe
+from checkpoint.formats.bundle.elements import object_array, string_items
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Shape
+from checkpoint.tensor.tensors import Array, Variant, describe
 
 # Dtype name -> field, and the numpy type whose bits go into it.
 _FIELDS = {

@@ -10,9 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checkpoint import regions, tensors
 from checkpoint._proto.files_pb2 import SavedSlice, SavedTensorSlices
-from checkpoint.dtypes import DType, by_number
 from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -20,16 +18,18 @@ from checkpoint.errors import (
     storage_errors,
 )
 from checkpoint.formats import mishaps, tensor_proto, wire
-from checkpoint.formats.bundle_reader import MAX_HELD_FILES
-from checkpoint.formats.commit import committing_file, remove_bundle
-from checkpoint.formats.index import check_version
-from checkpoint.formats.sharding import Item, Part, flatten
+from checkpoint.formats.bundle.commit import committing_file, remove_bundle
+from checkpoint.formats.bundle.index import check_version
+from checkpoint.formats.bundle.reader import MAX_HELD_FILES
+from checkpoint.formats.bundle.shards import Item, Part, flatten
+from checkpoint.formats.bundle.table import Record, Table, encode_table, is_table
 from checkpoint.formats.source import Source, overlapping, place
-from checkpoint.formats.table import Record, Table, encode_table, is_table
-from checkpoint.regions import Box, Extents, Shape
 from checkpoint.storage import Storage
-from checkpoint.tensors import Array, Lazy, Read, Tensor, describe
-from checkpoint.workers import Workers
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.dtypes import DType, by_number
+from checkpoint.tensor.regions import Box, Extents, Shape
+from checkpoint.tensor.tensors import Array, Lazy, Read, Tensor, describe
 
 _MAX_RECORD = 2**31 - 1024  # A record is one protobuf message.
 _MAX_RANK = 8  # TensorFlow aborts on more.

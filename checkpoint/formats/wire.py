@@ -12,9 +12,17 @@ from google.protobuf.message import DecodeError
 
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, TensorSliceProto
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.regions import MAX_ELEMENTS, MAX_RANK, WHOLE_AXIS, Extents, Shape, box_of, within
-from checkpoint.storage.base import Bytes
-from checkpoint.tensors import Array
+from checkpoint.storage.interface import Bytes
+from checkpoint.tensor.regions import (
+    MAX_ELEMENTS,
+    MAX_RANK,
+    WHOLE_AXIS,
+    Extents,
+    Shape,
+    box_of,
+    within,
+)
+from checkpoint.tensor.tensors import Array
 
 MAX_SNAPPY_RATIO = 22  # Its densest code is 3 bytes for a copy of 64.
 

@@ -7,11 +7,12 @@ import functools
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
-from checkpoint.graph import builtin, keys, plain_state
-from checkpoint.graph.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
-from checkpoint.graph.builtin import VARIABLE, ContainerAdapter, Refusal
-from checkpoint.graph.children import Child, Handed, Lister
-from checkpoint.graph.saved import NO_CHILDREN, SavedGraph
+from checkpoint.graph import keys
+from checkpoint.graph.live import builtin, plain_state
+from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
+from checkpoint.graph.live.children import Child, Handed, Lister
+from checkpoint.graph.saved.saved_graph import NO_CHILDREN, SavedGraph
 from trackable import Variable
 from trackable.variable import DEFAULT_NAME
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import attrs
 
-from checkpoint.core import Checkpoint
+from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -21,15 +21,15 @@ from checkpoint.errors import (
     storage_errors,
     warn,
 )
-from checkpoint.formats import locate
-from checkpoint.formats.commit import remove_bundle
-from checkpoint.formats.index import INDEX_SUFFIX
-from checkpoint.graph.children import Handed, Lister
-from checkpoint.graph.unseen import HoldsNoState
+from checkpoint.formats import opener
+from checkpoint.formats.bundle.commit import remove_bundle
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.graph.live.children import Handed, Lister
+from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.ledger import Ledger, Save, is_inside, ranked
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.storage import PathArg, Storage, absolute, path_text, storage_for
-from checkpoint.text import bullets
+from checkpoint.support.phrases import bullets
 
 
 def _can_change(counter: Any) -> bool:
@@ -249,7 +249,7 @@ class CheckpointManager(HoldsNoState):
 
     def _is_there(self, ledger: Ledger, name: str) -> bool:
         inside = is_inside(self._storage, self._folder, name)
-        return inside and locate.exists(self._storage, ledger.path(name))
+        return inside and opener.exists(self._storage, ledger.path(name))
 
     def _candidates(self, ledger: Ledger) -> list[str]:
         """Return the listed checkpoints, and then any others of our name; newest first."""

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from checkpoint.distributed.teams import Meeting, random_key
 from checkpoint.errors import CheckpointError, StorageError, warn
-from checkpoint.graph.unseen import HoldsNoState
+from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager
-from checkpoint.team import Meeting, random_key
 
 _POLL_SECONDS = 0.5
 _FAREWELL_SECONDS = 5

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from checkpoint import dtypes
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
-from checkpoint.graph.adapter import Kind, OptimizerAdapter, TensorAdapter
-from checkpoint.graph.legacy import hooks_of
+from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.graph.live.hooks import hooks_of
+from checkpoint.graph.live.registered_savers import SAVERS
+from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import Matcher
-from checkpoint.graph.save_util import registered_saver_of
-from checkpoint.graph.saved import SavedGraph
-from checkpoint.graph.savers import SAVERS
-from checkpoint.graph.walk import Walk
-from checkpoint.restoring.report import propose_rename
+from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.graph.serialization import registered_saver_of
+from checkpoint.restoring.hints import propose_rename
 from checkpoint.restoring.request import Request
+from checkpoint.tensor import dtypes
 
 
 class Outcome:

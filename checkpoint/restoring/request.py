@@ -9,8 +9,8 @@ import attrs
 
 from checkpoint.errors import UsageError
 from checkpoint.formats.source import Source
-from checkpoint.graph import editing
-from checkpoint.graph.saved import SavedGraph
+from checkpoint.graph.saved import edits
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 class Keywords(TypedDict, total=False):
     rename: Mapping[str, str] | None
-    include: editing.Patterns
-    exclude: editing.Patterns
+    include: edits.Patterns
+    exclude: edits.Patterns
     recipe: Recipe | PathArg | None
     on_mismatch: Literal["raise", "skip"]
     on_missing: Literal["warn", "raise", "ignore"]
@@ -33,8 +33,8 @@ class Request:
     dry_run: bool = False
     verify_all: bool = False  # Also the values that nothing takes yet.
     rename: Mapping[str, str] | None = None
-    include: editing.Patterns = None
-    exclude: editing.Patterns = None
+    include: edits.Patterns = None
+    exclude: edits.Patterns = None
     recipe: Recipe | PathArg | None = None
     on_mismatch: str = "raise"
     on_missing: str = "warn"
@@ -53,9 +53,9 @@ class Request:
             return source, graph
         graph = graph.copy()
         if self.recipe is not None:
-            from checkpoint.restoring.edited import load_recipe, with_recipe
+            from checkpoint.catalog.computed_source import load_recipe, with_recipe
 
             source = with_recipe(source, graph, load_recipe(self.recipe, self.options))
         if self.rename:
-            editing.rename(graph, self.rename)
+            edits.rename(graph, self.rename)
         return source, graph

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from checkpoint import dtypes
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import GRAPH_KEY
-from checkpoint.graph.saved import SavedGraph, parse_proto
-from checkpoint.tensors import describe
+from checkpoint.graph.saved.saved_graph import SavedGraph, parse_proto
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.tensors import describe
 
 
 def read_proto(source: Source) -> TrackableObjectGraph | None:

@@ -7,14 +7,14 @@ from typing import Self
 
 from checkpoint.errors import UnmatchedError
 from checkpoint.graph import keys
+from checkpoint.graph.live.view import ObjectGraphView
+from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import NOWHERE
-from checkpoint.graph.view import ObjectGraphView
-from checkpoint.graph.walk import Walk
+from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.outcome import Outcome, value_nodes
-from checkpoint.restoring.report import grouped
-from checkpoint.summary import Summarized
-from checkpoint.text import printable, some_of
-from checkpoint.workers import collector_paused
+from checkpoint.support.phrases import printable, some_of
+from checkpoint.support.summary import Summarized
+from checkpoint.support.workers import collector_paused
 
 _MAX_LINES = 8  # For each list in the summary.
 

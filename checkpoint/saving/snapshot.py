@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint import regions, tensors
-from checkpoint.graph.adapter import Kind
-from checkpoint.graph.save_util import TrackableData, registered_saver_of
-from checkpoint.graph.values import Values, values_of
-from checkpoint.tensors import Array, Lazy, Sliced, Tensor
-from checkpoint.workers import Job, Workers
+from checkpoint.graph.live.adapter import Kind
+from checkpoint.graph.live.values import Values, values_of
+from checkpoint.graph.serialization import TrackableData, registered_saver_of
+from checkpoint.support.workers import Job, Workers
+from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
 
 _SPAN = 1 << 23
 _SMALL = 1 << 16

@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING
 
 from checkpoint.errors import UsageError
-from checkpoint.storage.base import WEB_SCHEMES, ReadFile, Storage, WriteFile, absolute, is_url
+from checkpoint.storage.interface import WEB_SCHEMES, ReadFile, Storage, WriteFile, absolute, is_url
 from checkpoint.storage.local import LocalStorage
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error
 from checkpoint.storage import system
-from checkpoint.storage.base import Bytes, Cache, ReadFile, Storage, WriteFile, absolute
+from checkpoint.storage.interface import Bytes, Cache, ReadFile, Storage, WriteFile, absolute
 
 _MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from checkpoint.errors import UsageError, storage_errors
-from checkpoint.storage.base import (
+from checkpoint.storage.interface import (
     WEB_SCHEMES,
     Bytes,
     ReadFile,

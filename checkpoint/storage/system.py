@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.storage.base import Bytes, Cache
+from checkpoint.storage.interface import Bytes, Cache
 
 try:
     import fcntl

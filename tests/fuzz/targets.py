@@ -13,14 +13,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointError, CheckpointOptions, dtypes, regions
+from checkpoint import Checkpoint, CheckpointError, CheckpointOptions
 from checkpoint._proto.files_pb2 import BundleEntryProto
-from checkpoint.formats import elements, table, wire
+from checkpoint.formats import wire
+from checkpoint.formats.bundle import elements, table
 from checkpoint.formats.checksum import crc32c, mask
-from checkpoint.formats.locate import open_source
+from checkpoint.formats.opener import open_source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import LocalStorage
-from checkpoint.tensors import Variant
+from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.tensors import Variant
 from tests.helpers import FIXTURES, Node, dense
 from trackable import Optimizer, Variable
 

@@ -12,7 +12,7 @@ from tensorflow.python.training.saving import saveable_object
 
 import checkpoint
 import trackable
-from checkpoint import dtypes
+from checkpoint.tensor import dtypes
 
 
 def to_tf(array, dtype=None):

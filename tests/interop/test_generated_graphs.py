@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from checkpoint import dtypes
+from checkpoint.tensor import dtypes
 from tests.helpers import bits, files, random_array
 from tests.interop.peer import OURS, THEIRS
 

@@ -9,10 +9,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from checkpoint import Checkpoint
+from checkpoint.catalog.catalog import Contents, open_any
 from checkpoint.cli.graph_export import export
-from checkpoint.surgery.contents import Contents, open_any
-from checkpoint.text import printable
-from tests.test_cli import HOSTILE
+from checkpoint.support.phrases import printable
+from tests.cli.test_commands import HOSTILE
 
 
 def exported(root, prefix, format):

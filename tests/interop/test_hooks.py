@@ -182,7 +182,8 @@ def test_plain_scalars_are_variables_to_tensorflow(prefix):
 
 
 @pytest.mark.parametrize(
-    "order", ["tensorflow as tf, checkpoint.core", "checkpoint.core, tensorflow as tf"]
+    "order",
+    ["tensorflow as tf, checkpoint.api.checkpoint", "checkpoint.api.checkpoint, tensorflow as tf"],
 )
 def test_one_process_with_tensorflow_in_either_order(order, prefix):
     program = f"""

@@ -7,13 +7,14 @@ import pytest
 import tensorflow as tf
 
 import checkpoint
-from checkpoint import CheckpointOptions, dtypes, restore_tensors, save_tensors
-from checkpoint.formats.locate import open_source
-from checkpoint.formats.sharding import tensorflow_can_join
+from checkpoint import CheckpointOptions, restore_tensors, save_tensors
+from checkpoint.formats.bundle.shards import tensorflow_can_join
+from checkpoint.formats.opener import open_source
+from checkpoint.tensor import dtypes
+from tests.api.test_named_tensors import big_endian_bundle, in_parts
 from tests.helpers import FIXTURES, NUMERIC, bits, corpus, digest, expected_of, files, random_array
 from tests.interop import make_fixtures
 from tests.interop.peer import tf_restore, tf_save, to_tf
-from tests.test_named import big_endian_bundle, in_parts
 from trackable import Variable
 
 V1_DTYPES = ["float16", "float32", "float64", "complex64", "complex128", "bool", "string"]

@@ -11,10 +11,10 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
+from checkpoint.catalog.catalog import open_any
 from checkpoint.cli.commands import main
 from checkpoint.storage import remote, storage_for
 from checkpoint.storage.remote import RemoteStorage
-from checkpoint.surgery.contents import open_any
 from tests.helpers import VALUE, python
 from tests.interop.servers import SeaweedFS
 

@@ -9,11 +9,11 @@ import tensorflow as tf
 import checkpoint
 from checkpoint import Checkpoint
 from checkpoint.data import Resumable, StateReader
+from tests.data.test_data import STATE
 from tests.docs import programs
 from tests.helpers import ROOT, VALUE, bits, python
 from tests.interop.launching import loopback_store
 from tests.interop.servers import free_ports
-from tests.test_data import STATE
 
 KILLED_AT_13 = """
 import builtins, os, runpy, signal, sys

@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions, MismatchError
-from checkpoint.adapters.torch import to_numpy
+from checkpoint.adapters.pytorch.modules import to_numpy
 from tests.helpers import VALUE, Node, bits, files
 from tests.interop.peer import tf_restore
 

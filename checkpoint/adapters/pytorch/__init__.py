@@ -1,0 +1,1 @@
+"""PyTorch's tensors, modules and optimizers."""

@@ -1,0 +1,172 @@
+"""Looking into a checkpoint without any live objects."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
+from checkpoint.formats import opener
+from checkpoint.formats.bundle.index import STATE_FILE
+from checkpoint.formats.source import Source
+from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.support.phrases import printable
+from checkpoint.support.summary import Summarized
+from checkpoint.tensor import regions
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.tensors import describe
+
+if TYPE_CHECKING:
+    from checkpoint._proto.files_pb2 import CheckpointState
+    from checkpoint._proto.graph_pb2 import TrackableObjectGraph
+    from checkpoint.options import CheckpointOptions
+
+
+class CheckpointReader(Summarized):
+    """Reads tensors by key, always from the save that was there when it was opened."""
+
+    def __init__(self, source: Source, options: CheckpointOptions | None, owned: bool) -> None:
+        self._source = source
+        self._options = options
+        self._owned = owned
+        self._closed = False
+
+    @property
+    def path(self) -> str:
+        """The prefix, or the V1 file or pattern, that was opened."""
+        return self._source.path
+
+    def has_tensor(self, name: str) -> bool:
+        return self._source.find(name) is not None
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        return {name: list(info.shape) for name, info in self._source.tensors.items()}
+
+    def get_variable_to_dtype_map(self) -> dict[str, DType]:
+        return {name: info.dtype for name, info in self._source.tensors.items()}
+
+    def get_tensor(self, name: str) -> Any:
+        """Return an array; for a scalar, a numpy scalar or bytes."""
+        return self._read(name, None)[()]
+
+    def get_slice(self, name: str, index: Any) -> Any:
+        """Return what `get_tensor(name)[index]` would, for slices, integers and `...`."""
+        try:
+            box, rest = regions.split_index(index, self._source.info(name).shape)
+        except UsageError as error:
+            raise UsageError(f"{self.path}: tensor {name!r}: {error}") from None
+        return self._read(name, box)[rest][()]
+
+    def _read(self, name: str, box: regions.Box | None) -> Any:
+        if self._closed:
+            raise UsageError(f"the reader of {self.path} is closed")
+        return self._source.read_many([(name, box)], self._source.workers(self._options))[0]
+
+    def close(self) -> None:
+        """Release the files now. Dropping the reader does so too."""
+        self._closed = True
+        if self._owned:
+            self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
+        infos = self._source.tensors
+        rows = [
+            (describe(i.dtype, i.shape), printable(k))
+            for k, i in itertools.islice(infos.items(), 30)
+        ]
+        rows += [("", f"and {len(infos) - len(rows):,} more")] * (len(infos) > len(rows))
+        return printable(f"{self.path}: {len(infos):,} tensors"), rows
+
+
+def load_checkpoint(
+    ckpt_dir_or_file: PathArg,
+    options: CheckpointOptions | None = None,
+    *,
+    preferred_shard: int | None = None,
+) -> CheckpointReader:
+    """Open a checkpoint. Of a sharded V1 checkpoint, `preferred_shard` is opened first."""
+    source = opener.open_source(ckpt_dir_or_file, options, preferred_shard)
+    return CheckpointReader(source, options, not isinstance(ckpt_dir_or_file, opener.OpenPrefix))
+
+
+@contextlib.contextmanager
+def opened(
+    path: PathArg, options: CheckpointOptions | None, preferred_shard: int | None = None
+) -> Iterator[Source]:
+    with load_checkpoint(path, options, preferred_shard=preferred_shard) as reader:
+        yield reader._source
+
+
+def list_variables(
+    ckpt_dir_or_file: PathArg, options: CheckpointOptions | None = None
+) -> list[tuple[str, list[int]]]:
+    """Return each key with its shape, sorted."""
+    with load_checkpoint(ckpt_dir_or_file, options) as reader:
+        return sorted(reader.get_variable_to_shape_map().items())
+
+
+def load_variable(
+    ckpt_dir_or_file: PathArg, name: str, options: CheckpointOptions | None = None
+) -> Any:
+    with load_checkpoint(ckpt_dir_or_file, options) as reader:
+        return reader.get_tensor(name if reader.has_tensor(name) else name.removesuffix(":0"))
+
+
+def object_metadata(
+    save_path: PathArg, options: CheckpointOptions | None = None
+) -> TrackableObjectGraph:
+    """Return the object graph of a checkpoint."""
+    from checkpoint.restoring.saved_graph import read_proto
+
+    with opened(save_path, options) as source:
+        proto = read_proto(source)
+        if proto is None:
+            raise TensorNotFoundError(
+                f"{source.path} has no object graph: it is a name-based checkpoint, "
+                "which list_variables describes"
+            )
+        return proto
+
+
+def latest_checkpoint(
+    checkpoint_dir: PathArg,
+    latest_filename: str | None = None,
+    options: CheckpointOptions | None = None,
+) -> str | None:
+    """Return the prefix of the newest checkpoint in a folder, or None if it has none."""
+    folder = path_text(checkpoint_dir or ".")
+    with storage_errors(f"read {folder}"):
+        return opener.latest_in(storage_for(folder, options), folder, latest_filename or STATE_FILE)
+
+
+def get_checkpoint_state(
+    checkpoint_dir: PathArg,
+    latest_filename: str | None = None,
+    options: CheckpointOptions | None = None,
+) -> CheckpointState | None:
+    """Return a folder's state file with its paths made usable from here, or None if it has none."""
+    from checkpoint.formats.state_file import read_state
+
+    folder = path_text(checkpoint_dir or ".")
+    storage = storage_for(folder, options)
+
+    def usable(listed: str) -> str:
+        meanings = opener.meanings(folder, listed) or [os.path.join(folder, "")]
+        return opener.listed_path(storage, folder, listed) or meanings[0]
+
+    with storage_errors(f"read {folder}"):
+        state = read_state(storage, folder, latest_filename or STATE_FILE)
+        if state is not None:
+            state.model_checkpoint_path = usable(state.model_checkpoint_path)
+            paths = state.all_model_checkpoint_paths
+            paths[:] = list(map(usable, paths))
+    return state

@@ -1,0 +1,103 @@
+"""`PerRank`: state of which each process has its own."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from checkpoint.api.checkpoint import Checkpoint
+from checkpoint.distributed.teams import running_team
+from checkpoint.errors import MismatchError, UnsavableError
+from checkpoint.formats import iterator_state
+from checkpoint.formats.opener import OpenPrefix
+from checkpoint.formats.source import Info, WholeTensors
+from checkpoint.graph.keys import PER_RANK
+from checkpoint.save_util import serialize_graph_view
+from checkpoint.saving.save_plan import with_graph
+from checkpoint.tensor import dtypes, tensors
+from checkpoint.tensor.tensors import Array, Sliced
+from trackable import SaveSpec, Trackable, legacy_saveable_name
+
+_GROUP = "PerRank"
+_VERSION = 1
+
+
+@legacy_saveable_name(PER_RANK)  # One attribute for all ranks' keys, so their graphs are equal.
+class PerRank(Trackable):
+    """Holds `value`, which is anything a `Checkpoint` takes. Each rank gets its own back."""
+
+    def __init__(self, value: Any) -> None:
+        self._inner: Any = Checkpoint(value=value)
+
+    @property
+    def value(self) -> Any:
+        return self._inner.value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._inner.value = value
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        return {}
+
+    def _serialize_to_tensors(self) -> Mapping[str, Any]:
+        return {f"-{_place()}": SaveSpec(self._packed, dtype=dtypes.VARIANT)}
+
+    def _packed(self) -> Array:
+        """A whole small checkpoint in one tensor, laid out like a group of iterator state."""
+        graph = serialize_graph_view(self._inner._view())
+        arrays = {}
+        for key, tensor in with_graph(graph.tensors, graph.object_graph_proto).items():
+            if isinstance(tensor, Sliced) or graph.registered_savers:
+                raise UnsavableError(
+                    "PerRank cannot hold slices or objects with a registered saver"
+                )
+            if (array := tensors.load(tensor, key)) is not None:
+                arrays[key] = array
+        header = np.array(json.dumps({"version": _VERSION, "keys": list(arrays)}), object)
+        values = {"header": header} | {str(i): array for i, array in enumerate(arrays.values())}
+        return iterator_state.encode({_GROUP: values})
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
+        [packed] = restored_tensors.values()
+        values = iterator_state.decode(packed.reshape(-1), "a rank's state")[_GROUP]
+        header = json.loads(values["header"].item())
+        if header["version"] != _VERSION:
+            raise MismatchError(
+                f"expected rank state of version {_VERSION}, found {header['version']}"
+            )
+        prefix = OpenPrefix(f"the state of rank {_place()}")
+        prefix.source = _InMemory(
+            prefix, {key: values[str(i)] for i, key in enumerate(header["keys"])}
+        )
+        self._inner.read(prefix)
+
+
+def _place() -> str:
+    """With another number of ranks, no rank's state fits, so that number is part of the key."""
+    team = running_team()
+    return f"{team.rank}-of-{team.size}" if team else "0-of-1"
+
+
+class _InMemory(WholeTensors):
+    format = "memory"
+
+    def __init__(self, path: str, arrays: dict[str, Array]) -> None:
+        self.path = str(path)
+        self._arrays = arrays
+        self._infos = {
+            k: Info(tensors.dtype_of(a) or dtypes.STRING, a.shape) for k, a in arrays.items()
+        }
+
+    @property
+    def tensors(self) -> Mapping[str, Info]:
+        return self._infos
+
+    def load(self, key: str) -> Array:
+        return self._arrays[key].copy()
+
+    def close(self) -> None:
+        pass

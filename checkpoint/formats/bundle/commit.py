@@ -1,0 +1,197 @@
+"""The one way in which files become a checkpoint. docs/guarantees.md explains the protocol.
+
+Invariant: a file that the live index names is never changed or replaced. The index names its
+data files through its shard count, so replacing the index alone switches to other files.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+
+from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
+from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, data_path, read_header
+from checkpoint.storage import Storage, WriteFile
+from checkpoint.storage.local import LocalStorage
+from checkpoint.storage.staging_folder import staging_folder
+
+# Surrounds the writing of the files, on the thread that writes them: the place for a state file.
+Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class BundleCommit(abc.ABC):
+    """Write the files at `data_paths`, then `publish` them."""
+
+    data_paths: list[str]
+
+    @abc.abstractmethod
+    def adopt(self, shard: int, existing: str) -> None:
+        """Use a data file of another bundle, which stays where it is."""
+
+    @abc.abstractmethod
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        """Make the files live. `index_for` gives the index for a shard count."""
+
+
+class _ByPutting(BundleCommit):
+    """On an object store. Data goes to names that are not live, and putting the index commits."""
+
+    in_doubt = False  # A put that seems to have failed may yet arrive, and then needs its data.
+
+    def __init__(self, storage: Storage, prefix: str, shard_count: int) -> None:
+        self._storage = storage
+        self._prefix = prefix
+        self._count = shard_count + (_live_shard_count(storage, prefix) == shard_count)
+        self.data_paths = [data_path(prefix, shard, self._count) for shard in range(shard_count)]
+
+    def adopt(self, shard: int, existing: str) -> None:
+        self._storage.copy(existing, self.data_paths[shard])
+
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        storage, prefix, count = self._storage, self._prefix, len(self.data_paths)
+        if self._count != count:
+            storage.write_bytes(data_path(prefix, count, self._count), b"")
+            self._put_index(index_for(self._count))
+            for shard, path in enumerate(self.data_paths):
+                storage.copy(path, data_path(prefix, shard, count))
+        self._put_index(index_for(count))
+
+    def _put_index(self, index: bytes) -> None:
+        self.in_doubt = True
+        self._storage.write_bytes(self._prefix + INDEX_SUFFIX, index)
+        self.in_doubt = False
+
+
+class _ByRenaming(BundleCommit):
+    def __init__(self, storage: LocalStorage, prefix: str, shard_count: int, staging: str):
+        self._storage = storage
+        self._prefix = prefix
+        self._staging = staging
+        self.data_paths = [self._staged(f"data-{shard}") for shard in range(shard_count)]
+
+    def adopt(self, shard: int, existing: str) -> None:
+        self._storage.copy(existing, self.data_paths[shard])
+        self._storage.sync_file(self.data_paths[shard])
+
+    def publish(self, index_for: Callable[[int], bytes]) -> None:
+        storage, count = self._storage, len(self.data_paths)
+        storage.write_bytes(self._staged("index"), index_for(count))
+        with storage.lock(os.path.dirname(self._prefix)):
+            try:
+                if _live_shard_count(storage, self._prefix) == count:
+                    # Our names are taken. Go live under those of one more shard, an empty one.
+                    bridge = [self._staged(f"bridge-{shard}") for shard in range(count + 1)]
+                    for source, target in zip(self.data_paths, bridge, strict=False):
+                        storage.copy(source, target)
+                    storage.write_bytes(bridge[-1], b"")
+                    storage.write_bytes(self._staged("bridge-index"), index_for(count + 1))
+                    self._switch(bridge, self._staged("bridge-index"))
+                self._switch(self.data_paths, self._staged("index"))
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    # Whichever index is live must be on the disk before the other's data goes.
+                    storage.sync_folder(os.path.dirname(self._prefix))
+                    remove_unnamed_data(storage, self._prefix)
+                raise
+            with contextlib.suppress(OSError):  # The save has succeeded; the next one tries again.
+                remove_unnamed_data(storage, self._prefix)
+
+    def _switch(self, data: list[str], index: str) -> None:
+        folder = os.path.dirname(self._prefix)
+        for shard, path in enumerate(data):
+            os.replace(path, data_path(self._prefix, shard, len(data)))
+        self._storage.sync_folder(folder)
+        os.replace(index, self._prefix + INDEX_SUFFIX)
+        self._storage.sync_folder(folder)
+
+    def _staged(self, name: str) -> str:
+        return os.path.join(self._staging, name)
+
+
+@contextlib.contextmanager
+def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterator[BundleCommit]:
+    with scratch_folder(storage, prefix) as staging:
+        if isinstance(storage, LocalStorage):
+            yield _ByRenaming(storage, prefix, shard_count, staging)
+            return
+        commit = _ByPutting(storage, prefix, shard_count)
+        try:
+            yield commit
+        finally:
+            with contextlib.suppress(OSError):  # The next save of this prefix tries again.
+                if not commit.in_doubt:
+                    remove_unnamed_data(storage, prefix)
+
+
+@contextlib.contextmanager
+def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
+    """Yield a new file that replaces `path` as a whole when the block ends."""
+    folder = os.path.dirname(path)
+    with scratch_folder(storage, path) as staging:
+        staged = os.path.join(staging, "file") if storage.is_local else path  # A put is whole.
+        with storage.create(staged) as file:
+            yield file
+        if staged != path:
+            with storage.lock(folder):
+                os.replace(staged, path)
+                storage.sync_folder(folder)
+
+
+@contextlib.contextmanager
+def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
+    """Yield a private folder for work on `target`. If we are killed, the next save removes it."""
+    if os.path.basename(target) in ("", ".", ".."):
+        raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
+    tidy = functools.partial(_tidy_after_dead_writer, storage)
+    try:
+        with storage_errors(f"write {target}"):
+            local = (
+                staging_folder(storage, target, tidy) if isinstance(storage, LocalStorage) else None
+            )
+            with local or tempfile.TemporaryDirectory() as staging:
+                yield staging
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"Writing {target} was interrupted; it is as it was, or wholly new.")
+        raise
+
+
+def remove_bundle(storage: Storage, prefix: str) -> None:
+    """Delete a bundle, index first, so that what is left at any moment is whole or invisible."""
+    folder = os.path.dirname(prefix)
+    with storage_errors(f"delete {prefix}"):
+        if not storage.is_folder(folder):
+            return
+        with storage.lock(folder):
+            if storage.is_file(prefix + INDEX_SUFFIX):
+                storage.remove(prefix + INDEX_SUFFIX)
+                storage.sync_folder(folder)
+            remove_unnamed_data(storage, prefix)
+
+
+def remove_unnamed_data(storage: Storage, prefix: str) -> None:
+    """Delete the data files of `prefix` that its index does not name. The caller holds the lock."""
+    folder, name = os.path.split(prefix)
+    live = _live_shard_count(storage, prefix)
+    if live is None and storage.is_file(prefix + INDEX_SUFFIX):
+        return  # A damaged index may yet be repaired.
+    for other in storage.names_in(folder):
+        match = other.startswith(name) and DATA_SUFFIX.match(other, len(name))
+        if match and int(match[2]) != live:
+            storage.remove(os.path.join(folder, other))
+
+
+def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
+    storage.sync_folder(os.path.dirname(prefix))  # It may have died before its last rename's sync.
+    remove_unnamed_data(storage, prefix)
+
+
+def _live_shard_count(storage: Storage, prefix: str) -> int | None:
+    try:
+        with contextlib.closing(storage.open(prefix + INDEX_SUFFIX)) as file:
+            return read_header(file).num_shards
+    except (FileNotFoundError, CorruptCheckpointError):
+        return None

@@ -1,0 +1,151 @@
+"""The index of a V2 bundle: a header under the empty key, then an entry for each tensor."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from checkpoint._proto.files_pb2 import BundleEntryProto, BundleHeaderProto
+from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
+from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats import wire
+from checkpoint.formats.bundle.table import Record, Table, encode_table
+from checkpoint.storage import ReadFile
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Extents, Shape
+
+STATE_FILE = "checkpoint"
+INDEX_SUFFIX = ".index"
+DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
+MAX_INDEX_SIZE = 1 << 30
+_VERSION = 1
+
+
+def data_path(prefix: str, shard: int, shard_count: int) -> str:
+    return f"{prefix}.data-{shard:05d}-of-{shard_count:05d}"
+
+
+class Entry(NamedTuple):
+    """Where a tensor is. One with `slices` has no bytes; each slice has an entry of its own."""
+
+    dtype: DType
+    shape: Shape
+    shard: int = 0
+    offset: int = 0
+    size: int = 0
+    crc: int = 0
+    slices: tuple[Extents, ...] = ()
+
+
+class Index(NamedTuple):
+    shard_count: int
+    big_endian: bool
+    tensors: dict[str, Entry]
+    pieces: dict[tuple[str, Extents], Entry]  # The slices of tensors.
+
+
+def check_version(version: VersionDef, path: str) -> None:
+    if version.min_consumer > _VERSION or _VERSION in version.bad_consumers:
+        raise CorruptCheckpointError(
+            f"{path} needs a reader of format version {max(version.min_consumer, _VERSION + 1)}; "
+            f"this one reads version {_VERSION}"
+        )
+
+
+def read_header(file: ReadFile) -> BundleHeaderProto:
+    with wire.blaming(file.path):
+        return _parse_header(Table(file).get(b""))
+
+
+def _parse_header(value: bytes | None) -> BundleHeaderProto:
+    if value is None:
+        raise wire.Malformed("it has no header")
+    header: BundleHeaderProto = BundleHeaderProto.FromString(value)
+    if header.num_shards < 0 or header.endianness not in (header.LITTLE, header.BIG):
+        raise wire.Malformed("its header is invalid")
+    return header
+
+
+def read_index(file: ReadFile) -> Index:
+    if file.size > MAX_INDEX_SIZE:
+        raise CorruptCheckpointError(
+            f"{file.path} has {file.size:,} bytes; the limit for an index is {MAX_INDEX_SIZE:,}"
+        )
+    with wire.blaming(file.path):
+        keys, values = Table(file).read_all()
+        header = _parse_header(values[0] if keys[:1] == [b""] else None)
+        check_version(header.version, file.path)
+        tensors = _parse_entries(keys[1:], values[1:])
+        pieces = {}
+        for name, entry in [item for item in tensors.items() if item[1].slices]:
+            for extents in entry.slices:
+                key = wire.key_text(wire.slice_key(wire.key_bytes(name), extents))
+                if key in tensors:
+                    pieces[name, extents] = tensors.pop(key)
+    return Index(header.num_shards, header.endianness == header.BIG, tensors, pieces)
+
+
+def _parse_entries(keys: list[bytes], values: list[bytes]) -> dict[str, Entry]:
+    entries = {}
+    forms: dict[tuple[int, bytes], tuple[DType, Shape]] = {}
+    parse, new = BundleEntryProto.FromString, tuple.__new__
+    for key, value in zip(keys, values, strict=True):
+        proto = parse(value)
+        form = proto.dtype, proto.shape
+        if form not in forms:
+            shape = wire.parse_shape(TensorShapeProto.FromString(form[1]))
+            forms[form] = dtypes.by_number(form[0]), shape
+        dtype, shape = forms[form]
+        size = proto.size
+        slices = () if size else tuple(wire.parse_extents(s, shape) for s in proto.slices)
+        entries[key.decode("utf-8", "surrogateescape")] = new(
+            Entry, (dtype, shape, proto.shard_id, proto.offset, size, proto.crc32c, slices)
+        )
+    return entries
+
+
+def encode_records(
+    tensors: dict[str, Entry], pieces: dict[tuple[str, Extents], Entry]
+) -> list[Record]:
+    """Return the entries as sorted table records."""
+    keys = [name.encode("utf-8", "surrogateescape") for name in tensors]
+    keys += [wire.slice_key(wire.key_bytes(name), extents) for name, extents in pieces]
+    values = _encode_entries([*tensors.values(), *pieces.values()])
+    by_key = dict(zip(keys, values, strict=True))
+    keys.sort()
+    return list(zip(keys, map(by_key.__getitem__, keys), strict=True))
+
+
+def _encode_entries(entries: Iterable[Entry]) -> list[bytes]:
+    # Entries differ mostly in offset (field 4) and checksum (field 6), so the rest is shared.
+    values = []
+    varint, fixed32 = wire.varint, struct.Struct("<BI").pack
+    for dtype, shape, shard, offset, size, crc, slices in entries:
+        before, between = _entry_template(dtype.as_datatype_enum, shape, shard, size)
+        value = b"%b\x20%b%b" % (before, varint(offset), between) if offset else before + between
+        if crc:
+            value += fixed32(0x35, crc)
+        if slices:
+            value += BundleEntryProto(slices=map(wire.extents_proto, slices)).SerializeToString()
+        values.append(value)
+    return values
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry_template(dtype: int, shape: Shape, shard: int, size: int) -> tuple[bytes, bytes]:
+    stored_shape = wire.shape_proto(shape).SerializeToString()
+    before = BundleEntryProto(dtype=dtype, shape=stored_shape, shard_id=shard)
+    return before.SerializeToString(), BundleEntryProto(size=size).SerializeToString()
+
+
+def encode_index(records: list[Record], shard_count: int, big_endian: bool = False) -> bytes:
+    header = BundleHeaderProto(
+        num_shards=shard_count,
+        endianness="BIG" if big_endian else "LITTLE",
+        version=VersionDef(producer=_VERSION),
+    )
+    return b"".join(encode_table([(b"", header.SerializeToString()), *records]))

@@ -1,0 +1,300 @@
+"""Moving the bytes of a bundle's data files into arrays, with every checksum checked."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats import checksum
+from checkpoint.formats.bundle import elements
+from checkpoint.formats.bundle.index import Entry
+from checkpoint.formats.checksum import crc32c, mask
+from checkpoint.formats.source import KEEP_BUDGET, place
+from checkpoint.formats.wire import Malformed
+from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.interface import Cache
+from checkpoint.support.workers import Job, Workers
+from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.regions import Box
+from checkpoint.tensor.tensors import CHUNK, Array
+
+_SMALL = 1 << 16  # Up to here, neighbours are fetched together.
+_MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
+_STEP = 1 << 19  # Checksummed while it is still in the processor's cache.
+_MAPPED_STEP = 1 << 21
+_WORTH_MAPPING = 1 << 20
+_SLAB = 1 << 21  # Scratch for targets that cannot be read into directly.
+
+# Offset, entry, key, the target, and the part of the stored piece that the target stands for.
+# That part may reach beyond the piece. None means exactly the piece.
+Piece = tuple[int, Entry, str, Array | None, Box | None]
+
+
+class Span:
+    """Consecutive bytes of one piece, where they go, and their checksum once they are read."""
+
+    __slots__ = ("crc", "memory", "offset", "size")
+
+    def __init__(self, offset: int, size: int, memory: Array | None) -> None:
+        self.offset, self.size, self.memory, self.crc = offset, size, memory, 0
+
+
+class Transfer:
+    """The reads of one request, in file order: small tensors in batches, large ones in spans."""
+
+    def __init__(
+        self, storage: Storage, pieces: dict[ReadFile, list[Piece]], big_endian: bool
+    ) -> None:
+        self._order = ">" if big_endian else "<"
+        self._step = _STEP if storage.is_local else storage.batch_size
+        self._slab = _SLAB if storage.is_local else storage.batch_size
+        self._batches: list[tuple[ReadFile, int, int, list[Piece]]] = []
+        self._large: list[tuple[ReadFile, Piece]] = []
+        self._kept: dict[int, bytes] = {}
+        self._scratch = threading.local()
+        self._caches: dict[int, tuple[ReadFile, Cache]] = {}  # Of the file that each thread is at.
+        self.size = 0
+        for file, in_file in pieces.items():
+            in_file.sort(key=itemgetter(0))
+            self._arrange(file, in_file, storage)
+
+    def _arrange(self, file: ReadFile, pieces: list[Piece], storage: Storage) -> None:
+        gap, limit = storage.read_gap, storage.batch_size
+        small = _SMALL if storage.is_local else limit // 4
+        batch: list[Piece] = []
+        start = end = 0
+        for piece in pieces:
+            offset, size = piece[0], piece[1].size
+            if size > small:
+                self._large.append((file, piece))
+                self.size += size
+                continue
+            if batch and (offset - end > gap or offset + size - start > limit):
+                self._add_batch(file, start, end, batch)
+                batch = []
+            if not batch:
+                start = end = offset
+            batch.append(piece)
+            if offset + size > end:
+                end = offset + size
+        if batch:
+            self._add_batch(file, start, end, batch)
+
+    def _add_batch(self, file: ReadFile, start: int, end: int, batch: list[Piece]) -> None:
+        self._batches.append((file, start, end - start, batch))
+        self.size += end - start
+
+    def run(self, workers: Workers, fill: bool) -> None:
+        """Check everything, and with `fill` copy it too."""
+        jobs: list[Job] = []
+        spans: dict[tuple[ReadFile, int], list[Span]] = collections.defaultdict(list)
+        checks: list[tuple[ReadFile, Piece, list[Span]]] = []
+        window = max(_MAPPED_AT_ONCE >> (workers.threads - 1).bit_length(), self._slab)
+        for file, piece in self._large:
+            offset, entry, key, into, box = piece
+            into = into if fill else None
+            if not entry.dtype.size:
+                read = functools.partial(_read_from, file, offset)
+                job = functools.partial(self._read_elements, file, key, entry, read, into, box)
+                jobs.append((entry.size, job))
+                continue
+            parts = self._direct_spans(entry, into, box, window)
+            for span in parts or ():
+                spans[file, span.offset // window].append(span)
+            if parts is None and into is not None:
+                parts = self._slab_spans(file, entry, into, box, jobs)
+            checks.append((file, piece, parts or []))
+        for (file, _), together in spans.items():
+            size = sum(span.size for span in together)
+            jobs.append((size, functools.partial(self._read_spans, file, together)))
+        budget = 0 if fill else KEEP_BUDGET
+        for number, (_, _, size, _) in enumerate(self._batches):
+            budget -= size
+            jobs.append((size, functools.partial(self._read_batch, number, fill, budget >= 0)))
+        try:
+            workers.run(jobs)
+        finally:
+            while self._caches:
+                self._caches.popitem()[1][1].close()
+        for file, (_, entry, key, _, _), parts in checks:
+            crc = 0
+            for span in parts:
+                crc = checksum.join(crc, span.crc, span.size)
+            if mask(crc) != entry.crc:
+                raise _damaged(file, key, entry)
+
+    def _read_batch(self, number: int, fill: bool, keep: bool) -> None:
+        file, start, size, pieces = self._batches[number]
+        data = self._kept.pop(number, None)
+        if data is None:
+            data = file.read(start, size)
+            for offset, entry, key, _, _ in pieces:
+                stored = data[offset - start : offset - start + entry.size]
+                if not entry.dtype.size:
+                    self._read_elements(file, key, entry, _reader(stored), None, None)
+                elif mask(crc32c(stored)) != entry.crc:
+                    raise _damaged(file, key, entry)
+        if keep:
+            self._kept[number] = data
+        if not fill:
+            return
+        as_is = dtypes.STORED_AS_IS if self._order == "<" else {}
+        for offset, entry, key, into, box in pieces:
+            if into is None:
+                continue
+            dtype = into.dtype
+            if box is None and dtype in as_is:
+                into[...] = np.ndarray(entry.shape, dtype, data, offset - start)
+                continue
+            stored = data[offset - start : offset - start + entry.size]
+            if entry.dtype.size:
+                self._place(np.frombuffer(stored, np.uint8), entry, None, into, box)
+            else:
+                self._read_elements(file, key, entry, _reader(stored), into, box)
+
+    def _direct_spans(
+        self, entry: Entry, into: Array | None, box: Box | None, window: int
+    ) -> list[Span] | None:
+        """Cut a piece at the windows of the file. None if it cannot go straight to `into`."""
+        memory = None
+        if into is not None:
+            full = regions.whole(entry.shape)
+            if box is not None and regions.intersect(box, full) != full:
+                return None
+            into = into if box is None else into[regions.index_of(full, box)]
+            as_stored = self._order == "<" and into.dtype in dtypes.STORED_AS_IS
+            if not (as_stored and into.flags.c_contiguous):
+                return None
+            memory = into.reshape(-1).view(np.uint8)
+        cuts = [0, *range(window - entry.offset % window, entry.size, window), entry.size]
+        return [
+            Span(entry.offset + start, stop - start, None if memory is None else memory[start:stop])
+            for start, stop in itertools.pairwise(cuts)
+        ]
+
+    def _slab_spans(
+        self, file: ReadFile, entry: Entry, into: Array, box: Box | None, jobs: list[Job]
+    ) -> list[Span]:
+        """Add jobs that read a piece through scratch memory, one slab each."""
+
+        def read(span: Span, slab: Box) -> None:
+            span.memory = self._scratch_bytes(span.size)
+            self._read_spans(file, [span])
+            self._place(span.memory, entry, slab, into, box)
+            span.memory = None
+
+        spans, offset = [], entry.offset
+        for slab in regions.slabs(entry.shape, self._slab // entry.dtype.size):
+            spans.append(Span(offset, regions.volume(slab) * entry.dtype.size, None))
+            jobs.append((spans[-1].size, functools.partial(read, spans[-1], slab)))
+            offset += spans[-1].size
+        return spans
+
+    def _read_spans(self, file: ReadFile, spans: list[Span]) -> None:
+        start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
+        cache = self._cache_of(file) if stop - start >= _WORTH_MAPPING else Cache()
+        with cache.view(start, stop - start) as cached:
+            step = self._step if cached is None else _MAPPED_STEP
+            for span in spans:
+                for at in range(0, span.size, step):
+                    size, offset = min(step, span.size - at), span.offset + at
+                    target = None if span.memory is None else span.memory[at : at + size]
+                    if cached is None:
+                        part = (self._scratch_bytes(size) if target is None else target).data
+                        file.read_into(offset, part)
+                    else:
+                        part = cached[offset - start : offset - start + size]
+                    span.crc = crc32c(part, span.crc)
+                    if cached is not None and target is not None:
+                        # A copy by vector loop: on AMD, memcpy is slow between unequal alignments.
+                        np.positive(part, out=target)
+
+    def _cache_of(self, file: ReadFile) -> Cache:
+        last, cache = self._caches.get(threading.get_ident(), (None, Cache()))
+        if last is not file:
+            cache.close()
+            self._caches[threading.get_ident()] = file, (cache := file.cache())
+        return cache
+
+    def _scratch_bytes(self, size: int) -> Array:
+        held: Array | None = getattr(self._scratch, "bytes", None)
+        if held is None or held.size < size:
+            held = self._scratch.bytes = np.empty(size, np.uint8)
+        return held[:size]
+
+    def _place(
+        self, raw: Array, entry: Entry, slab: Box | None, into: Array, box: Box | None
+    ) -> None:
+        full = regions.whole(entry.shape)
+        if (self._order == "<") != np.little_endian:
+            unit = entry.dtype.size // (2 if entry.dtype.is_complex else 1)
+            raw = raw.view(f"u{unit}").byteswap()
+        values = raw.view(entry.dtype.dtype).reshape(regions.shape_of(slab or full))
+        place(values, slab or full, into, box or full)
+
+    def _read_elements(
+        self,
+        file: ReadFile,
+        key: str,
+        entry: Entry,
+        read: Callable[[int, int], bytes],
+        into: Array | None,
+        box: Box | None,
+    ) -> None:
+        full, count = regions.whole(entry.shape), math.prod(entry.shape)
+        common = None if into is None else regions.intersect(box or full, full)
+        wanted = np.zeros(0, np.int64)
+        if common is not None:
+            wanted = np.arange(count).reshape(entry.shape)[regions.index_of(common)].reshape(-1)
+        items: list[object] = []
+        try:
+            if entry.dtype is dtypes.STRING:
+                strings, crc = elements.decode_strings(read, entry.size, count, wanted, self._order)
+                items += strings
+            else:
+                variants, crc = elements.decode_variants(read(0, entry.size), count, self._order)
+                items += (variants[i] for i in wanted)
+        except (Malformed, DecodeError) as error:
+            raise _damaged(file, key, entry, str(error)) from None
+        if crc != entry.crc:
+            raise _damaged(file, key, entry)
+        if into is not None and common is not None:
+            values = elements.object_array(items, len(items)).reshape(regions.shape_of(common))
+            place(values, common, into, box or full)
+
+
+def stream(file: ReadFile, key: str, entry: Entry) -> Iterator[Array]:
+    """Yield a little-endian tensor in chunks. The last comes only if the checksum holds."""
+    crc, step = 0, CHUNK * entry.dtype.size
+    for start in range(0, entry.size, step):
+        data = file.read(entry.offset + start, min(step, entry.size - start))
+        crc = crc32c(data, crc)
+        if start + step >= entry.size and mask(crc) != entry.crc:
+            raise _damaged(file, key, entry)
+        yield np.frombuffer(data, np.uint8).view(entry.dtype.dtype)
+
+
+def _reader(stored: bytes) -> Callable[[int, int], bytes]:
+    return lambda start, size: stored[start : start + size]
+
+
+def _read_from(file: ReadFile, offset: int, start: int, size: int) -> bytes:
+    return file.read(offset + start, size)
+
+
+def _damaged(
+    file: ReadFile, key: str, entry: Entry, cause: str = "it fails its checksum"
+) -> CorruptCheckpointError:
+    if file.replaced():
+        cause += ", or the file was replaced while it was being read"
+    where = f"bytes {entry.offset:,} to {entry.offset + entry.size:,}"
+    return CorruptCheckpointError(f"{file.path}: tensor {key!r} ({where}) is damaged: {cause}")

@@ -1,0 +1,105 @@
+"""Writing a V2 bundle from tensors, from other bundles, or from both."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from checkpoint.errors import MismatchError
+from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
+from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
+from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.shard_writer import known_size, write_shard
+from checkpoint.formats.bundle.shards import flatten, split_into_shards
+from checkpoint.formats.wire import key_bytes, slice_key
+from checkpoint.storage import Storage
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import regions
+from checkpoint.tensor.tensors import Tensor, describe
+
+if TYPE_CHECKING:
+    from checkpoint.options import CheckpointOptions
+
+
+def write_bundle(
+    storage: Storage,
+    prefix: str,
+    tensors: Mapping[str, Tensor],
+    options: CheckpointOptions,
+    merged: Sequence[Bundle] = (),
+) -> None:
+    """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
+    items = flatten(tensors)
+    shards = split_into_shards(items, options.max_shard_size) if items or not merged else []
+    workers = Workers(options, storage.threads)
+    if options.progress:
+        workers.expect(known_size(items))
+    adopted: list[str] = []
+    indexes = [(bundle.path, _renumbered(bundle, adopted)) for bundle in merged]
+    if not adopted and not shards:
+        shards = [[]]
+    own = Index(0, False, {}, {})
+    with committing_bundle(storage, prefix, len(adopted) + len(shards)) as commit:
+        for shard, path in enumerate(adopted):
+            commit.adopt(shard, path)
+        for shard, in_shard in enumerate(shards, len(adopted)):
+            write_shard(storage, commit.data_paths[shard], shard, in_shard, own, workers)
+        if items:
+            indexes.append((prefix, own))
+        publish(commit, join_indexes(indexes) if merged else own)
+
+
+def publish(commit: BundleCommit, index: Index) -> None:
+    records = encode_records(index.tensors, index.pieces)
+    commit.publish(functools.partial(encode_index, records, big_endian=index.big_endian))
+
+
+def _renumbered(bundle: Bundle, paths: list[str]) -> Index:
+    """Number the shards that `bundle` uses as TensorFlow does, by first use in key order."""
+    index = bundle.index
+    for name, entry in index.tensors.items():
+        boxes = [regions.box_of(extents, entry.shape) for extents in entry.slices]
+        for box in boxes or [regions.whole(entry.shape)]:
+            bundle.check_readable(name, box)
+    stored = {key_bytes(name): e for name, e in index.tensors.items() if not e.slices}
+    stored |= {slice_key(key_bytes(name), x): e for (name, x), e in index.pieces.items()}
+    used = dict.fromkeys(stored[key].shard for key in sorted(stored))
+    numbers = {shard: len(paths) + i for i, shard in enumerate(used)}
+    paths += map(bundle.data_path, used)
+    # As in TensorFlow, the entry that only lists slices is renumbered too.
+    return index._replace(
+        tensors={
+            name: entry._replace(shard=numbers.get(entry.shard, 0))
+            for name, entry in index.tensors.items()
+        },
+        pieces={key: e._replace(shard=numbers[e.shard]) for key, e in index.pieces.items()},
+    )
+
+
+def join_indexes(indexes: Sequence[tuple[str, Index]]) -> Index:
+    """Unite labelled indexes whose shard numbers are already distinct."""
+    joined = Index(0, any(index.big_endian for _, index in indexes), {}, {})
+    origins: dict[str, str] = {}
+    slices: dict[str, list[regions.Extents]] = {}
+    for label, index in indexes:
+        if index.big_endian != joined.big_endian:
+            raise MismatchError(f"cannot merge {label}: it is little-endian and another is not")
+        for name, entry in index.tensors.items():
+            first: Entry = joined.tensors.setdefault(name, entry)
+            if name in origins and not (first.slices and entry.slices and first[:2] == entry[:2]):
+                raise MismatchError(
+                    f"cannot merge: tensor {name!r} is {describe(*first[:2])} in {origins[name]} "
+                    f"and {describe(*entry[:2])} in {label}; only slices can be joined"
+                )
+            origins.setdefault(name, label)
+            if entry.slices:
+                slices.setdefault(name, []).extend(entry.slices)
+        joined.pieces.update(index.pieces)
+    for name, extents in slices.items():
+        entry = joined.tensors[name] = joined.tensors[name]._replace(slices=tuple(extents))
+        boxes = [regions.box_of(each, entry.shape) for each in extents]
+        if overlap := regions.find_overlap(boxes, entry.shape):
+            one, other = map(regions.describe_box, overlap)
+            raise MismatchError(f"cannot merge: slices {one} and {other} of {name!r} overlap")
+    return joined

@@ -1,0 +1,217 @@
+"""Deciding which of an object's children are nodes, and the adapter of each."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checkpoint.graph.live import builtin
+from checkpoint.graph.live.adapter import Adapter, Kind, registered_adapter
+from checkpoint.graph.live.builtin import Mode, Refusal
+from trackable import Trackable
+from trackable.base import Untracked
+from trackable.watchers import unwrap
+
+PLAIN_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
+PLAIN_CONTAINERS = frozenset(
+    {list, tuple, dict, set, frozenset, collections.deque}
+    | {collections.OrderedDict, collections.Counter, collections.defaultdict}
+)
+CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
+_NODE_TYPES = (list, dict, collections.OrderedDict)
+
+Child = tuple[str, Any, Adapter]
+
+
+class Handed(NamedTuple):
+    """A value given to `Checkpoint` itself. It is saved even if plain, or else it is refused."""
+
+    value: Any
+
+
+class Lister:
+    """Lists children for one pass over objects that do not change meanwhile."""
+
+    def __init__(self) -> None:
+        self._by_type: dict[type, Adapter | None] = {}
+        self._settled: dict[type, Adapter] = {}  # The types whose values need no closer look.
+        self._holds: dict[tuple[int, str], tuple[object, bool]] = {}
+        # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
+        self.opaque: list[tuple[Any, str, Any]] = []
+        self.dropped: list[tuple[Any, str, Any]] = []
+        self.itemized: Container[int] = ()  # Plain containers that were saved item by item.
+
+    def children(self, obj: Any, adapter: Adapter) -> list[Child]:
+        mode: Mode = "warn" if adapter._warns_of_plain_values else "ignore"
+        if adapter.keeps_plain_values:
+            mode = "keep"
+        listed = []
+        settled, candidates = self._settled, adapter.children(obj)
+        for name, value in candidates.items():
+            found = settled.get(type(value))
+            if found is None:
+                if mode == "ignore" and type(value) in PLAIN_SCALARS:
+                    continue
+                value, found = self.classify(value, mode)
+                if found is None:
+                    if not _is_plain_scalar(self, value):
+                        self.opaque.append((obj, str(name), value))
+                    if mode == "warn" and not _holds_nothing(value):
+                        self.dropped.append((obj, str(name), value))
+                    continue
+            elif found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
+                found = builtin.HOOKED
+            if type(name) is not str:
+                if isinstance(obj, dict) and not self._may_be_key(name, value, candidates):
+                    found = Refusal(
+                        f"a dict key that leads to state must be a string, not {name!r}"
+                    )
+                name = str.__str__(name) if isinstance(name, str) else str(name)
+            listed.append((name, value, found))
+        if type(obj) not in PLAIN_CONTAINERS and isinstance(adapter, builtin.ContainerAdapter):
+            self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
+        return listed
+
+    def _may_be_key(self, key: object, value: Any, siblings: Any) -> bool:
+        # TensorFlow takes strings only. Pytrees, which it cannot express, also have numbers.
+        return isinstance(key, str) or (
+            type(key) is int and str(key) not in siblings and not self.has_trackables(value)
+        )
+
+    def classify(self, value: Any, mode: Mode) -> tuple[Any, Adapter | None]:
+        """Return the object behind `value`, and its adapter if it is a node."""
+        handed = type(value) is Handed
+        if handed:
+            value, mode = value.value, "keep"
+        value = unwrap(value)
+        found = self.adapter_of(type(value))
+        if found is builtin.ARRAY:
+            return value, found if value.flags.writeable else builtin.READ_ONLY_ARRAY
+        if found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
+            return value, builtin.HOOKED
+        if found is not None or type(value) is Untracked:
+            return value, found
+        if isinstance(value, CONTAINERS):
+            if handed and self.has_trackables(value):
+                mode = "warn"  # TensorFlow can express this, so the file must be TensorFlow's.
+            found = self._container_adapter(value, mode)
+            if found is None and handed and type(value) is tuple:
+                return value, builtin.PLAIN_VALUE
+            if found is not None or not (handed or isinstance(value, set | frozenset)):
+                return value, found
+        if mode != "keep" and not handed:
+            return value, None
+        if _is_plain_scalar(self, value):
+            return value, builtin.PLAIN_VALUE
+        return value, Refusal(
+            "a set has no order to save its items in; use a list"
+            if isinstance(value, set | frozenset)
+            else f"{type(value).__name__} has no saved form: expected a Trackable, an array, plain "
+            "data or a type with an adapter"
+        )
+
+    def adapter_of(self, cls: type) -> Adapter | None:
+        """Return the adapter of a class, or None for containers, plain values and unknown types."""
+        if cls not in self._by_type:
+            found = None
+            if cls not in PLAIN_SCALARS and cls not in PLAIN_CONTAINERS:
+                found = registered_adapter(cls)
+                if found is None and issubclass(cls, Trackable):
+                    found = builtin.trackable_adapter(cls)
+                elif found is None and issubclass(cls, np.ndarray):
+                    found = builtin.ARRAY
+            self._by_type[cls] = found
+            if found is not None and found is not builtin.ARRAY:
+                self._settled[cls] = found
+        return self._by_type[cls]
+
+    def _container_adapter(self, value: Any, mode: Mode) -> Adapter | None:
+        if mode == "keep" and id(value) not in self.itemized and self.is_plain(value):
+            like_a_node = isinstance(value, tuple) or type(value) in _NODE_TYPES
+            if not like_a_node or self.has_plain_values(value):
+                frozen = isinstance(value, tuple | frozenset)
+                return builtin.PLAIN_VALUE if frozen else builtin.PLAIN_CONTAINER
+        if isinstance(value, set | frozenset):
+            return None
+        if isinstance(value, tuple):
+            is_node = self.holds(value, _makes_a_tuple_a_node) or (mode == "keep" and value)
+            return builtin.TUPLES[mode] if is_node else None
+        if mode == "keep" or _is_always_a_node(value) or self.holds(value, _has_adapter):
+            return (builtin.DICTS if isinstance(value, dict) else builtin.LISTS)[mode]
+        return None
+
+    def holds(self, value: Any, test: Callable[[Lister, Any], bool]) -> bool:
+        """Tell whether `value`, or anything nested in its containers, passes `test`."""
+        known, name = self._holds, test.__name__
+        seen: dict[int, object] = {}
+        trail: list[tuple[object, Iterator[Any]]] = [(None, iter([value]))]
+        while trail:
+            for item in map(unwrap, trail[-1][1]):
+                answer = known.get((id(item), name))
+                if test(self, item) or (answer and answer[1]):
+                    known.update({(id(c), name): (c, True) for c, _ in trail[1:]})
+                    return True
+                is_container = isinstance(item, CONTAINERS) and not self.adapter_of(type(item))
+                if is_container and not answer and id(item) not in seen:
+                    seen[id(item)] = item
+                    trail.append((item, iter(item.values() if isinstance(item, dict) else item)))
+                    break
+            else:
+                trail.pop()
+        known.update({(identity, name): (c, False) for identity, c in seen.items()})
+        return False
+
+    def is_plain(self, value: Any) -> bool:
+        """Tell whether a container is data, to be saved whole because it may change its length."""
+        if not self.holds(value, _is_not_plain):
+            return True
+        # A list of records, such as a history, may have numpy arrays among its numbers.
+        is_list = isinstance(value, list | collections.deque)
+        return is_list and not self.holds(value, _is_not_data) and self.has_plain_values(value)
+
+    def has_plain_values(self, value: Any) -> bool:
+        return self.holds(value, _is_plain_scalar)
+
+    def has_trackables(self, value: Any) -> bool:
+        return self.holds(value, _is_trackable)
+
+    def slot_adapter(self, slot: Any) -> Adapter:
+        found = self.classify(slot, "ignore")[1]
+        return found if found and found._kind is Kind.TENSOR else builtin.PLAIN_SLOT
+
+
+def _is_always_a_node(value: Any) -> bool:
+    return isinstance(value, list) or type(value) in _NODE_TYPES
+
+
+def _is_trackable(_: Lister, value: Any) -> bool:
+    return isinstance(value, Trackable)
+
+
+def _has_adapter(lister: Lister, value: Any) -> bool:
+    return lister.adapter_of(type(value)) is not None
+
+
+def _makes_a_tuple_a_node(lister: Lister, value: Any) -> bool:
+    return _is_always_a_node(value) or type(value) is Untracked or _has_adapter(lister, value)
+
+
+def _is_plain_scalar(_: Lister, value: Any) -> bool:
+    return type(value) in PLAIN_SCALARS or isinstance(value, np.generic)
+
+
+def _is_not_plain(lister: Lister, value: Any) -> bool:
+    is_record = isinstance(value, tuple) and not _has_adapter(lister, value)
+    return not (type(value) in PLAIN_CONTAINERS or is_record or _is_plain_scalar(lister, value))
+
+
+def _is_not_data(lister: Lister, value: Any) -> bool:
+    return type(value) is not np.ndarray and _is_not_plain(lister, value)
+
+
+def _holds_nothing(value: Any) -> bool:
+    is_empty = isinstance(value, CONTAINERS) and not value
+    return value is None or is_empty or callable(value) or type(value) is Untracked

@@ -1,0 +1,121 @@
+"""`ObjectGraphView`: the objects that a save would hold, with their node ids and paths."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from checkpoint.errors import UnsavableError
+from checkpoint.graph.live.adapter import Adapter
+from checkpoint.graph.live.builtin import Refusal
+from checkpoint.graph.live.children import Child, Handed, Lister
+from checkpoint.graph.live.walk import Walk
+
+
+class TrackableReference(NamedTuple):
+    name: str
+    ref: Any
+
+
+class ObjectGraphView:
+    """Views the graph under `root` as it is at each call.
+
+    `attached_dependencies` are (name, object) pairs that count as the root's last children.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        attached_dependencies: Iterable[tuple[str, Any]] | Mapping[str, Any] | None = None,
+    ) -> None:
+        self._root = root
+        if isinstance(attached_dependencies, Mapping):
+            attached_dependencies = attached_dependencies.items()
+        self._attached = [TrackableReference(*pair) for pair in attached_dependencies or ()]
+
+    @property
+    def root(self) -> Any:
+        return self._root() if isinstance(self._root, weakref.ref) else self._root
+
+    @property
+    def attached_dependencies(self) -> list[TrackableReference]:
+        return self._attached
+
+    def list_children(self, obj: Any) -> list[TrackableReference]:
+        """Return the edges of `obj` in the order they are saved. A subclass may change them."""
+        lister = Lister()
+        obj, adapter = lister.classify(Handed(obj) if obj is self.root else obj, "ignore")
+        listed = self._children(lister, obj, adapter) if adapter else []
+        return [TrackableReference(name, child) for name, child, _ in listed]
+
+    def children(self, obj: Any) -> dict[str, Any]:
+        return dict(self.list_children(obj))
+
+    def breadth_first_traversal(self) -> tuple[list[Any], NodePaths]:
+        """Return the objects in node id order, and the edges that lead from the root to each."""
+        walk = self._walk()
+        return walk.objects[: walk.first_slot], NodePaths(walk)
+
+    def _children(self, lister: Lister, obj: Any, adapter: Adapter) -> list[Child]:
+        listed = lister.children(obj, adapter)
+        if self._attached and obj is self.root:
+            own = {name: child for name, child, _ in listed}
+            for name, value in self._attached:
+                child, found = lister.classify(Handed(value), "keep")
+                if name in own and own[name] is not child:
+                    found = Refusal("the root already has another child of this name")
+                elif name in own and found:  # It keeps its place, but is now handed over.
+                    listed = [(name, child, found) if each[0] == name else each for each in listed]
+                    continue
+                if found:
+                    listed.append((name, child, found))
+        return listed
+
+    def _walk(self, itemized: Container[int] = (), check: bool = True) -> Walk:
+        lister = Lister()
+        lister.itemized = itemized
+        root, adapter = lister.classify(Handed(self.root), "keep")
+        if adapter is None:
+            raise UnsavableError("the root is untracked, so there is nothing to save")
+
+        def overridden(obj: Any, _: Adapter) -> list[Child]:
+            edges = [(n, *lister.classify(Handed(c), "keep")) for n, c in self.list_children(obj)]
+            return [(name, child, found) for name, child, found in edges if found]
+
+        def with_attached(obj: Any, found: Adapter) -> list[Child]:
+            return self._children(lister, obj, found)
+
+        if type(self).list_children is not ObjectGraphView.list_children:
+            walk = Walk(root, adapter, overridden, lister)
+        else:
+            walk = Walk(root, adapter, with_attached if self._attached else lister.children, lister)
+        if check:
+            walk.check_savable()
+        return walk
+
+
+class NodePaths(Mapping[Any, tuple[TrackableReference, ...]]):
+    """Maps each object, by identity, to the edges by which the traversal first found it."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+
+    def node_id(self, obj: Any) -> int:
+        node = self._walk.ids.get(id(obj), len(self))
+        if node >= len(self):
+            raise KeyError(f"this {type(obj).__name__} is not in the graph")
+        return node
+
+    def __getitem__(self, obj: Any) -> tuple[TrackableReference, ...]:
+        walk, node, path = self._walk, self.node_id(obj), []
+        while node:
+            path.append(TrackableReference(walk.names[node], walk.objects[node]))
+            node = walk.parents[node]
+        return tuple(reversed(path))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._walk.objects[: len(self)])
+
+    def __len__(self) -> int:
+        return self._walk.first_slot

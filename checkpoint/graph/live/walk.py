@@ -1,0 +1,152 @@
+"""The one walk over live objects. It numbers them as TensorFlow does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from checkpoint.errors import UnsavableError
+from checkpoint.graph import keys
+from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter
+from checkpoint.graph.live.builtin import VARIABLE, Refusal
+from checkpoint.graph.live.children import CONTAINERS, Child, Lister
+from trackable import Variable
+
+Edges = tuple[tuple[str, int], ...]
+
+
+class SlotReference(NamedTuple):
+    original_variable_node_id: int
+    slot_name: str
+    slot_variable_node_id: int
+
+
+class Walk:
+    """Nodes in breadth-first order, then slots, as parallel lists indexed by node id."""
+
+    def __init__(
+        self,
+        root: Any,
+        adapter: Adapter,
+        list_children: Callable[[Any, Adapter], list[Child]],
+        lister: Lister,
+        skip: Container[int] = (),
+    ) -> None:
+        """`skip` has the `id`s of objects to leave out."""
+        self.lister = lister
+        self.objects = objects = [root]
+        self.adapters = adapters = [adapter]
+        self.parents = parents = [-1]  # With `names`, the edge by which a node was first found.
+        self.names = names = [""]
+        self.edges: list[Edges] = []
+        self.ids = ids = {id(root): 0}
+        self.slots: dict[int, list[SlotReference]] = {}
+        # (optimizer, variable) of the slots whose variable is not in the graph.
+        self.stray_slots: list[tuple[int, Any]] = []
+        optimizers = []
+        for node, obj in enumerate(objects):  # It grows as we go.
+            adapter = adapters[node]
+            if adapter is VARIABLE and type(obj) is Variable and not obj.__dict__ and node:
+                self.edges.append(())
+                continue
+            if OptimizerAdapter in type(adapter).__mro__:  # isinstance on an ABC is slow.
+                optimizers.append(node)
+            edges = []
+            for name, child, found in list_children(obj, adapter):
+                identity = id(child)
+                child_id = ids.get(identity) if found._has_identity else None
+                if child_id is not None and found is not adapters[child_id]:
+                    # What is configuration on one path may have been handed over on this one.
+                    keeps = found.keeps_plain_values or found._kind is Kind.STATE
+                    if keeps and isinstance(child, CONTAINERS) and lister.has_plain_values(child):
+                        child_id = None
+                if child_id is None:
+                    if identity in skip:
+                        continue
+                    child_id = ids[identity] = len(objects)
+                    objects.append(child)
+                    adapters.append(found)
+                    parents.append(node)
+                    names.append(name)
+                edges.append((name, child_id))
+            self.edges.append(tuple(edges))
+        self.first_slot = len(objects)
+        for optimizer in optimizers:
+            self._add_slots(optimizer)
+
+    def _add_slots(self, optimizer: int) -> None:
+        adapter = self.adapters[optimizer]
+        assert isinstance(adapter, OptimizerAdapter)
+        by_name: dict[str, dict[int, Any]] = {}
+        for variable, name, slot in adapter.slots(self.objects[optimizer]):
+            slots = by_name.setdefault(name, {})
+            if self.ids.get(id(variable), self.first_slot) < self.first_slot:
+                slots[self.ids[id(variable)]] = slot
+            else:
+                self.stray_slots.append((optimizer, variable))
+        for name, slots in by_name.items():
+            for variable_id, slot in sorted(slots.items()):
+                found = self.lister.slot_adapter(slot)
+                node = self.ids.get(id(slot)) if found._has_identity else None
+                if node is None:
+                    node = self.ids[id(slot)] = len(self.objects)
+                    self.objects.append(slot)
+                    self.adapters.append(found)
+                    self.parents.append(optimizer)
+                    self.names.append(name)
+                    self.edges.append(())
+                self.slots.setdefault(optimizer, []).append(SlotReference(variable_id, name, node))
+
+    def paths(self, escaped: bool = False) -> list[str]:
+        """Return the path of each node: escaped as in keys, or as users see it."""
+        return node_paths(self.parents, self.names, self.first_slot, self.slots.items(), escaped)
+
+    def check_savable(self) -> None:
+        if Refusal in set(map(type, self.adapters)):
+            pairs = zip(self.paths(), self.adapters, strict=True)
+            lines = [f"{keys.shown(p)}: {a.reason}" for p, a in pairs if isinstance(a, Refusal)]
+            raise UnsavableError("\n".join(lines[:20]))
+
+
+def node_paths(
+    parents: Sequence[int],
+    names: Sequence[str],
+    first_slot: int,
+    slots: Iterable[tuple[int, Sequence[SlotReference]]],
+    escaped: bool,
+) -> list[str]:
+    paths = [""]
+    for parent, name in zip(parents[1:first_slot], names[1:first_slot], strict=True):
+        if escaped and ("." in name or "/" in name):
+            name = keys.escape(name)
+        paths.append(f"{paths[parent]}/{name}" if parent else name)
+    for optimizer, references in slots:
+        for variable, name, slot in references:
+            if slot == len(paths):
+                name = keys.escape(name) if escaped else name
+                paths.append(keys.slot_path(paths[variable], paths[optimizer], name))
+    return paths
+
+
+def ancestors(edges: Sequence[Iterable[tuple[str, int]]], marked: Iterable[int]) -> list[bool]:
+    """Tell for each node whether it is marked or can reach a marked node."""
+    reaches = [False] * len(edges)
+    for node in marked:
+        reaches[node] = True
+    parents: dict[int, list[int]] = {}
+    found = []
+    # Backwards, a breadth-first numbering settles nearly every node on the spot.
+    for node in range(len(edges) - 1, -1, -1):
+        if not reaches[node]:
+            for _, child in edges[node]:
+                if reaches[child]:
+                    reaches[node] = True
+                    found.append(node)
+                    break
+                parents.setdefault(child, []).append(node)
+    for node in found:
+        for parent in parents.get(node, ()):
+            if not reaches[parent]:
+                reaches[parent] = True
+                found.append(parent)
+    return reaches

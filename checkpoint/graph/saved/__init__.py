@@ -1,0 +1,1 @@
+"""The graph of a checkpoint: its nodes, patterns of paths, and edits."""

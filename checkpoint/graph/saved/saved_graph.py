@@ -1,0 +1,212 @@
+"""`SavedGraph`: the object graph of a checkpoint, in the form that matching needs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+
+from google.protobuf.message import DecodeError
+
+from checkpoint._proto.graph_pb2 import TrackableObjectGraph
+from checkpoint.errors import CorruptCheckpointError
+from checkpoint.graph import keys
+from checkpoint.graph.live.walk import SlotReference, ancestors
+
+# Early Keras stored each layer's configuration, for information only.
+_NOT_STATE = "OBJECT_CONFIG_JSON"
+NO_CHILDREN: dict[str, int] = {}
+
+
+def parse_proto(serialized: bytes, subject: str) -> TrackableObjectGraph:
+    try:
+        return TrackableObjectGraph.FromString(serialized)
+    except DecodeError as error:
+        raise CorruptCheckpointError(f"{subject}: its object graph is damaged: {error}") from None
+
+
+class SavedGraph:
+    def __init__(self) -> None:
+        self.children: list[dict[str, int]] = []  # By node id. Leaves share one empty dict.
+        self.attributes: dict[int, dict[str, str]] = {}  # Node -> attribute name -> key.
+        self.slots: dict[int, list[SlotReference]] = {}
+        self.savers: dict[int, tuple[str, str]] = {}  # Node -> saver name, object name.
+        self.root = 0
+        # For a name-based checkpoint: the node of each key.
+        self.by_name: dict[str, int] | None = None
+
+    @classmethod
+    def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
+        graph = cls()
+        children, attributes = graph.children, graph.attributes
+        for node_id, node in enumerate(proto.nodes):
+            edges = NO_CHILDREN
+            # Asking for the fields that are set is much cheaper than looking at each.
+            for field, value in node.ListFields():
+                number = field.number
+                if number == 2:
+                    named = {each.name: each.checkpoint_key for each in value[:]}
+                    named.pop(_NOT_STATE, None)
+                    if named:
+                        attributes[node_id] = named
+                elif number == 1:
+                    edges = {edge.local_name: edge.node_id for edge in value[:]}
+                elif number == 3:
+                    graph.slots[node_id] = [
+                        SlotReference(
+                            s.original_variable_node_id, s.slot_name, s.slot_variable_node_id
+                        )
+                        for s in value
+                    ]
+                elif number == 4 and value.name:
+                    graph.savers[node_id] = value.name, value.object_name
+            children.append(edges)
+        used = [0, *(child for edges in children for child in edges.values())]
+        used += (node for slots in graph.slots.values() for v, _, s in slots for node in (v, s))
+        if min(used) < 0 or max(used) >= len(children):
+            raise CorruptCheckpointError(
+                f"{subject}: its object graph is damaged: it has {len(children)} nodes "
+                f"but refers to node {min(used) if min(used) < 0 else max(used)}"
+            )
+        return graph
+
+    @classmethod
+    def from_names(cls, names: Iterable[str], separator: str = "/") -> SavedGraph:
+        """Group the keys of a name-based checkpoint into a tree."""
+        graph = cls()
+        graph.children.append({})
+        graph.by_name = {}
+        for name in names:
+            node = graph.by_name[name] = graph.make_path(name.split(separator))
+            graph.attributes[node] = {keys.VARIABLE_VALUE: name}
+        return graph
+
+    def copy(self) -> SavedGraph:
+        graph = SavedGraph()
+        graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
+        graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
+        graph.slots = {node: list(references) for node, references in self.slots.items()}
+        graph.root, graph.by_name = self.root, self.by_name
+        return graph
+
+    def changed(self) -> None:
+        """Call this after editing edges."""
+        for cached in "has_values", "origins", "slot_origins", "has_slashed_names":
+            self.__dict__.pop(cached, None)
+        if self.by_name is not None:
+            self.by_name = {self.path(n): n for n in self.attributes if n in self.origins}
+
+    def leave_out(self, nodes: set[int]) -> None:
+        """Forget the values of `nodes`, and keep the edges to them."""
+        for node in nodes:
+            self.attributes.pop(node, None)
+            self.savers.pop(node, None)
+        slots = {n: [s for s in each if s[2] not in nodes] for n, each in self.slots.items()}
+        self.slots = {node: each for node, each in slots.items() if each and node not in nodes}
+        self.changed()
+
+    def remove(self, nodes: set[int]) -> None:
+        """Forget `nodes`, the edges to them, and their slots as variables or optimizers."""
+        for edges in self.children:
+            for name in [name for name, child in edges.items() if child in nodes]:
+                del edges[name]
+        slots = {
+            s for n, each in self.slots.items() for v, _, s in each if n in nodes or v in nodes
+        }
+        self.leave_out(nodes | slots)
+
+    @functools.cached_property
+    def has_slashed_names(self) -> bool:
+        return any("/" in name for edges in self.children for name in edges)
+
+    def add_node(self) -> int:
+        self.children.append(NO_CHILDREN)
+        return len(self.children) - 1
+
+    def link(self, parent: int, name: str, child: int) -> None:
+        if self.children[parent] is NO_CHILDREN:
+            self.children[parent] = {}
+        self.children[parent][name] = child
+
+    def make_path(self, names: Iterable[str]) -> int:
+        """Return the node that `names` lead to, adding those that are not there."""
+        node = self.root
+        for name in names:
+            if name not in self.children[node]:
+                self.link(node, name, self.add_node())
+            node = self.children[node][name]
+        return node
+
+    def value_nodes(self) -> list[int]:
+        return sorted(self.attributes.keys() | self.savers.keys())
+
+    @functools.cached_property
+    def has_values(self) -> list[bool]:
+        """Computed, because older files do not say."""
+        edges = [each.items() for each in self.children]
+        return ancestors(edges, [*self.attributes, *self.savers, *self.slots])
+
+    def reachable(self) -> set[int]:
+        return self.origins.keys() | self.slot_origins.keys()
+
+    @functools.cached_property
+    def origins(self) -> dict[int, tuple[int, str]]:
+        """The edge by which each reachable node is first found, in breadth-first order."""
+        origins = {self.root: (-1, "")}
+        queue = [self.root]
+        for node in queue:
+            for name, child in self.children[node].items():
+                if child not in origins:
+                    origins[child] = node, name
+                    queue.append(child)
+        return origins
+
+    @functools.cached_property
+    def slot_origins(self) -> dict[int, tuple[int, int, str]]:
+        """Slot node -> variable, optimizer and slot name, where both are reachable."""
+        return {
+            slot: (variable, optimizer, name)
+            for optimizer, references in self.slots.items()
+            for variable, name, slot in references
+            if optimizer in self.origins and variable in self.origins and slot not in self.origins
+        }
+
+    def path(self, node: int) -> str:
+        if node in self.slot_origins:
+            variable, optimizer, name = self.slot_origins[node]
+            return keys.slot_path(self.path(variable), self.path(optimizer), name)
+        if node not in self.origins:
+            key = next(iter(self.attributes.get(node, {}).values()), f"(node {node})")
+            return key.partition(keys.ATTRIBUTES)[0]
+        names = []
+        while node != self.root:
+            node, name = self.origins[node]
+            names.append(name)
+        return "/".join(reversed(names))
+
+    def descendants(self, starts: Iterable[int]) -> Iterator[int]:
+        """Yield the nodes in `starts` and all that edges lead to from them."""
+        seen = dict.fromkeys(starts)
+        queue = list(seen)
+        for node in queue:
+            yield node
+            for child in self.children[node].values():
+                if child not in seen:
+                    seen[child] = None
+                    queue.append(child)
+
+    def covers(self, node: int, other: SavedGraph, other_node: int) -> bool:
+        """Tell whether we have a value at each path under `node` where `other` has one."""
+        pairs = [(node, other_node)]
+        seen = {other_node}
+        for ours, theirs in pairs:
+            if theirs in other.attributes and ours not in self.attributes:
+                return False
+            if len(other.slots.get(theirs, ())) > len(self.slots.get(ours, ())):
+                return False
+            for name, child in other.children[theirs].items():
+                if other.has_values[child] and child not in seen:
+                    if name not in self.children[ours]:
+                        return False
+                    seen.add(child)
+                    pairs.append((self.children[ours][name], child))
+        return True

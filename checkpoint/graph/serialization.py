@@ -1,0 +1,193 @@
+"""From an `ObjectGraphView` to what a save writes: tensors, registered savers and the proto."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+from checkpoint._proto.graph_pb2 import TrackableObjectGraph
+from checkpoint.errors import UnsavableError
+from checkpoint.graph import keys
+from checkpoint.graph.live.adapter import Adapter, Kind
+from checkpoint.graph.live.builtin import ARRAY, VARIABLE
+from checkpoint.graph.live.children import Handed
+from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
+from checkpoint.graph.live.registered_savers import SAVERS, saver_name
+from checkpoint.graph.live.values import Attribute, Values, values_of
+from checkpoint.graph.live.view import ObjectGraphView
+from checkpoint.graph.live.walk import Edges, SlotReference, Walk, ancestors
+from checkpoint.support.workers import collector_paused
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.tensors import Tensor
+from trackable import Trackable
+
+
+class TrackableData(NamedTuple):
+    """One node of the graph."""
+
+    trackable: Any
+    node_id: int
+    object_name: str  # The escaped path, with which the node's keys begin.
+    children: Edges
+    slot_references: Sequence[SlotReference]
+    object_to_save: Any  # `trackable`, or its stand-in from the object map.
+    adapter: Adapter  # That of `object_to_save`.
+
+
+class SerializedGraph(NamedTuple):
+    tensors: dict[str, Tensor]  # By checkpoint key, in the order they are written.
+    registered_savers: dict[str, dict[str, Any]]  # Saver name -> object name -> object.
+    object_graph_proto: TrackableObjectGraph
+
+
+class Description(NamedTuple):
+    """Everything that the proto says. Equal descriptions give equal protos."""
+
+    children: Sequence[Edges]
+    attributes: dict[int, tuple[Attribute, ...]]
+    slots: Mapping[int, Sequence[SlotReference]]
+    savers: dict[int, tuple[str, str]]
+
+
+ObjectMap = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | Callable[[TrackableData], Any]
+
+
+def serialize_graph_view(
+    graph_view: ObjectGraphView,
+    object_map: ObjectMap | None = None,
+    cache: MutableMapping[Any, Any] | None = None,
+) -> SerializedGraph:
+    """Gather what a save of `graph_view` would write. Arrays are the live ones, not copies.
+
+    `object_map` gives stand-ins whose values are saved in the place of objects: a mapping or
+    pairs, matched by identity, or a function from `TrackableData` to a stand-in or None.
+    `cache` is a dict to pass again at each call. The graph is always walked anew, and the proto
+    is reused only if the walk finds exactly the same.
+    """
+    with collector_paused():
+        walk = graph_view._walk()
+        check_nothing_is_unseen(walk)
+        nodes = _gather_trackable_data(walk, object_map)
+        tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
+        description = Description(walk.edges, {}, walk.slots, {})
+        tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
+        registered_savers = _collect_registered_savers(registered_nodes, description)
+        if cache is not None and cache.get("description") == description:
+            proto = TrackableObjectGraph.FromString(cache["proto"])
+        else:
+            proto = fill_object_graph_proto(description)
+            if cache is not None:
+                cache.update(proto=proto.SerializeToString(), description=description)
+        return SerializedGraph(tensors, registered_savers, proto)
+
+
+def _gather_trackable_data(walk: Walk, object_map: ObjectMap | None) -> list[TrackableData]:
+    count = len(walk.objects)
+    slots = map(walk.slots.get, range(count), itertools.repeat(()))
+    columns = walk.objects, range(count), walk.paths(escaped=True), walk.edges, slots
+    rows = zip(*columns, walk.objects, walk.adapters, strict=True)
+    nodes = list(map(tuple.__new__, itertools.repeat(TrackableData), rows))
+    if object_map is None:
+        return nodes
+    if not callable(object_map):
+        pairs = list(object_map.items() if hasattr(object_map, "items") else object_map)
+        by_id = {id(obj): stand_in for obj, stand_in in pairs}
+    for node in nodes:
+        stand_in = object_map(node) if callable(object_map) else by_id.get(id(node.trackable))
+        if stand_in is not None:
+            nodes[node.node_id] = _with_stand_in(walk, node, stand_in)
+    return nodes
+
+
+def _with_stand_in(walk: Walk, node: TrackableData, stand_in: Any) -> TrackableData:
+    if isinstance(stand_in, Values):
+        return node._replace(object_to_save=stand_in)
+    stand_in, adapter = walk.lister.classify(Handed(stand_in), "keep")
+    if adapter is None or adapter._kind is Kind.REFUSED:
+        raise UnsavableError(
+            f"{keys.shown(node.object_name)}: its stand-in, a {type(stand_in).__name__}, "
+            "has no saved form"
+        )
+    if node.adapter is VARIABLE and type(adapter) is type(ARRAY):  # It has no name of its own.
+        [(name, _, key)], tensors = values_of(stand_in, adapter, node.object_name)
+        return node._replace(object_to_save=Values(((name, node.trackable.name, key),), tensors))
+    return node._replace(object_to_save=stand_in, adapter=adapter)
+
+
+def _split_trackables(
+    nodes: list[TrackableData],
+) -> tuple[list[TrackableData], list[TrackableData], list[tuple[str, TrackableData]]]:
+    tensor_nodes, python_state_nodes, registered_nodes = [], [], []
+    none, python_state = Kind.NONE, Kind.PYTHON_STATE
+    for node in nodes:
+        kind = node.adapter._kind
+        if kind is python_state:
+            python_state_nodes.append(node)
+        elif SAVERS and (name := registered_saver_of(node.object_to_save)):
+            registered_nodes.append((name, node))
+        elif kind is not none:
+            tensor_nodes.append(node)
+    return tensor_nodes, python_state_nodes, registered_nodes
+
+
+def registered_saver_of(obj: Any) -> str | None:
+    return saver_name(obj) if isinstance(obj, Trackable) else None
+
+
+def _collect_tensors(nodes: list[TrackableData], description: Description) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    attributes, as_is = description.attributes, dtypes.STORED_AS_IS
+    suffix, name = keys.VARIABLE_SUFFIX, keys.VARIABLE_VALUE
+    for _, node_id, object_name, _, _, obj, adapter in nodes:
+        if type(obj) is Values:
+            values = obj
+        elif adapter is VARIABLE and obj._value.dtype in as_is and object_name:  # Most nodes.
+            key = object_name + suffix
+            tensors[key] = obj._value
+            attributes[node_id] = ((name, obj.name, key),)
+            continue
+        else:
+            values = values_of(obj, adapter, object_name)
+        if clash := [key for key in values.tensors if key in tensors or key == keys.GRAPH_KEY]:
+            raise UnsavableError(f"two values would be saved under the key {clash[0]!r}")
+        tensors.update(values.tensors)
+        if values.attributes:
+            attributes[node_id] = values.attributes
+    return tensors
+
+
+def _collect_registered_savers(
+    nodes: list[tuple[str, TrackableData]], description: Description
+) -> dict[str, dict[str, Any]]:
+    savers: dict[str, dict[str, Any]] = {}
+    for name, node in nodes:
+        savers.setdefault(name, {})[node.object_name] = node.object_to_save
+        description.savers[node.node_id] = name, node.object_name
+    return savers
+
+
+def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
+    children, attributes, slots, savers = description
+    has_values = ancestors(children, itertools.chain(attributes, slots, savers))
+    proto = TrackableObjectGraph()
+    add_node = proto.nodes.add
+    try:
+        for node_id, edges in enumerate(children):
+            node = add_node()
+            if edges:
+                add_child = node.children.add
+                for name, child_id in edges:
+                    add_child(node_id=child_id, local_name=name)
+            for name, full_name, key in attributes.get(node_id, ()):
+                node.attributes.add(name=name, full_name=full_name, checkpoint_key=key)
+            node.has_checkpoint_values.value = has_values[node_id]
+        for node_id, references in slots.items():
+            for reference in references:
+                proto.nodes[node_id].slot_variables.add(**reference._asdict())
+    except (UnicodeError, ValueError, TypeError) as error:
+        raise UnsavableError(f"a name at or near {name!r} is not valid text: {error}") from None
+    for node_id, (name, object_name) in savers.items():
+        saver = proto.nodes[node_id].registered_saver
+        saver.name, saver.object_name = name, object_name
+    return proto

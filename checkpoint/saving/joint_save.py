@@ -1,0 +1,155 @@
+"""One save by several processes. Each writes a data file; the leader joins and commits them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import heapq
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from checkpoint.distributed.teams import Meeting
+from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
+from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
+from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
+from checkpoint.formats.bundle.shard_writer import known_size, write_shard
+from checkpoint.formats.bundle.shards import flatten
+from checkpoint.formats.bundle.writer import join_indexes, publish
+from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK, VARIABLE_SUFFIX
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import Storage, absolute
+from checkpoint.storage.interface import BytesFile
+from checkpoint.support.phrases import some_of
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import regions
+from checkpoint.tensor.regions import Extents
+from checkpoint.tensor.tensors import Sliced, Tensor
+
+_WORTH_SPREADING = 64  # Bytes.
+
+
+def write_together(
+    meeting: Meeting,
+    storage: Storage,
+    prefix: str,
+    tensors: Mapping[str, Tensor],
+    options: CheckpointOptions,
+    around: Bookkeeping,
+) -> None:
+    rank, size = meeting.team.rank, meeting.team.size
+    place = os.path.realpath(prefix) if storage.is_local else prefix
+    commits: list[BundleCommit] = []
+
+    def fingerprint() -> bytes:
+        if options.max_shard_size:
+            raise UsageError("each rank writes one data file, so max_shard_size cannot apply")
+        graph = tensors[GRAPH_KEY].item()  # type: ignore[union-attr]
+        return hashlib.sha256(os.fsencode(place) + graph).digest()
+
+    def begin(fingerprints: list[bytes]) -> bytes:
+        if len(set(fingerprints)) > 1:
+            return b""
+        held.enter_context(around())
+        commits.append(held.enter_context(committing_bundle(storage, absolute(prefix), size)))
+        return os.fsencode("\0".join(commits[0].data_paths))
+
+    def write() -> bytes:
+        index, items = Index(0, False, {}, {}), flatten(share_of(tensors, rank, size))
+        workers = Workers(options, storage.threads)
+        workers.expect(known_size(items))
+        with storage_errors(f"write {prefix}"):
+            if storage.is_local and not storage.is_folder(os.path.dirname(paths[rank])):
+                raise OSError("this rank does not see rank 0's folder; the ranks must share it")
+            write_shard(storage, paths[rank], rank, items, index, workers)
+        return encode_index(encode_records(index.tensors, index.pieces), size)
+
+    def commit(indexes: list[bytes]) -> bytes:
+        with held.pop_all():
+            publish(commits[0], join_ranks(indexes, tensors))
+        return b""
+
+    with contextlib.ExitStack() as held:
+        paths = os.fsdecode(meeting.round(fingerprint, begin)).split("\0")
+        if not paths[0]:  # Only now is it worth sending every key.
+            keys = [key for key in tensors if PER_RANK_MARK not in key]
+            meeting.round(json.dumps([place, fingerprint().hex(), keys]).encode, _tell_difference)
+        meeting.round(write, commit)
+
+
+def _tell_difference(reports: list[bytes]) -> NoReturn:
+    prefix, fingerprint, keys = json.loads(reports[0])
+    others = enumerate(map(json.loads, reports))
+    rank, (its_prefix, _, its_keys) = next(each for each in others if each[1][1] != fingerprint)
+    if its_prefix != prefix:
+        raise MismatchError(f"rank 0 is saving to {prefix}, but rank {rank} to {its_prefix}")
+    lone = sorted(key.partition(ATTRIBUTES)[0] for key in set(keys) ^ set(its_keys))
+    cause = f"only one has {some_of(lone)}" if lone else "their names or their order differ"
+    raise MismatchError(f"rank {rank} has other objects to save than rank 0: {cause}")
+
+
+def share_of(tensors: Mapping[str, Tensor], rank: int, size: int) -> dict[str, Tensor]:
+    """Return what `rank` writes. Each rank works this out alone."""
+    share: dict[str, Tensor] = {}
+    loads = [(0, each) for each in range(size)]
+    for key, tensor in tensors.items():
+        if isinstance(tensor, Sliced) and tensor.replicas is not None:
+            turn = zlib.crc32(key.encode())
+            pairs = zip(tensor.parts, tensor.replicas, strict=True)
+            parts = [part for part, (replica, count) in pairs if turn % count == replica]
+            share[key] = tensor._replace(parts=parts, replicas=None)
+        elif PER_RANK_MARK in key or isinstance(tensor, Sliced):  # Each rank may have its own.
+            share[key] = tensor
+        else:
+            # Small values and plain state may differ in size between ranks, so they go to rank 0.
+            weight = known_size(flatten({key: tensor})) if key.endswith(VARIABLE_SUFFIX) else 0
+            owner = loads[0][1] if weight > _WORTH_SPREADING else 0
+            if weight > _WORTH_SPREADING:
+                heapq.heapreplace(loads, (loads[0][0] + weight, owner))
+            if owner == rank:
+                share[key] = tensor
+    return share
+
+
+def join_ranks(indexes: Sequence[bytes], tensors: Mapping[str, Tensor]) -> Index:
+    labelled = [(f"rank {r}", read_index(BytesFile(f"rank {r}", x))) for r, x in enumerate(indexes)]
+    _drop_copies([index for _, index in labelled])
+    joined = join_indexes(labelled)
+    for key, tensor in tensors.items():
+        entry = joined.tensors.get(key)
+        boxes = [regions.box_of(extents, entry.shape) for extents in entry.slices] if entry else []
+        is_spread = isinstance(tensor, Sliced) and tensor.replicas is not None
+        has_hole = (
+            entry and is_spread and boxes and not regions.tiles(boxes, regions.whole(entry.shape))
+        )
+        if has_hole or (entry is None and key.endswith(VARIABLE_SUFFIX)):
+            raise UnsavableError(
+                f"{key}: the ranks of this group do not hold all of it between them"
+            )
+    return joined
+
+
+def _drop_copies(indexes: Sequence[Index]) -> None:
+    """Keep one of the pieces that several ranks wrote, as those of separate meshes do."""
+    seen: dict[tuple[str, Extents | None], tuple[int, Entry]] = {}
+
+    def is_copy(key: str, extents: Extents | None, rank: int, entry: Entry) -> bool:
+        first_rank, first = seen.setdefault((key, extents), (rank, entry))
+        if first.crc != entry.crc:
+            raise UnsavableError(
+                f"{key}: ranks {first_rank} and {rank} hold different values for the same part; "
+                "give each mesh its own checkpoint and process_group"
+            )
+        return first_rank != rank
+
+    for rank, index in enumerate(indexes):
+        for key, entry in list(index.tensors.items()):
+            copies = {x for x in entry.slices if is_copy(key, x, rank, index.pieces[key, x])}
+            for extents in copies:
+                del index.pieces[key, extents]
+            if rest := tuple(x for x in entry.slices if x not in copies):
+                index.tensors[key] = entry._replace(slices=rest) if copies else entry
+            elif copies or is_copy(key, None, rank, entry):
+                del index.tensors[key]

@@ -1,0 +1,71 @@
+"""Finding all the damage in a checkpoint, and saving what is whole."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from checkpoint.api.named_tensors import write_named
+from checkpoint.catalog.catalog import Contents
+from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError
+from checkpoint.formats.source import Source
+from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.options import CheckpointOptions
+from checkpoint.tensor.tensors import Read
+from checkpoint.tools.conversion import format_for, write_contents
+
+_DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
+
+
+class Damage(NamedTuple):
+    key: str
+    cause: str
+
+
+def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
+    """Check every checksum, and that the index has each tensor that the object graph names."""
+    damage: dict[str, str] = {}
+    workers = source.workers(options)
+    try:
+        source.fill([Read(key, None) for key in source.tensors], workers)
+    except _DAMAGE:  # That stops at the first, so now ask for each.
+        for key in source.tensors:
+            try:
+                source.fill([Read(key, None)], workers)
+            except _DAMAGE as error:
+                damage[key] = str(error)
+    try:
+        contents = Contents(source)
+    except _DAMAGE as error:
+        damage.setdefault(GRAPH_KEY, str(error))
+    else:
+        for node, attributes in contents.graph.attributes.items():
+            stored = [value.key for value in contents.of_node(node) if source.find(value.key)]
+            for key in attributes.values():
+                if not any(each.startswith(key) for each in stored):
+                    damage[key] = "the object graph names it, but the index does not have it"
+    return [Damage(*item) for item in damage.items()]
+
+
+def salvage(source: Source, damage: list[Damage], target: str, options: CheckpointOptions) -> int:
+    """Write all but the damaged values, and return how many tensors that is."""
+    lost = {each.key for each in damage}
+    if GRAPH_KEY in lost or source.find(GRAPH_KEY) is None:
+        whole = {key: source.lazy(key) for key in source.tensors if key not in lost}
+        format_for(target, "names", False)  # It refuses the name of another format.
+        if whole:
+            write_named(target, whole, "v2", options)
+        return len(whole)
+    original = Contents(source)
+    graph = original.graph.copy()
+    nodes = {
+        n
+        for n in graph.attributes
+        if lost & {*graph.attributes[n].values(), *(v.key for v in original.of_node(n))}
+    }
+    if lost & {value.key for value in original.unnamed()}:
+        nodes |= graph.savers.keys()
+    graph.remove(nodes)
+    format = format_for(target, None, True)
+    return len(
+        write_contents(original, Contents(source, graph), False, target, format, False, options)
+    )
