@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import errno
+import inspect
 import operator
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -86,9 +86,9 @@ def warn(message: str) -> None:
     """Warn at the line of the first caller outside the library."""
     if _silenced.get():
         return
-    frame, level = sys._getframe(), 1
+    frame, level = inspect.currentframe(), 1
     ours = ("checkpoint.", "trackable.", "contextlib")
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(str(CheckpointError(message)), CheckpointWarning, stacklevel=level)
 

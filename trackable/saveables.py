@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -50,6 +51,10 @@ class SaveSpec:
     @property
     def tensor(self) -> Any:
         return self._tensor() if callable(self._tensor) else self._tensor
+
+
+# Returns a spec's tensor as it was given, so a function is not called.
+given_tensor: Callable[[SaveSpec], Any] = operator.attrgetter("_tensor")
 
 
 class SaveableObject:

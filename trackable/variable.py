@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -133,15 +134,19 @@ class Variable(Trackable, NDArrayOperatorsMixin):
         return f"<Variable {self.name!r} shape={self.shape} dtype={self.dtype} {values}>"
 
 
+# Returns the array in which a variable keeps its value.
+memory_of: Callable[[Variable], Array] = operator.attrgetter("_value")
+
+
 def variable_over(array: Array, name: str, trainable: bool) -> Variable:
     """Return a variable that uses `array` as its memory."""
     variable = Variable(False, name=name, trainable=trainable)
-    variable._value = array
+    object.__setattr__(variable, "_value", array)
     return variable
 
 
 def _live(value: Any) -> Any:
-    return value._value if isinstance(value, Variable) else value
+    return memory_of(value) if isinstance(value, Variable) else value
 
 
 def _initial_value(value: Any, dtype: DTypeLike | None) -> Array:

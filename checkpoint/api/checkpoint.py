@@ -27,7 +27,7 @@ from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
 from checkpoint.saving.background import Saver
 from checkpoint.storage import PathArg, absolute, path_text, storage_for
-from checkpoint.support.workers import collector_paused
+from checkpoint.support.collector import collector_paused
 from trackable import Trackable, Variable, untracked
 
 

@@ -12,7 +12,6 @@ from checkpoint.api.named_tensors import Format, Wanted, check_requests, save_te
 from checkpoint.errors import UsageError
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.storage import PathArg
-from checkpoint.support.workers import collector_paused
 from checkpoint.tensor import tensors
 from checkpoint.tensor.tensors import Array, Read
 from trackable import Variable
@@ -56,7 +55,7 @@ class CheckpointMaker:
             if not array.flags.writeable or array.dtype.kind in "SUT":
                 raise UsageError(f"{name}: cannot restore into a read-only or fixed-width array")
         reads = [Read(name, array) for name, array in self._plan.items()]
-        with collector_paused(), opened(prefix, options) as source:
+        with opened(prefix, options) as source:
             requests = [
                 Wanted(n, tensors.dtype_of(a), None, a.shape) for n, a in self._plan.items()
             ]

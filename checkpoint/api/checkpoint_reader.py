@@ -14,7 +14,7 @@ from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.formats.source import Source
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.phrases import printable
-from checkpoint.support.summary import Summarized
+from checkpoint.support.summary import Summary
 from checkpoint.tensor import regions
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tensors import describe
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 
-class CheckpointReader(Summarized):
+class CheckpointReader:
     """Reads tensors by key, always from the save that was there when it was opened."""
 
     def __init__(self, source: Source, options: CheckpointOptions | None, owned: bool) -> None:
@@ -77,14 +77,20 @@ class CheckpointReader(Summarized):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> Summary:
         infos = self._source.tensors
         rows = [
             (describe(i.dtype, i.shape), printable(k))
             for k, i in itertools.islice(infos.items(), 30)
         ]
         rows += [("", f"and {len(infos) - len(rows):,} more")] * (len(infos) > len(rows))
-        return printable(f"{self.path}: {len(infos):,} tensors"), rows
+        return Summary(printable(f"{self.path}: {len(infos):,} tensors"), rows)
 
 
 def load_checkpoint(

@@ -26,7 +26,7 @@ from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.storage.interface import scheme_of
 from checkpoint.support.phrases import bullets, did_you_mean, is_text
-from checkpoint.support.workers import Workers, collector_paused
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.dtypes import find_dtype
 from checkpoint.tensor.regions import Box, Shape
@@ -50,8 +50,7 @@ def save_tensors(
     arrays, or a list of `SaveSpec`s, in the place of the array.
     """
     path = path_text(prefix)
-    with collector_paused():
-        write_named(path, _as_tensors(tensors, slices or {}), format, options or DEFAULTS)
+    write_named(path, _as_tensors(tensors, slices or {}), format, options or DEFAULTS)
     return path
 
 
@@ -111,7 +110,7 @@ def restore_tensors(
     `dtypes` states what some must be. Every mismatch is reported together, before any data is read.
     """
     slices, dtypes = slices or {}, dtypes or {}
-    with collector_paused(), opened(prefix, options, preferred_shard) as source:
+    with opened(prefix, options, preferred_shard) as source:
         wanted = (
             [names] if isinstance(names, str) else list(source.tensors if names is None else names)
         )
@@ -192,7 +191,7 @@ def merge_checkpoints(
     destination = path_text(destination_prefix)
     storage = storage_for(destination, options)
     bundles: list[Bundle] = []
-    with collector_paused(), contextlib.ExitStack() as files:
+    with contextlib.ExitStack() as files:
         for prefix in checkpoint_prefixes:
             try:
                 source = files.enter_context(open_source(prefix, options))

@@ -30,7 +30,6 @@ from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
-from checkpoint.support.workers import collector_paused
 from checkpoint.tools import verification
 from checkpoint.tools.conversion import FORMATS
 
@@ -326,7 +325,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     status = 0
-    with warnings.catch_warnings(), collector_paused():
+    with warnings.catch_warnings():
         warnings.simplefilter("default", CheckpointWarning)
         warnings.showwarning = lambda message, *_: complain("warning", message)
         try:

@@ -17,7 +17,7 @@ from checkpoint.graph.live.registered_savers import SAVERS, saver_name
 from checkpoint.graph.live.values import Attribute, Values, values_of
 from checkpoint.graph.live.view import ObjectGraphView
 from checkpoint.graph.live.walk import Edges, SlotReference, Walk, ancestors
-from checkpoint.support.workers import collector_paused
+from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Tensor
 from trackable import Trackable
@@ -137,12 +137,12 @@ def registered_saver_of(obj: Any) -> str | None:
 
 def _collect_tensors(nodes: list[TrackableData], description: Description) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    attributes, as_is = description.attributes, dtypes.STORED_AS_IS
+    attributes, as_is = description.attributes, dtypes.stored_as_is
     suffix, name = keys.VARIABLE_SUFFIX, keys.VARIABLE_VALUE
     for _, node_id, object_name, _, _, obj, adapter in nodes:
         if type(obj) is Values:
             values = obj
-        elif adapter is VARIABLE and obj._value.dtype in as_is and object_name:  # Most nodes.
+        elif adapter is VARIABLE and as_is(obj._value.dtype) and object_name:  # Most nodes.
             key = object_name + suffix
             tensors[key] = obj._value
             attributes[node_id] = ((name, obj.name, key),)

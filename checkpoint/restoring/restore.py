@@ -25,8 +25,8 @@ from checkpoint.restoring.outcome import Outcome, as_graph, value_nodes
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore_plan import Plan
 from checkpoint.restoring.saved_graph import read_graph
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import bullets, some_of
-from checkpoint.support.workers import collector_paused
 
 
 class Restoration:

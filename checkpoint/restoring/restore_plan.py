@@ -101,7 +101,7 @@ class Plan:
 
     def _plan_pairs(self, match: Match, positions: Sequence[int]) -> None:
         graph, pairs = self.matcher.graph, self.matcher.pairs
-        attributes, find, as_is = graph.attributes, self.source.tensors.get, dtypes.STORED_AS_IS
+        attributes, find, as_is = graph.attributes, self.source.tensors.get, dtypes.stored_as_is
         variable, value_name, new = builtin.VARIABLE, keys.VARIABLE_VALUE, tuple.__new__
         new_slots, valueless = set(match.new_slots), Kind.NONE
         for position in (
@@ -116,7 +116,7 @@ class Plan:
             if adapter is variable and saved and slot_of < 0 and len(saved) == 1:  # Most pairs.
                 key, array = saved.get(value_name, ""), obj._value
                 info = find(key)
-                if info and info.shape == array.shape and info.dtype is as_is.get(array.dtype):
+                if info and info.shape == array.shape and info.dtype is as_is(array.dtype):
                     self.direct.append(new(Read, (key, array, None)))
                     self.restored.append(position)
                     continue

@@ -12,14 +12,14 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import NOWHERE
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.outcome import Outcome, value_nodes
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import printable, some_of
-from checkpoint.support.summary import Summarized
-from checkpoint.support.workers import collector_paused
+from checkpoint.support.summary import Summary
 
 _MAX_LINES = 8  # For each list in the summary.
 
 
-class RestoreStatus(Summarized):
+class RestoreStatus:
     """Returned by `read`, `restore` and `check`. Its lists hold paths like model/dense/kernel."""
 
     def __init__(self, outcome: Outcome | None, view: Callable[[], ObjectGraphView]):
@@ -100,10 +100,16 @@ class RestoreStatus(Summarized):
             raise UnmatchedError("no checkpoint was given, so nothing was restored")
         return self._outcome
 
-    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> Summary:
         done = self._outcome
         if done is None:
-            return "No checkpoint was given; nothing was restored.", []
+            return Summary("No checkpoint was given; nothing was restored.", [])
         restored = self.restored
         lists = {"missing": self.missing, "skipped": self.skipped, "unused": self.unused}
         counts = [f"{len(paths):,} {label}" for label, paths in lists.items() if paths]
@@ -119,6 +125,5 @@ class RestoreStatus(Summarized):
             rows += [(label, printable(line)) for line in lines[:_MAX_LINES] + more]
         if lists["unused"] and (proposal := self.suggested_rename):
             rows.append(("try", f"rename={proposal}"))
-        return printable(
-            f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
-        ), rows
+        heading = f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
+        return Summary(printable(heading), rows)

@@ -21,7 +21,8 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.saving.save_plan import PreparedSave
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import absolute
-from checkpoint.support.workers import Background, Workers, collector_paused
+from checkpoint.support.collector import collector_paused
+from checkpoint.support.workers import Background, Workers
 
 _running: weakref.WeakSet[Background] = weakref.WeakSet()
 

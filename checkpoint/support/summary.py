@@ -1,25 +1,25 @@
-"""Objects that display as a heading and a small table, in a terminal and in a notebook."""
+"""A heading and a small table, as an object displays itself in a terminal and in a notebook."""
 
 from __future__ import annotations
 
-import abc
+from typing import NamedTuple
 
 
-class Summarized(abc.ABC):
-    @abc.abstractmethod
-    def _summary(self) -> tuple[str, list[tuple[str, str]]]: ...
+class Summary(NamedTuple):
+    heading: str
+    rows: list[tuple[str, str]]  # A label and its text.
 
-    def __repr__(self) -> str:
-        heading, rows = self._summary()
-        width = max([8, *(len(label) for label, _ in rows)])
-        return "\n".join([heading, *(f"  {label:{width}} {text}" for label, text in rows)])
+    def as_text(self) -> str:
+        width = max([8, *(len(label) for label, _ in self.rows)])
+        lines = (f"  {label:{width}} {text}" for label, text in self.rows)
+        return "\n".join([self.heading, *lines])
 
-    def _repr_html_(self) -> str:
+    def as_html(self) -> str:
         from html import escape
 
-        heading, rows = self._summary()
         cell = '<td style="text-align:left">'
         body = (
-            f"<tr>{cell}{escape(label)}{cell}<code>{escape(text)}</code>" for label, text in rows
+            f"<tr>{cell}{escape(label)}{cell}<code>{escape(text)}</code>"
+            for label, text in self.rows
         )
-        return f"<b>{escape(heading)}</b><table>{''.join(body)}</table>"
+        return f"<b>{escape(self.heading)}</b><table>{''.join(body)}</table>"

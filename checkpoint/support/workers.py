@@ -1,9 +1,8 @@
-"""Running the pieces of one save or restore on several threads, and other process-wide care."""
+"""Running the pieces of one save or restore on several threads."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +19,10 @@ _WORTH_A_THREAD = 1 << 20
 
 
 class Background(threading.Thread):
-    """A thread that can still be waited for after Ctrl-C. An interrupted `join` marks a running
-    thread as ended, for later joins and for the interpreter's exit.
+    """A thread that can still be waited for after Ctrl-C.
+
+    `Thread.join` cannot: once interrupted, it marks the running thread as ended, so that later
+    joins return at once and the interpreter exits without it.
     """
 
     def __init__(self, action: Callable[[], object]) -> None:
@@ -126,16 +127,3 @@ class Workers:
             raise failures[0]
         if finished:
             self.advance(sum(finished))
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Hold the cycle collector, which would rescan every live object while we make many records."""
-    if not gc.isenabled():  # Whoever paused it, perhaps another thread, will start it again.
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

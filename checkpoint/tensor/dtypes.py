@@ -106,28 +106,29 @@ ALL = (
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_NUMBER = {dtype.as_datatype_enum: dtype for dtype in ALL}
 
-# The fixed-width numpy dtypes met so far whose memory is already in the stored form.
-STORED_AS_IS: dict[np.dtype[Any], DType] = {}
-
 
 def by_number(number: int) -> DType:
     """Return the type with TensorFlow's enum `number`. An unknown one can be listed, not read."""
     return BY_NUMBER.get(number) or DType(number, f"unknown({number})", 0, "object")
 
 
+@functools.lru_cache(maxsize=256)
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
-    if dtype in STORED_AS_IS:
-        return STORED_AS_IS[dtype]
     if dtype.kind in "OSUT":
         return STRING
     if dtype.names:  # TensorFlow spells a quantized type as a record, [("qint8", "i1")].
         found = BY_NAME.get(dtype.names[0])
         fits = found and found.is_quantized and dtype == [(found.name, found.dtype)]
         return found if fits else None
-    found = BY_NAME.get(dtype.name)
-    if found and dtype == found.dtype.newbyteorder("<") and dtype.isnative:
-        STORED_AS_IS[dtype] = found
-    return found
+    return BY_NAME.get(dtype.name)
+
+
+@functools.lru_cache(maxsize=256)
+def stored_as_is(dtype: np.dtype[Any]) -> DType | None:
+    """Return the stored type of an array whose memory already has the bytes that a file has."""
+    found = from_numpy(dtype)
+    is_same = found and found.size and dtype.isnative and dtype == found.dtype.newbyteorder("<")
+    return found if is_same else None
 
 
 def find_dtype(value: Any) -> DType | None:

@@ -14,6 +14,7 @@ from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Extents, Shape
 from trackable import SaveSpec
+from trackable.saveables import given_tensor
 
 Array = np.ndarray[Any, Any]
 CHUNK = 1 << 20  # Elements. All sources use the same, so that their chunks line up.
@@ -126,7 +127,7 @@ def as_array(value: Any, label: str) -> Array:
 
 def as_tensor(value: Any, label: str) -> Tensor:
     """Accept what a user may give as one tensor: an array, a `SaveSpec`, or several slices."""
-    if type(value) is np.ndarray and value.dtype in dtypes.STORED_AS_IS:
+    if type(value) is np.ndarray and dtypes.stored_as_is(value.dtype):
         return value
     if isinstance(value, Lazy | Sliced):
         return value
@@ -214,8 +215,8 @@ def _spec_value(value: Any, shape: Shape | None, label: str) -> Array | Lazy:
     dtype = dtypes.find_dtype(value.dtype)
     if dtype is None and value.dtype is not None:
         raise UnsavableError(f"{label}: TensorFlow's format has no dtype for {value.dtype}")
-    if callable(value._tensor):
-        return Lazy(value._tensor, dtype, shape)
+    if callable(compute := given_tensor(value)):
+        return Lazy(compute, dtype, shape)
     array = as_array(value.tensor, label)
     if dtype is None or dtype is dtype_of(array) or value.dtype == array.dtype:
         return array

@@ -23,8 +23,9 @@ from checkpoint.graph.serialization import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.saved_graph import read_proto
 from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import bullets, some_of
-from checkpoint.support.workers import Workers, collector_paused
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Lazy
 from checkpoint.tools.weights import is_counter, keep_only_weights, without_common_root

@@ -14,6 +14,7 @@ from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats import wire
 from checkpoint.formats.bundle.table import Record, Table, encode_table
 from checkpoint.storage import ReadFile
+from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Extents, Shape
@@ -77,6 +78,7 @@ def read_index(file: ReadFile) -> Index:
         )
     with wire.blaming(file.path):
         keys, values = Table(file).read_all()
+    with wire.blaming(file.path), collector_paused():
         header = _parse_header(values[0] if keys[:1] == [b""] else None)
         check_version(header.version, file.path)
         tensors = _parse_entries(keys[1:], values[1:])

@@ -20,7 +20,7 @@ from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.bundle.transfer import Piece, Transfer, stream
 from checkpoint.formats.source import Source, overlapping
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.support.workers import Workers, collector_paused
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array, Read, describe
@@ -37,7 +37,7 @@ class Bundle(Source):
         self.storage = storage
         self.threads = storage.threads
         self._files: dict[int, ReadFile | OSError] = {}
-        with storage_errors(f"read {prefix}{INDEX_SUFFIX}"), collector_paused():
+        with storage_errors(f"read {prefix}{INDEX_SUFFIX}"):
             if not any(self._open_one_save() for _ in range(_MAX_ATTEMPTS)):
                 raise StorageError(f"cannot read {prefix}: it is being replaced without pause")
 

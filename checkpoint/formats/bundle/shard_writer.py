@@ -32,7 +32,7 @@ Window = list[tuple[memoryview | Array, Span | None]]
 
 def stored_bytes(array: Array) -> Array:
     """Return the elements in C order and little-endian, as flat bytes; a view where possible."""
-    if array.dtype not in dtypes.STORED_AS_IS:
+    if not dtypes.stored_as_is(array.dtype):
         array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -74,11 +74,11 @@ class _ShardWriter:
         self._window: Window = []
 
     def write(self, items: Sequence[Item]) -> None:
-        entries, as_is, shard = self._index.tensors, dtypes.STORED_AS_IS, self._shard
+        entries, as_is, shard = self._index.tensors, dtypes.stored_as_is, self._shard
         new = tuple.__new__
         for name, value, part in items:
             if part is None and type(value) is np.ndarray and value.nbytes <= _SMALL:
-                dtype = as_is.get(value.dtype)
+                dtype = as_is(value.dtype)
             else:
                 dtype = None
             if dtype and type(value) is np.ndarray:  # Most tensors of a large graph.
@@ -123,7 +123,7 @@ class _ShardWriter:
         self._close_gathered()
         entry = Entry(dtype, array.shape, self._shard, self._offset, array.nbytes)
         spans: list[Span] = []
-        if array.flags.c_contiguous and array.dtype in dtypes.STORED_AS_IS:
+        if array.flags.c_contiguous and dtypes.stored_as_is(array.dtype):
             self._queue(stored_bytes(array).data, spans)
         else:  # Each slab is put in order by the thread that writes it.
             for box in regions.slabs(array.shape, _SLAB // dtype.size):

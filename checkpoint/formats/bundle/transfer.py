@@ -147,12 +147,12 @@ class Transfer:
             self._kept[number] = data
         if not fill:
             return
-        as_is = dtypes.STORED_AS_IS if self._order == "<" else {}
+        as_is, little_endian = dtypes.stored_as_is, self._order == "<"
         for offset, entry, key, into, box in pieces:
             if into is None:
                 continue
             dtype = into.dtype
-            if box is None and dtype in as_is:
+            if box is None and little_endian and as_is(dtype):
                 into[...] = np.ndarray(entry.shape, dtype, data, offset - start)
                 continue
             stored = data[offset - start : offset - start + entry.size]
@@ -171,7 +171,7 @@ class Transfer:
             if box is not None and regions.intersect(box, full) != full:
                 return None
             into = into if box is None else into[regions.index_of(full, box)]
-            as_stored = self._order == "<" and into.dtype in dtypes.STORED_AS_IS
+            as_stored = self._order == "<" and dtypes.stored_as_is(into.dtype)
             if not (as_stored and into.flags.c_contiguous):
                 return None
             memory = into.reshape(-1).view(np.uint8)

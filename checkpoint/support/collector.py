@@ -1,0 +1,42 @@
+"""Pausing the cycle collector, which would rescan every live object while we make many records.
+
+Pause it only around work in memory, such as a walk or a plan. During I/O other threads make
+garbage for as long as the disk takes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+_pauses: set[object] = set()  # One token for each block that has turned the collector off.
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    # Only a block that finds the collector on may touch it. If a block that found it off turned it
+    # off again, it could do so just after another thread had ended its pause, and for good.
+    if not gc.isenabled():
+        yield
+        return
+    token = object()
+    try:
+        _pauses.add(token)
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pauses.discard(token)
+
+
+def _resume_in_child() -> None:
+    """A forked child, such as a data loader's worker, lacks the thread that would end a pause."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_in_child)
