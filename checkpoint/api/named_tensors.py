@@ -209,7 +209,6 @@ def merge_checkpoints(
         for bundle in bundles:
             if not storage.same_place(bundle.path + INDEX_SUFFIX, destination + INDEX_SUFFIX):
                 remove_bundle(storage, bundle.path)
-                if delete_old_dirs and storage.is_local:
-                    with contextlib.suppress(OSError):  # Other files are in it.
-                        os.rmdir(os.path.dirname(bundle.path))
+                if delete_old_dirs:
+                    storage.remove_folder_if_empty(os.path.dirname(bundle.path))
     return destination

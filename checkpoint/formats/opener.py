@@ -201,7 +201,9 @@ def scan(storage: Storage, folder: str) -> list[str]:
                 if not name.startswith("._") and storage.is_file(path):  # "._": macOS metadata
                     found[prefix] = storage.modified(path)
             elif (
-                (storage.is_local or not bundles)  # Sniffing costs a request for each file.
+                (
+                    storage.tuning.cheap_to_open or not bundles
+                )  # Sniffing costs a request for each file.
                 and not _BESIDE_A_CHECKPOINT.search(name)
                 and storage.is_file(path)
                 and _has_footer(storage, path)

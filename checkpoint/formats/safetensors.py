@@ -60,7 +60,6 @@ class Safetensors(WholeTensors):
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
-        self._holds_its_version = storage.is_local
         self._tensors: dict[str, Stored] = {}
         self._files: list[ReadFile] = []
         weight_map = _read_weight_map(storage, path) if path.lower().endswith(".json") else None
@@ -82,7 +81,7 @@ class Safetensors(WholeTensors):
         dtype, shape, file, offset = self._tensors[key]
         array = np.empty(shape, dtype.dtype)
         file.read_into(offset, array.reshape(-1).view(np.uint8).data)
-        self._check_unchanged(file)
+        file.check_unchanged()
         return array
 
     def chunks(self, key: str) -> Iterator[Array]:
@@ -91,14 +90,8 @@ class Safetensors(WholeTensors):
         for start in range(0, size, step):
             data = file.read(offset + start, min(step, size - start))
             if start + step >= size:
-                self._check_unchanged(file)
+                file.check_unchanged()
             yield np.frombuffer(data, np.uint8).view(dtype.dtype)
-
-    def _check_unchanged(self, file: ReadFile) -> None:
-        """No checksum would tell us of bytes from another version."""
-        with storage_errors(f"read {file.path}"):
-            if not self._holds_its_version and file.replaced():
-                raise OSError("it was replaced while it was being read")
 
     def close(self) -> None:
         for file in self._files:
@@ -191,7 +184,7 @@ def write_safetensors(
     try:
         for name, shard in zip(names, shards, strict=True):
             _write_file(storage, _beside(path, name), shard, workers)
-        if not storage.is_local:  # A put that seems to fail may yet arrive, and need them.
+        if storage.puts_can_arrive_late:  # An index that arrives after all needs its shards.
             unwanted.clear()
         with committing_file(storage, path) as file:
             file.write(0, json.dumps(index, indent=2).encode())

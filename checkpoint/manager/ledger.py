@@ -184,10 +184,12 @@ def is_inside(storage: Storage, folder: str, name: str) -> bool:
     steps = name.split("/")
     if os.path.isabs(name) or ".." in steps or not steps[-1]:
         return False
-    if len(steps) == 1 or not storage.is_local:
+    if len(steps) == 1:
         return True
-    home, real = os.path.realpath(folder), os.path.realpath(os.path.join(folder, *steps[:-1]))
-    return os.path.commonpath([home, real]) == home  # A subfolder may be a link to elsewhere.
+    home, real = storage.real_path(folder), storage.real_path(os.path.join(folder, *steps[:-1]))
+    return os.path.join(real, "").startswith(
+        os.path.join(home, "")
+    )  # A subfolder may be a link to elsewhere.
 
 
 def _note(save: Save) -> dict[str, object]:

@@ -40,7 +40,7 @@ def write_together(
     around: Bookkeeping,
 ) -> None:
     rank, size = meeting.team.rank, meeting.team.size
-    place = os.path.realpath(prefix) if storage.is_local else prefix
+    place = storage.real_path(prefix)
     commits: list[BundleCommit] = []
 
     def fingerprint() -> bytes:
@@ -58,10 +58,10 @@ def write_together(
 
     def write() -> bytes:
         index, items = Index(0, False, {}, {}), flatten(share_of(tensors, rank, size))
-        workers = Workers(options, storage.threads)
+        workers = Workers(options, storage.tuning.threads)
         workers.expect(known_size(items))
         with storage_errors(f"write {prefix}"):
-            if storage.is_local and not storage.is_folder(os.path.dirname(paths[rank])):
+            if not storage.can_reach(os.path.dirname(paths[rank])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             write_shard(storage, paths[rank], rank, items, index, workers)
         return encode_index(encode_records(index.tensors, index.pieces), size)

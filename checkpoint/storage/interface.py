@@ -5,11 +5,15 @@ from __future__ import annotations
 import abc
 import os
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from checkpoint.errors import CorruptCheckpointError
 
 WEB_SCHEMES = ("http", "https")
+# Tables and archives are read in many small pieces, so up to this size one request is cheaper.
+FETCH_WHOLE = 1 << 22
 Bytes = bytes | bytearray | memoryview
 
 
@@ -58,6 +62,12 @@ class ReadFile(abc.ABC):
     def replaced(self) -> bool:
         """Tell whether the path has stopped naming this file."""
 
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if what was read may have come from a file that took this one's name.
+
+        A format without checksums calls this after reading, since nothing else would tell it.
+        """
+
     @abc.abstractmethod
     def close(self) -> None: ...
 
@@ -89,6 +99,10 @@ class BytesFile(ReadFile):
 class WriteFile(abc.ABC):
     """A new file. As a context manager it is completed on success and dropped on failure."""
 
+    # True if each write must begin where the last one ended. The first `reserve` should then cover
+    # the whole file, because an upload chooses the size of its parts before it sends one.
+    in_order = False
+
     @abc.abstractmethod
     def reserve(self, offset: int, size: int) -> None:
         """Announce bytes that are about to be written."""
@@ -117,22 +131,51 @@ class WriteFile(abc.ABC):
             self.finish()
 
 
+class Tuning(NamedTuple):
+    """How to use a storage well. Sizes are in bytes."""
+
+    read_gap: int  # Reads at most this far apart are cheaper as one,
+    batch_size: int  # up to this size in all,
+    small_read: int  # if each is no larger than this.
+    read_step: int  # A large tensor is read and checksummed in steps of this size,
+    scratch_size: int  # or of this size if it must pass through scratch memory.
+    cheap_to_open: bool  # False if opening a file costs a request.
+    threads: int | None = None  # How many keep it busy, if not one for each core.
+
+
 class Storage(abc.ABC):
-    # True: files are written at any offset and renamed atomically.
-    # False, an object store: files are written in order and appear whole when finished.
-    is_local: bool
-    # Reads at most this far apart are cheaper as one, up to `batch_size` bytes in all.
-    read_gap: int
-    batch_size: int
-    # How many threads keep it busy, if not one for each core.
-    threads: int | None = None
+    tuning: Tuning
+    # False for a web server: every folder then looks empty, and `is_folder` knows of none.
+    lists_folders = True
+    # True if a `put` that raised may still take effect later, as after a timeout.
+    puts_can_arrive_late = False
 
     @abc.abstractmethod
-    def open(self, path: str, hold: bool = True) -> ReadFile:
-        """Open a file. Without `hold` it takes no descriptor, and fails if it is replaced."""
+    def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
+        """Open a file. Without `hold` it takes no descriptor, and fails if it is replaced.
+
+        Where each read costs a request, a file of up to `fetch_whole` bytes is fetched in one.
+        """
 
     @abc.abstractmethod
-    def create(self, path: str) -> WriteFile: ...
+    def create(self, path: str) -> WriteFile:
+        """Begin a file under a name that no reader uses yet."""
+
+    @abc.abstractmethod
+    def put(self, path: str, scratch: str) -> AbstractContextManager[WriteFile]:
+        """Give a file that replaces `path` as a whole when the block ends.
+
+        `scratch` comes from `scratch_folder(path)`.
+        """
+
+    @abc.abstractmethod
+    def scratch_folder(
+        self, target: str, tidy: Callable[[str], None]
+    ) -> AbstractContextManager[str]:
+        """Give an empty, private folder on this machine for work on `target`.
+
+        If the folder of a writer that died is found, `tidy` is called with that writer's target.
+        """
 
     @abc.abstractmethod
     def names_in(self, folder: str) -> list[str]:
@@ -170,6 +213,17 @@ class Storage(abc.ABC):
     def same_place(self, first: str, second: str) -> bool:
         """Tell whether two paths are spellings of one name."""
 
+    def real_path(self, path: str) -> str:
+        """Return the path with symbolic links followed, where there are such."""
+        return path
+
+    def can_reach(self, folder: str) -> bool:
+        """Tell whether this process can create files in a folder that another process has made."""
+        return True
+
+    def remove_folder_if_empty(self, folder: str) -> None:  # noqa: B027
+        pass
+
     def read_bytes(self, path: str, limit: int) -> bytes:
         file = self.open(path)
         try:
@@ -182,3 +236,14 @@ class Storage(abc.ABC):
         with self.create(path) as file:
             file.reserve(0, len(data))
             file.write(0, data)
+
+
+class RenamingStorage(Storage):
+    """A storage that can move a file out of a scratch folder in one atomic step."""
+
+    @abc.abstractmethod
+    def rename(self, source: str, target: str) -> None: ...
+
+    @abc.abstractmethod
+    def sync_file(self, path: str) -> None:
+        """Make the content of a file survive a power cut."""

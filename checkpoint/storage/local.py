@@ -6,47 +6,25 @@ import contextlib
 import errno
 import os
 import stat
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error
 from checkpoint.storage import system
-from checkpoint.storage.interface import Bytes, Cache, ReadFile, Storage, WriteFile, absolute
+from checkpoint.storage.interface import (
+    FETCH_WHOLE,
+    Bytes,
+    Cache,
+    ReadFile,
+    RenamingStorage,
+    Tuning,
+    WriteFile,
+    absolute,
+)
+from checkpoint.storage.locks import folder_lock
+from checkpoint.storage.staging_folder import staging_folder
 
 _MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.
-
-# A forked child, such as a data loader's worker, shares its parent's locks and would keep them
-# alive after the parent let go or died. So it closes its copies.
-_lock_descriptors: set[int] = set()
-_folder_locks: dict[str, threading.RLock] = {}
-_locked_folders: set[str] = set()
-
-
-def _forget_locks() -> None:
-    for descriptor in _lock_descriptors:
-        os.close(descriptor)
-    for table in (_lock_descriptors, _folder_locks, _locked_folders):
-        table.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
-
-
-@contextlib.contextmanager
-def holding(descriptor: int | None, wait: bool = True) -> Iterator[bool]:
-    """Lock an open file or folder and close it afterwards. Yields whether the lock was taken."""
-    if descriptor is None:
-        yield False
-        return
-    try:
-        _lock_descriptors.add(descriptor)
-        yield system.lock(descriptor, wait)
-    finally:
-        if descriptor in _lock_descriptors:
-            _lock_descriptors.discard(descriptor)
-            os.close(descriptor)
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
@@ -61,7 +39,7 @@ class LocalReadFile(ReadFile):
         self._absolute = absolute(path)
         self._descriptor = os.open(path, os.O_RDONLY | system.OPEN_FLAGS)
         status = os.fstat(self._descriptor)
-        self.size, self._identity = status.st_size, _identity(status)
+        self.size, self.identity = status.st_size, _identity(status)
         if not hold or not stat.S_ISREG(status.st_mode):
             self.close()
         if not stat.S_ISREG(status.st_mode):
@@ -83,7 +61,7 @@ class LocalReadFile(ReadFile):
         try:
             if self._descriptor is None:
                 with contextlib.closing(LocalReadFile(self._absolute, hold=True)) as again:
-                    if again._identity != self._identity:
+                    if again.identity != self.identity:
                         raise OSError(errno.ESTALE, "it was replaced after it was opened")
                     return again.read_into(offset, buffer)
             while buffer:
@@ -103,7 +81,7 @@ class LocalReadFile(ReadFile):
 
     def replaced(self) -> bool:
         try:
-            return _identity(os.stat(self._absolute)) != self._identity
+            return _identity(os.stat(self._absolute)) != self.identity
         except FileNotFoundError:
             return True
 
@@ -154,19 +132,51 @@ class LocalWriteFile(WriteFile):
             os.close(self._descriptor)
 
 
-class LocalStorage(Storage):
-    is_local = True
-    read_gap = 1 << 14
-    batch_size = 1 << 20
+class LocalStorage(RenamingStorage):
+    tuning = Tuning(
+        read_gap=1 << 14,
+        batch_size=1 << 20,
+        small_read=1 << 16,
+        read_step=1 << 19,  # So that it is checksummed while it is still in the processor's cache.
+        scratch_size=1 << 21,
+        cheap_to_open=True,
+    )
 
     def __init__(self, durable: bool = True) -> None:
         self.durable = durable
 
-    def open(self, path: str, hold: bool = True) -> ReadFile:
+    def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
         return LocalReadFile(path, hold)
 
     def create(self, path: str) -> WriteFile:
         return LocalWriteFile(path, self.durable)
+
+    @contextlib.contextmanager
+    def put(self, path: str, scratch: str) -> Iterator[WriteFile]:
+        staged, folder = os.path.join(scratch, "file"), os.path.dirname(path)
+        with self.create(staged) as file:
+            yield file
+        with self.lock(folder):
+            self.rename(staged, path)
+            self.sync_folder(folder)
+
+    def scratch_folder(
+        self, target: str, tidy: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[str]:
+        return staging_folder(self, target, tidy)
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def real_path(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def can_reach(self, folder: str) -> bool:
+        return self.is_folder(folder)
+
+    def remove_folder_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):  # Other files are in it.
+            os.rmdir(folder)
 
     def names_in(self, folder: str) -> list[str]:
         try:
@@ -237,17 +247,5 @@ class LocalStorage(Storage):
                     raise NotADirectoryError(errno.ENOTDIR, f"{folder} is not a folder") from None
             self.sync_folder(parent)
 
-    @contextlib.contextmanager
-    def lock(self, folder: str) -> Iterator[None]:
-        # The folder itself is the lock, so that no lock file is left behind.
-        name = os.path.realpath(folder)
-        with _folder_locks.setdefault(name, threading.RLock()):
-            if name in _locked_folders:
-                yield
-                return
-            try:
-                _locked_folders.add(name)
-                with holding(system.open_folder(folder)):
-                    yield
-            finally:
-                _locked_folders.discard(name)
+    def lock(self, folder: str) -> contextlib.AbstractContextManager[object]:
+        return folder_lock(folder)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import posixpath
+import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.storage.interface import (
+    FETCH_WHOLE,
     WEB_SCHEMES,
     Bytes,
     ReadFile,
     Storage,
+    Tuning,
     WriteFile,
     check_size,
     is_url,
@@ -23,8 +26,6 @@ from checkpoint.storage.interface import (
 
 _PART_SIZE = 1 << 24
 _MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
-# Tables and archives are read in many small pieces, so up to these sizes one request is cheaper.
-_WHOLE, _INDEX_WHOLE = 1 << 22, 1 << 28
 _VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created")
 _NOT_THERE = (403, 404, 410)  # A public bucket that may not be listed answers 403.
 _lock = threading.RLock()
@@ -46,8 +47,9 @@ def _as_os_errors() -> Iterator[None]:
 class RemoteReadFile(ReadFile):
     """A store cannot hold a version for us. Bytes of another one fail the index's checksums."""
 
-    def __init__(self, storage: RemoteStorage, path: str) -> None:
+    def __init__(self, storage: RemoteStorage, path: str, fetch_whole: int) -> None:
         self.path = path
+        self._fetch_whole = fetch_whole
         self._storage = storage
         info = storage.info(path)
         if info["type"] != "file":
@@ -65,8 +67,8 @@ class RemoteReadFile(ReadFile):
         return data
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        fs, name = self._storage.fs, posixpath.basename(self.path)
-        if ".data-" in name or self.size > (_INDEX_WHOLE if name.endswith(".index") else _WHOLE):
+        fs = self._storage.fs
+        if self.size > self._fetch_whole:
             return bytes(fs.cat_file(self.path, start=offset, end=offset + size))
         if self._whole is None:
             self._whole = fs.cat_file(self.path)
@@ -81,12 +83,19 @@ class RemoteReadFile(ReadFile):
         except FileNotFoundError:
             return True
 
+    def check_unchanged(self) -> None:
+        with storage_errors(f"read {self.path}"):
+            if self.replaced():
+                raise OSError("it was replaced while it was being read")
+
     def close(self) -> None:
         self._whole = None
 
 
 class RemoteWriteFile(WriteFile):
     """A multipart upload, which holds one part in memory and appears only once it is complete."""
+
+    in_order = True
 
     def __init__(self, fs: Any, path: str) -> None:
         self._fs, self._path = fs, path
@@ -126,13 +135,20 @@ class RemoteWriteFile(WriteFile):
 
 
 class RemoteStorage(Storage):
-    is_local = False
-    read_gap = 1 << 20
-    batch_size = 1 << 23
-    threads = 8
+    tuning = Tuning(
+        read_gap=1 << 20,
+        batch_size=1 << 23,
+        small_read=1 << 21,
+        read_step=1 << 23,
+        scratch_size=1 << 23,
+        cheap_to_open=False,
+        threads=8,
+    )
+    puts_can_arrive_late = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._scheme = scheme_of(url)
+        self.lists_folders = not self._is_web()
         try:
             import fsspec
 
@@ -160,8 +176,8 @@ class RemoteStorage(Storage):
         except FileNotFoundError:
             return None
 
-    def open(self, path: str, hold: bool = True) -> ReadFile:
-        return RemoteReadFile(self, path)
+    def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
+        return RemoteReadFile(self, path, fetch_whole)
 
     def read_bytes(self, path: str, limit: int) -> bytes:
         check_size(self.open(path), limit)
@@ -171,6 +187,14 @@ class RemoteStorage(Storage):
     def create(self, path: str) -> WriteFile:
         self.make_folder(posixpath.dirname(path))
         return RemoteWriteFile(self.fs, path)
+
+    def put(self, path: str, scratch: str) -> WriteFile:
+        return self.create(path)  # An upload appears only once it is whole.
+
+    def scratch_folder(
+        self, target: str, tidy: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory()
 
     def names_in(self, folder: str) -> list[str]:
         if self._is_web():
@@ -182,13 +206,10 @@ class RemoteStorage(Storage):
         return []
 
     def is_file(self, path: str) -> bool:
-        return self._kind(path) == "file" and not (self._is_web() and self.is_folder(path))
+        return self._kind(path) == "file"
 
     def is_folder(self, path: str) -> bool:
-        if self._is_web():  # A server has no listings, but a run folder has its state file.
-            marks = "checkpoint", "variables/variables.index"
-            return any(self._kind(f"{path.rstrip('/')}/{mark}") for mark in marks)
-        return self._kind(path) == "directory"
+        return self.lists_folders and self._kind(path) == "directory"
 
     def _is_web(self) -> bool:
         return self._scheme in WEB_SCHEMES
@@ -216,5 +237,7 @@ class RemoteStorage(Storage):
         return _lock  # Stores have no locks, so this orders only our own threads.
 
     def same_place(self, first: str, second: str) -> bool:
-        names = {posixpath.normpath(self.fs._strip_protocol(path)) for path in (first, second)}
+        import fsspec
+
+        names = {posixpath.normpath(fsspec.core.strip_protocol(path)) for path in (first, second)}
         return len(names) == 1

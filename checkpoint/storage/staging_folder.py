@@ -8,16 +8,15 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 
-from checkpoint.storage.local import LocalStorage, holding
+from checkpoint.storage.interface import Storage
+from checkpoint.storage.locks import holding
 
 _NAME = re.compile(r"\.ckpt-staging-[0-9a-f]{16}")
 _OWNER = "owner"  # Locked while the writer lives. It holds the name of what is being written.
 
 
 @contextlib.contextmanager
-def staging_folder(
-    storage: LocalStorage, target: str, tidy: Callable[[str], None]
-) -> Iterator[str]:
+def staging_folder(storage: Storage, target: str, tidy: Callable[[str], None]) -> Iterator[str]:
     """Yield an empty folder beside `target`, and remove it afterwards.
 
     First removes the folders of dead writers, calling `tidy` with the target each of them had.
@@ -26,9 +25,9 @@ def staging_folder(
     storage.make_folder(folder)
     staging = os.path.join(folder, f".ckpt-staging-{os.urandom(8).hex()}")
     with contextlib.ExitStack() as cleanup:
-        with storage.lock(folder):  # Until ours has its owner, it would look dead to others.
+        with storage.lock(folder):  # Until our owner file is locked, we would look dead.
             for other in filter(_NAME.fullmatch, storage.names_in(folder)):
-                with contextlib.suppress(OSError):  # Someone else's, which we may not remove.
+                with contextlib.suppress(OSError):  # It may belong to another user.
                     _remove_if_dead(folder, os.path.join(folder, other), tidy)
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
             os.mkdir(staging)

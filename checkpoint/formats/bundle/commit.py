@@ -10,14 +10,18 @@ import abc
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
-from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, data_path, read_header
+from checkpoint.formats.bundle.index import (
+    DATA_SUFFIX,
+    INDEX_SUFFIX,
+    data_path,
+    open_index,
+    read_header,
+)
 from checkpoint.storage import Storage, WriteFile
-from checkpoint.storage.local import LocalStorage
-from checkpoint.storage.staging_folder import staging_folder
+from checkpoint.storage.interface import RenamingStorage
 
 # Surrounds the writing of the files, on the thread that writes them: the place for a state file.
 Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
@@ -67,7 +71,7 @@ class _ByPutting(BundleCommit):
 
 
 class _ByRenaming(BundleCommit):
-    def __init__(self, storage: LocalStorage, prefix: str, shard_count: int, staging: str):
+    def __init__(self, storage: RenamingStorage, prefix: str, shard_count: int, staging: str):
         self._storage = storage
         self._prefix = prefix
         self._staging = staging
@@ -83,7 +87,8 @@ class _ByRenaming(BundleCommit):
         with storage.lock(os.path.dirname(self._prefix)):
             try:
                 if _live_shard_count(storage, self._prefix) == count:
-                    # Our names are taken. Go live under those of one more shard, an empty one.
+                    # The live save has the file names that ours needs. So commit ours first with
+                    # one more shard, an empty one, which gives its files other names.
                     bridge = [self._staged(f"bridge-{shard}") for shard in range(count + 1)]
                     for source, target in zip(self.data_paths, bridge, strict=False):
                         storage.copy(source, target)
@@ -103,9 +108,9 @@ class _ByRenaming(BundleCommit):
     def _switch(self, data: list[str], index: str) -> None:
         folder = os.path.dirname(self._prefix)
         for shard, path in enumerate(data):
-            os.replace(path, data_path(self._prefix, shard, len(data)))
+            self._storage.rename(path, data_path(self._prefix, shard, len(data)))
         self._storage.sync_folder(folder)
-        os.replace(index, self._prefix + INDEX_SUFFIX)
+        self._storage.rename(index, self._prefix + INDEX_SUFFIX)
         self._storage.sync_folder(folder)
 
     def _staged(self, name: str) -> str:
@@ -115,7 +120,7 @@ class _ByRenaming(BundleCommit):
 @contextlib.contextmanager
 def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterator[BundleCommit]:
     with scratch_folder(storage, prefix) as staging:
-        if isinstance(storage, LocalStorage):
+        if isinstance(storage, RenamingStorage):
             yield _ByRenaming(storage, prefix, shard_count, staging)
             return
         commit = _ByPutting(storage, prefix, shard_count)
@@ -130,15 +135,8 @@ def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterat
 @contextlib.contextmanager
 def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
     """Yield a new file that replaces `path` as a whole when the block ends."""
-    folder = os.path.dirname(path)
-    with scratch_folder(storage, path) as staging:
-        staged = os.path.join(staging, "file") if storage.is_local else path  # A put is whole.
-        with storage.create(staged) as file:
-            yield file
-        if staged != path:
-            with storage.lock(folder):
-                os.replace(staged, path)
-                storage.sync_folder(folder)
+    with scratch_folder(storage, path) as scratch, storage.put(path, scratch) as file:
+        yield file
 
 
 @contextlib.contextmanager
@@ -148,12 +146,8 @@ def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
         raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
     tidy = functools.partial(_tidy_after_dead_writer, storage)
     try:
-        with storage_errors(f"write {target}"):
-            local = (
-                staging_folder(storage, target, tidy) if isinstance(storage, LocalStorage) else None
-            )
-            with local or tempfile.TemporaryDirectory() as staging:
-                yield staging
+        with storage_errors(f"write {target}"), storage.scratch_folder(target, tidy) as scratch:
+            yield scratch
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"Writing {target} was interrupted; it is as it was, or wholly new.")
         raise
@@ -191,7 +185,7 @@ def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
 
 def _live_shard_count(storage: Storage, prefix: str) -> int | None:
     try:
-        with contextlib.closing(storage.open(prefix + INDEX_SUFFIX)) as file:
+        with contextlib.closing(open_index(storage, prefix)) as file:
             return read_header(file).num_shards
     except (FileNotFoundError, CorruptCheckpointError):
         return None

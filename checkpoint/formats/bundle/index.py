@@ -13,7 +13,7 @@ from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
 from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats import wire
 from checkpoint.formats.bundle.table import Record, Table, encode_table
-from checkpoint.storage import ReadFile
+from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
@@ -23,11 +23,16 @@ STATE_FILE = "checkpoint"
 INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 MAX_INDEX_SIZE = 1 << 30
+_FETCH_WHOLE = 1 << 28  # All of an index is read, so one request is the cheapest way.
 _VERSION = 1
 
 
 def data_path(prefix: str, shard: int, shard_count: int) -> str:
     return f"{prefix}.data-{shard:05d}-of-{shard_count:05d}"
+
+
+def open_index(storage: Storage, prefix: str) -> ReadFile:
+    return storage.open(prefix + INDEX_SUFFIX, fetch_whole=_FETCH_WHOLE)
 
 
 class Entry(NamedTuple):

@@ -15,7 +15,7 @@ from checkpoint.errors import (
     storage_errors,
 )
 from checkpoint.formats import mishaps
-from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, read_index
+from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.bundle.transfer import Piece, Transfer, stream
 from checkpoint.formats.source import Source, overlapping
@@ -35,7 +35,7 @@ class Bundle(Source):
     def __init__(self, storage: Storage, prefix: str) -> None:
         self.path = prefix
         self.storage = storage
-        self.threads = storage.threads
+        self.threads = storage.tuning.threads
         self._files: dict[int, ReadFile | OSError] = {}
         with storage_errors(f"read {prefix}{INDEX_SUFFIX}"):
             if not any(self._open_one_save() for _ in range(_MAX_ATTEMPTS)):
@@ -44,22 +44,23 @@ class Bundle(Source):
     def _open_one_save(self) -> bool:
         """Open the index and its shards. They belong together if the index is still live after."""
         self.close()
-        with contextlib.closing(self.storage.open(self.path + INDEX_SUFFIX)) as file:
+        with contextlib.closing(open_index(self.storage, self.path)) as file:
             if not is_table(file):
                 raise CorruptCheckpointError(mishaps.not_a_table(file))
             self.index = index = read_index(file)
             shards = {entry.shard for entry in index.tensors.values() if not entry.slices}
             shards |= {entry.shard for entry in index.pieces.values()}
             self._files = {}
-            # On a store each costs a request and holds nothing, and a rank needs few of them.
-            for shard in sorted(shards)[: None if self.storage.is_local else 1]:
+            # Opening a shard keeps its version readable. On an object store it does not, it costs
+            # a request, and a rank needs few of the shards.
+            for shard in sorted(shards)[: None if self.storage.tuning.cheap_to_open else 1]:
                 self._open_shard(shard)
             return not file.replaced()
 
     def _open_shard(self, shard: int) -> ReadFile | OSError:
         try:
             hold = len(self._files) < MAX_HELD_FILES
-            self._files[shard] = self.storage.open(self.data_path(shard), hold)
+            self._files[shard] = self.storage.open(self.data_path(shard), hold, fetch_whole=0)
         except OSError as error:  # Only the tensors in this shard are lost.
             self._files[shard] = error.with_traceback(None)
         return self._files[shard]
@@ -84,12 +85,12 @@ class Bundle(Source):
         self._locate([Read(key, None, box)])
 
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:
-        transfer = Transfer(self.storage, self._locate(reads), self.index.big_endian)
+        transfer = Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
         workers.expect(transfer.size)
         transfer.run(workers, fill=True)
 
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
-        transfer = Transfer(self.storage, self._locate(reads), self.index.big_endian)
+        transfer = Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
         workers.expect(2 * transfer.size)
         transfer.run(workers, fill=False)
         return lambda: transfer.run(workers, fill=True)

@@ -52,21 +52,19 @@ def write_shard(
 ) -> None:
     """Write `items` back to back, and add their entries to `index`."""
     with storage.create(path) as file:
-        if not storage.is_local:  # The size of an upload's parts is chosen before the first.
+        if file.in_order:
             file.reserve(0, known_size(items))
-        writer = _ShardWriter(file, shard, index, workers, in_order=not storage.is_local)
-        writer.write(items)
+        _ShardWriter(file, shard, index, workers).write(items)
 
 
 class _ShardWriter:
     """Offsets are handed out first, so that threads can then write the pieces in any order."""
 
-    def __init__(self, file: WriteFile, shard: int, index: Index, workers: Workers, in_order: bool):
+    def __init__(self, file: WriteFile, shard: int, index: Index, workers: Workers) -> None:
         self._file = file
         self._shard = shard
         self._index = index
         self._workers = workers
-        self._in_order = in_order
         self._offset = self._queued = self._flushed = self._held = 0
         self._gathered: list[bytes] = []
         self._jobs: list[Job] = []
@@ -171,7 +169,7 @@ class _ShardWriter:
         self._close_gathered()
         self._close_window()
         self._file.reserve(self._flushed, self._offset - self._flushed)
-        self._workers.run(self._jobs, self._in_order)
+        self._workers.run(self._jobs, self._file.in_order)
         for name, part, entry, spans in self._unfinished:
             crc = 0
             for size, span_crc in spans:

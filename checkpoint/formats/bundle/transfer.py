@@ -20,19 +20,16 @@ from checkpoint.formats.bundle.index import Entry
 from checkpoint.formats.checksum import crc32c, mask
 from checkpoint.formats.source import KEEP_BUDGET, place
 from checkpoint.formats.wire import Malformed
-from checkpoint.storage import ReadFile, Storage
-from checkpoint.storage.interface import Cache
+from checkpoint.storage import ReadFile
+from checkpoint.storage.interface import Cache, Tuning
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import CHUNK, Array
 
-_SMALL = 1 << 16  # Up to here, neighbours are fetched together.
 _MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
-_STEP = 1 << 19  # Checksummed while it is still in the processor's cache.
 _MAPPED_STEP = 1 << 21
 _WORTH_MAPPING = 1 << 20
-_SLAB = 1 << 21  # Scratch for targets that cannot be read into directly.
 
 # Offset, entry, key, the target, and the part of the stored piece that the target stands for.
 # That part may reach beyond the piece. None means exactly the piece.
@@ -52,11 +49,11 @@ class Transfer:
     """The reads of one request, in file order: small tensors in batches, large ones in spans."""
 
     def __init__(
-        self, storage: Storage, pieces: dict[ReadFile, list[Piece]], big_endian: bool
+        self, tuning: Tuning, pieces: dict[ReadFile, list[Piece]], big_endian: bool
     ) -> None:
         self._order = ">" if big_endian else "<"
-        self._step = _STEP if storage.is_local else storage.batch_size
-        self._slab = _SLAB if storage.is_local else storage.batch_size
+        self._step = tuning.read_step
+        self._slab = tuning.scratch_size
         self._batches: list[tuple[ReadFile, int, int, list[Piece]]] = []
         self._large: list[tuple[ReadFile, Piece]] = []
         self._kept: dict[int, bytes] = {}
@@ -65,11 +62,10 @@ class Transfer:
         self.size = 0
         for file, in_file in pieces.items():
             in_file.sort(key=itemgetter(0))
-            self._arrange(file, in_file, storage)
+            self._arrange(file, in_file, tuning)
 
-    def _arrange(self, file: ReadFile, pieces: list[Piece], storage: Storage) -> None:
-        gap, limit = storage.read_gap, storage.batch_size
-        small = _SMALL if storage.is_local else limit // 4
+    def _arrange(self, file: ReadFile, pieces: list[Piece], tuning: Tuning) -> None:
+        gap, limit, small = tuning.read_gap, tuning.batch_size, tuning.small_read
         batch: list[Piece] = []
         start = end = 0
         for piece in pieces:

@@ -32,7 +32,7 @@ def write_bundle(
     """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
     items = flatten(tensors)
     shards = split_into_shards(items, options.max_shard_size) if items or not merged else []
-    workers = Workers(options, storage.threads)
+    workers = Workers(options, storage.tuning.threads)
     if options.progress:
         workers.expect(known_size(items))
     adopted: list[str] = []
