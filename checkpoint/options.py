@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from checkpoint.errors import positive
+from checkpoint.errors import UsageError, positive
 
 
 @attrs.frozen(kw_only=True)
@@ -21,7 +21,8 @@ class CheckpointOptions:
     threads: int | None = None
     progress: Callable[[int, int], object] | None = None
     process_group: Any = None
-    storage_options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)  # Secrets.
+    # These may hold credentials, so they are left out of the repr.
+    storage_options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
         for name in "max_shard_size", "threads":
@@ -30,3 +31,8 @@ class CheckpointOptions:
 
 
 DEFAULTS = CheckpointOptions()
+
+
+def refuse_async(options: CheckpointOptions) -> None:
+    if options.enable_async:
+        raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")

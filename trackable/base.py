@@ -97,7 +97,8 @@ class Trackable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name, member in vars(cls).items():
-            if isinstance(member, functools.cached_property):  # It stores without __setattr__.
+            # A cached property stores its value without __setattr__, so no watcher would see it.
+            if isinstance(member, functools.cached_property):
                 member.func = _then_notify(member.func, name)
 
     def __post_init__(self, *init_vars: object) -> None:

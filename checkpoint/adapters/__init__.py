@@ -9,7 +9,7 @@ from collections.abc import Callable
 from checkpoint.adapters import generators
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.adapters.pytrees import PytreeAdapter, is_pytree
-from checkpoint.graph.live.adapter import register_adapter, register_loader
+from checkpoint.graph.live.adapter_registry import register_builtin, register_loader
 from trackable import Trackable
 
 
@@ -22,11 +22,11 @@ def _offering(*methods: str) -> Callable[[type], bool]:
 
 
 for _pair in ("get_state", "set_state"), ("state_dict", "load_state_dict"):
-    register_adapter(_offering(*_pair), MethodPair(*_pair))
-register_adapter(is_pytree, PytreeAdapter())
+    register_builtin(_offering(*_pair), MethodPair(*_pair))
+register_builtin(is_pytree, PytreeAdapter())
 generators.register()
 for _package, _module in {
-    "torch": "pytorch.modules",
+    "torch": "pytorch",
     "jax": "jax",
     "jaxlib": "jax",
     "flax": "flax",

@@ -7,7 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from checkpoint.graph.live.adapter import Adapter, register_adapter
+from checkpoint.graph.live.adapter import Adapter
+from checkpoint.graph.live.adapter_registry import register_builtin
 
 
 class ObjectAdapter(Adapter):
@@ -28,5 +29,5 @@ class VariableAdapter(Adapter):
         return obj
 
 
-register_adapter(nnx.Pytree, ObjectAdapter())
-register_adapter(nnx.Variable, VariableAdapter())
+register_builtin(nnx.Pytree, ObjectAdapter())
+register_builtin(nnx.Variable, VariableAdapter())

@@ -10,7 +10,8 @@ import numpy as np
 
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.errors import warn
-from checkpoint.graph.live.adapter import StateAdapter, register_adapter
+from checkpoint.graph.live.adapter import StateAdapter
+from checkpoint.graph.live.adapter_registry import register_builtin
 
 
 class GlobalRandomState:
@@ -45,9 +46,9 @@ class _NumpyAdapter(StateAdapter):
 
 
 def register() -> None:
-    register_adapter(np.random.Generator, _NumpyAdapter())
-    register_adapter(np.random.BitGenerator, _NumpyAdapter())
-    register_adapter(
+    register_builtin(np.random.Generator, _NumpyAdapter())
+    register_builtin(np.random.BitGenerator, _NumpyAdapter())
+    register_builtin(
         lambda cls: issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom),
         MethodPair("getstate", "setstate"),
     )

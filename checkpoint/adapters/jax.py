@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from checkpoint.graph.live.adapter import TensorAdapter, register_adapter
-from checkpoint.graph.live.plain_state import TENSOR_MAKERS
+from checkpoint.graph.live.adapter import TensorAdapter
+from checkpoint.graph.live.adapter_registry import register_builtin
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array, Lazy, Sliced
+from checkpoint.tensor.tensors import Array, Lazy
+
+_MAKERS = {"jax": jax.device_put} | {
+    f"jax:{impl}": functools.partial(jax.random.wrap_key_data, impl=impl)
+    for impl in ("threefry2x32", "rbg", "unsafe_rbg")
+}
 
 
 def _is_key(obj: Any) -> bool:
@@ -22,7 +27,7 @@ def _is_key(obj: Any) -> bool:
 
 
 def _placement(obj: Any) -> Any:
-    """Return the sharding to restore to, or None to leave JAX as free as it was with `obj`."""
+    """Return the sharding to restore to, or None if `obj` is not committed to any device."""
     sharding = obj.sharding if getattr(obj, "committed", True) else None
     return (
         None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
@@ -37,7 +42,9 @@ def _device_boxes(obj: Any, sharding: Any, shape: Shape) -> dict[Any, Box]:
 
 class ArrayAdapter(TensorAdapter):
     immutable = True
-    _has_identity = False  # One array in two places is chance: they part at the next update.
+    type_family = "jax"
+    # An array in two places is not a tie, because an update replaces it in only one of them.
+    has_identity = False
 
     def layout(self, obj: Any) -> tuple[Any, Shape]:
         stored = jax.eval_shape(jax.random.key_data, obj) if _is_key(obj) else obj
@@ -47,28 +54,34 @@ class ArrayAdapter(TensorAdapter):
         if isinstance(obj, jax.ShapeDtypeStruct):
             raise TypeError("a ShapeDtypeStruct has no value; it can only be restored into")
         array = jax.random.key_data(obj) if _is_key(obj) else obj
-        if self._is_spread(obj):
-            return _own_parts(array) if array.size else np.empty(array.shape, array.dtype)
         if [device.platform for device in array.devices()] == ["cpu"]:
             return np.asarray(array)
         return Lazy(
             functools.partial(_gathered, array), dtypes.find_dtype(array.dtype), array.shape
         )
 
-    def _is_spread(self, obj: Any) -> bool:
+    def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:
+        array = jax.random.key_data(obj) if _is_key(obj) else obj
+        places = array.sharding.devices_indices_map(array.shape).values()
+        copies = collections.Counter(regions.split_index(at, array.shape)[0] for at in places)
+        for shard in array.addressable_shards:
+            box = regions.split_index(shard.index, array.shape)[0]
+            yield box, self.value(shard.data), shard.replica_id, copies[box]
+
+    def is_spread(self, obj: Any) -> bool:
         sharding = _placement(obj)
         return sharding is not None and not sharding.is_fully_addressable
 
     def with_value(self, obj: Any, value: Array) -> Any:
-        return self._with_parts(obj, [value])
+        return self.with_parts(obj, [value])
 
-    def _boxes(self, obj: Any) -> Sequence[Box] | None:
+    def local_regions(self, obj: Any) -> Sequence[Box] | None:
         sharding = _placement(obj)
         if sharding is None:
             return None
         return list(dict.fromkeys(_device_boxes(obj, sharding, self.layout(obj)[1]).values()))
 
-    def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
+    def with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
         sharding, (dtype, shape) = _placement(obj), self.layout(obj)
         # A weakly typed scalar promotes differently, which would change later results.
         weak = obj.weak_type and not shape if not _is_key(obj) else False
@@ -76,7 +89,7 @@ class ArrayAdapter(TensorAdapter):
         if sharding is None:
             array = jax.device_put(values[0])
         else:
-            by_box = dict(zip(self._boxes(obj) or (), values, strict=True))
+            by_box = dict(zip(self.local_regions(obj) or (), values, strict=True))
             places = _device_boxes(obj, sharding, shape).items()
             on = functools.partial(
                 jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind
@@ -91,23 +104,14 @@ class ArrayAdapter(TensorAdapter):
             raise TypeError(f"JAX would turn {dtype} into {array.dtype}; set jax_enable_x64")
         return jax.random.wrap_key_data(array, dtype=obj.dtype) if _is_key(obj) else array
 
-    def _tag(self, obj: Any) -> str:
+    def type_tag(self, obj: Any) -> str:
         tag = f"jax:{jax.random.key_impl(obj)}" if _is_key(obj) else "jax"
-        if tag not in TENSOR_MAKERS:
+        if tag not in _MAKERS:
             raise TypeError(f"keys of type {obj.dtype} cannot be saved inside plain data")
         return tag
 
-
-def _own_parts(array: Any) -> Sliced:
-    places = array.sharding.devices_indices_map(array.shape).values()
-    copies = collections.Counter(regions.split_index(index, array.shape)[0] for index in places)
-    own = Sliced(array.shape, [], replicas := list[tuple[int, int]]())
-    for shard in array.addressable_shards:
-        box = regions.split_index(shard.index, array.shape)[0]
-        if regions.volume(box):
-            own.parts.append((regions.extents_of(box), ArrayAdapter().value(shard.data)))
-            replicas.append((shard.replica_id, copies[box]))
-    return own
+    def rebuild(self, tag: str, value: Array, like: Any) -> Any:
+        return _MAKERS[tag](value)
 
 
 def _gathered(array: Any) -> Array:
@@ -119,8 +123,5 @@ def _gathered(array: Any) -> Array:
     return whole
 
 
-register_adapter(jax.Array, ArrayAdapter())
-register_adapter(jax.ShapeDtypeStruct, ArrayAdapter())
-TENSOR_MAKERS["jax"] = jax.device_put
-for _impl in "threefry2x32", "rbg", "unsafe_rbg":
-    TENSOR_MAKERS[f"jax:{_impl}"] = functools.partial(jax.random.wrap_key_data, impl=_impl)
+register_builtin(jax.Array, ArrayAdapter())
+register_builtin(jax.ShapeDtypeStruct, ArrayAdapter())

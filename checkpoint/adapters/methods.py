@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint.graph.live.adapter import StateAdapter, register_adapter
+from checkpoint.graph.live.adapter import StateAdapter
+from checkpoint.graph.live.adapter_registry import register_builtin
 
 
 class MethodPair(StateAdapter):
@@ -28,7 +29,8 @@ class StatePart:
 
 
 class _StatePartAdapter(MethodPair):
-    _has_identity = False  # It is made anew at each walk.
+    # Each walk makes a new `StatePart`, so one is recognized by its path.
+    has_identity = False
 
 
-register_adapter(StatePart, _StatePartAdapter("get", "put"))
+register_builtin(StatePart, _StatePartAdapter("get", "put"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import graphlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -138,27 +139,23 @@ class Analyser:
 
     def plan(self, outputs: Iterable[str] | None = None) -> list[Node]:
         """Return the nodes that `outputs` need, each after those it depends on."""
-        order: list[Node] = []
-        finished: dict[int, bool] = {}
-        trail: list[tuple[Node | None, Iterator[str]]] = [(None, iter(self._wanted(outputs)))]
-        while trail:
-            for edge in trail[-1][1]:
-                node = self._producers.get(edge)
-                if node is None or finished.get(id(node)):
-                    continue
-                if id(node) in finished:
-                    names = [each.name for each, _ in trail if each]
-                    raise UsageError(
-                        f"these nodes form a cycle: {some_of(names[names.index(node.name) :])}"
-                    )
-                finished[id(node)] = False
-                trail.append((node, iter(node.inputs)))
-                break
-            else:
-                if done := trail.pop()[0]:
-                    finished[id(done)] = True
-                    order.append(done)
-        return order
+        needed: dict[int, Node] = {}  # By `id`, as in `sorter`: an operation may not be hashable.
+        sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+        due = self._producers_of(self._wanted(outputs))
+        for node in due:  # The list grows as we go.
+            if id(node) not in needed:
+                needed[id(node)] = node
+                earlier = self._producers_of(node.inputs)
+                sorter.add(id(node), *map(id, earlier))
+                due += earlier
+        try:
+            return [needed[identity] for identity in sorter.static_order()]
+        except graphlib.CycleError as error:
+            names = [needed[identity].name for identity in reversed(error.args[1][1:])]
+            raise UsageError(f"these nodes form a cycle: {some_of(names)}") from None
+
+    def _producers_of(self, edges: Iterable[str]) -> list[Node]:
+        return [self._producers[edge] for edge in edges if edge in self._producers]
 
     def _wanted(self, outputs: Iterable[str] | None) -> list[str]:
         wanted = self.outputs if outputs is None else list(outputs)

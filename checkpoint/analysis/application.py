@@ -14,7 +14,7 @@ from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.recipe import Recipe, Step
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph.keys import VARIABLE_VALUE
-from checkpoint.graph.live.walk import SlotReference
+from checkpoint.graph.nodes import SlotReference
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Found, Pattern, steps_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -44,7 +44,7 @@ class Application:
                         self._following.add(slot)
 
     def apply(self, recipe: Recipe) -> None:
-        for number, step in enumerate(recipe._steps, 1):
+        for number, step in enumerate(recipe.steps, 1):
             try:
                 self._apply(step, f"step {number}")
             except (MismatchError, UsageError) as error:
@@ -161,7 +161,8 @@ class Application:
                         name,
                     )
                 if inputs != outputs:
-                    graph.attributes.setdefault(slot, graph.attributes[slots[0]])  # A step count.
+                    # A slot that is not shaped like its variable, such as a step count, is copied.
+                    graph.attributes.setdefault(slot, graph.attributes[slots[0]])
                     self._slots[variable][place] = slot
                     graph.slots.setdefault(place[0], []).append(
                         SlotReference(variable, place[1], slot)
@@ -175,7 +176,8 @@ class Application:
         depth = 1 + max((self._depths.setdefault(key, 0) for key in keys), default=0)
         if depth > _MAX_CHAIN:
             raise UsageError(f"{name}: a tensor can go through at most {_MAX_CHAIN} operations")
-        edges = [f"{name} #{next(_EDGE_NUMBERS)}\0" for _ in outputs]  # Unlike any key.
+        # The zero byte keeps these names apart from the keys of stored tensors.
+        edges = [f"{name} #{next(_EDGE_NUMBERS)}\0" for _ in outputs]
         self.analyser.add(op, keys, edges, name)
         for node, edge in zip(outputs, edges, strict=True):
             self._graph.attributes[node] = {VARIABLE_VALUE: edge}

@@ -176,9 +176,8 @@ class Cast(Op):
     def compute(self, inputs: Sequence[Input], outputs: Facts, which: int) -> Array:
         result, start = _blank(outputs[0]), 0
         for chunk in inputs[0].chunks():
-            castable = np.can_cast(
-                chunk.dtype, result.dtype, "unsafe"
-            )  # Not all of ml_dtypes' are.
+            # Some of ml_dtypes' types can be cast to each other only by way of float32.
+            castable = np.can_cast(chunk.dtype, result.dtype, "unsafe")
             result.reshape(-1)[start : start + chunk.size] = (
                 chunk if castable else chunk.astype("f4")
             )

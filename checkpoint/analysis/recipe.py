@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from checkpoint.analysis import ops
@@ -30,7 +30,7 @@ class Recipe:
     """
 
     def __init__(self, steps: Sequence[Step] = ()) -> None:
-        self._steps = tuple(steps)
+        self.steps = tuple(steps)
 
     def _then(self, name: str, match: Any, to: Any = (), op: ops.Op | None = None) -> Recipe:
         patterns, targets = ((x,) if isinstance(x, str) else tuple(x) for x in (match, to))
@@ -38,9 +38,9 @@ class Recipe:
             Pattern("/".join(steps_of(text)))
         if (name == "split" and not targets) or (name != "constant" and not patterns):
             raise UsageError(f"{name}: expected at least one path in each list")
-        if len(self._steps) == MAX_STEPS:
+        if len(self.steps) == MAX_STEPS:
             raise UsageError(f"a recipe has at most {MAX_STEPS:,} steps; wildcards need fewer")
-        return Recipe([*self._steps, Step(name, patterns, targets, op)])
+        return Recipe([*self.steps, Step(name, patterns, targets, op)])
 
     def rename(self, match: str, to: str) -> Recipe:
         return self._then("rename", [match], [to])
@@ -108,30 +108,31 @@ class Recipe:
         recipe = cls()
         for number, arguments in enumerate(steps, 1):
             try:
-                recipe = recipe._with_table(arguments)
+                recipe = _with_table(recipe, arguments)
             except (ValueError, TypeError) as error:
                 raise UsageError(f"{source}, step {number}: {error}") from None
         return recipe
 
-    def _with_table(self, table: dict[str, Any]) -> Recipe:
-        arguments = {key.strip().lower(): value for key, value in table.items()}
-        name = str(arguments.pop("op", "")).strip().lower()
-        if name not in _OPS:
-            raise UsageError(f"expected op to be one of {', '.join(_OPS)}, found {name!r}")
-        method = getattr(self, name)
-        signature = inspect.signature(method)
-        for key, value in arguments.items():
-            if key not in signature.parameters:
-                raise UsageError(
-                    f"{name} has no argument {key!r}.{did_you_mean(key, signature.parameters)}"
-                )
-            if key in ("axis", "start", "stop", "size") and type(value) is not int:
-                raise UsageError(f"{key}: expected an integer, found {value!r}")
-        if isinstance(arguments.get("dtype"), str):
-            arguments["dtype"] = arguments["dtype"].strip().lower()
-        signature.bind(**arguments)
-        recipe: Recipe = method(**arguments)
-        return recipe
+
+def _with_table(recipe: Recipe, table: dict[str, Any]) -> Recipe:
+    """Return `recipe` followed by the step that a TOML table describes."""
+    arguments = {key.strip().lower(): value for key, value in table.items()}
+    name = str(arguments.pop("op", "")).strip().lower()
+    if name not in _OPS:
+        raise UsageError(f"expected op to be one of {', '.join(_OPS)}, found {name!r}")
+    method: Callable[..., Recipe] = getattr(recipe, name)
+    signature = inspect.signature(method)
+    for key, value in arguments.items():
+        if key not in signature.parameters:
+            raise UsageError(
+                f"{name} has no argument {key!r}.{did_you_mean(key, signature.parameters)}"
+            )
+        if key in ("axis", "start", "stop", "size") and type(value) is not int:
+            raise UsageError(f"{key}: expected an integer, found {value!r}")
+    if isinstance(arguments.get("dtype"), str):
+        arguments["dtype"] = arguments["dtype"].strip().lower()
+    signature.bind(**arguments)
+    return method(**arguments)
 
 
 _OPS = [

@@ -5,35 +5,33 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Iterator, Mapping
+from typing import Any, Unpack
 
 import numpy as np
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
-from checkpoint.distributed.teams import Meeting, running_team, team_of
+from checkpoint.api.session import (
+    OWN_ATTRIBUTES,
+    Destination,
+    Given,
+    given_to,
+    session_of,
+    set_given,
+    view_of,
+)
 from checkpoint.errors import UnsavableError, UsageError
-from checkpoint.formats.bundle.commit import Bookkeeping
-from checkpoint.formats.opener import open_source
 from checkpoint.formats.state_file import write_state
 from checkpoint.graph.keys import SAVE_COUNTER
-from checkpoint.graph.live.adapter import TensorAdapter, register_adapter
+from checkpoint.graph.live.adapter_registry import register_builtin
 from checkpoint.graph.live.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.request import Keywords, Request
-from checkpoint.restoring.restore import Restoration
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
-from checkpoint.saving.background import Saver
 from checkpoint.storage import PathArg, absolute, path_text, storage_for
-from checkpoint.support.collector import collector_paused
-from trackable import Trackable, Variable, untracked
-
-
-class _Private(NamedTuple):
-    names: frozenset[str]  # Those given to the constructor.
-    has_root: bool
+from trackable import Trackable, Variable
 
 
 class Checkpoint(Trackable):
@@ -42,17 +40,15 @@ class Checkpoint(Trackable):
     With `root`, that object is the root of the saved graph and the others are attached to it.
     """
 
-    _private = _Private(frozenset(), False)  # For a subclass that does not call __init__.
-
     def __init__(self, root: Any = None, **children: Any) -> None:
         if isinstance(root, weakref.ref):
             root = root()
         if root is not None:
             children["root"] = root
-        self._private = untracked(_Private(frozenset(children), root is not None))
+        set_given(self, Given(frozenset(children), root is not None))
         lister = Lister()
         for name, child in sorted(children.items()):
-            if hasattr(Checkpoint, name):
+            if hasattr(Checkpoint, name) or name in OWN_ATTRIBUTES:
                 raise UsageError(f"{name!r} is taken by Checkpoint itself; choose another name")
             adapter = lister.classify(Handed(child), "keep")[1]
             if isinstance(adapter, Refusal):
@@ -80,18 +76,21 @@ class Checkpoint(Trackable):
 
     def object_graph(self) -> TrackableObjectGraph:
         """Return the graph that `write` would store."""
-        return serialize_graph_view(self._view()).object_graph_proto
+        return serialize_graph_view(view_of(self)).object_graph_proto
 
     def write(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix.index` and its data, and return the prefix."""
-        return self._write(path_text(file_prefix), options or DEFAULTS, contextlib.nullcontext)
+        prefix = path_text(file_prefix)
+        return session_of(self).save(options or DEFAULTS, lambda: Destination(prefix)).prefix
 
     def save(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix-<save_counter>` and name it in the folder's state file."""
         base, chosen = path_text(file_prefix), options or DEFAULTS
 
-        def write(number: int) -> str:
-            prefix = f"{base}-{number}"
+        counter = self.save_counter
+
+        def choose() -> Destination:
+            prefix = f"{base}-{int(counter) + 1}"
             folder, name = os.path.split(absolute(prefix))
 
             @contextlib.contextmanager
@@ -99,9 +98,9 @@ class Checkpoint(Trackable):
                 yield
                 write_state(storage_for(folder, chosen), folder, [name])
 
-            return self._write(prefix, chosen, recording)
+            return Destination(prefix, recording, increment=1)
 
-        return self._counting(write)
+        return session_of(self).save(chosen, choose).prefix
 
     def read(
         self,
@@ -113,7 +112,9 @@ class Checkpoint(Trackable):
 
         The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch` and `on_missing`.
         """
-        return self._read(save_path, Request(options or DEFAULTS, False, False, **how))
+        return session_of(self).restore(
+            save_path, Request(options or DEFAULTS, False, False, **how)
+        )
 
     def restore(
         self,
@@ -122,7 +123,7 @@ class Checkpoint(Trackable):
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
         """Like `read`, and restore `save_counter` too."""
-        with self._with_counter():
+        with session_of(self).with_counter():
             return self.read(save_path, options, **how)
 
     def check(
@@ -132,83 +133,11 @@ class Checkpoint(Trackable):
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
         """Return or raise what `read` would, but change nothing and read no tensor data."""
-        return self._read(save_path, Request(options or DEFAULTS, True, False, **how))
+        return session_of(self).restore(save_path, Request(options or DEFAULTS, True, False, **how))
 
     def sync(self) -> None:
         """Wait for a background save, and raise its failure."""
-        self._saver().sync()
-
-    def _restore_whole(self, prefix: str, options: CheckpointOptions) -> None:
-        """Restore only if the values that are not needed yet are undamaged too."""
-        with self._with_counter():
-            self._read(prefix, Request(options, verify_all=True))
-
-    @contextlib.contextmanager
-    def _with_counter(self) -> Iterator[None]:
-        """Create the counter in time to be restored with all the rest, and drop it on failure."""
-        before = set(self.__dict__)
-        self.save_counter  # noqa: B018
-        added = self.__dict__.keys() - before
-        try:
-            yield
-        except BaseException:
-            for name in added:
-                del self.__dict__[name]
-            raise
-
-    def _saver(self) -> Saver:
-        if "_saves" not in self.__dict__:
-            self._saves = untracked(Saver())
-        return self._saves
-
-    def _counting(self, write: Callable[[int], str], step: int = 1) -> str:
-        counter = self.save_counter
-        counter.assign_add(step)
-        try:
-            return write(int(counter))
-        except BaseException:
-            counter.assign_sub(step)
-            raise
-
-    def _write(self, prefix: str, options: CheckpointOptions, around: Bookkeeping) -> str:
-        self.sync()
-        with self._meeting(options) as meeting:
-            self._saver().save(self._view(), prefix, options, around, meeting)
-        return prefix
-
-    def _read(self, save_path: PathArg | None, request: Request) -> RestoreStatus:
-        self.sync()
-        if save_path is None:
-            return RestoreStatus(None, self._view)
-        together = contextlib.nullcontext() if request.dry_run else self._meeting(request.options)
-        with together as meeting, collector_paused(), contextlib.ExitStack() as opened:
-            source = opened.enter_context(open_source(save_path, request.options))
-            restoration = Restoration(source, self, self._view(), request, meeting)
-            if restoration.is_waiting:
-                opened.pop_all()
-        return RestoreStatus(restoration.outcome, self._view)
-
-    @contextlib.contextmanager
-    def _meeting(self, options: CheckpointOptions) -> Iterator[Meeting | None]:
-        """Meet the other ranks only if asked to, or if they hold parts of our tensors.
-
-        A script in which only rank 0 saves must not wait for the others.
-        """
-        team = team_of(options.process_group) if options.process_group else running_team()
-        if team and not options.process_group:
-            with collector_paused():
-                walk = self._view()._walk(check=False)  # What it refuses, all must hear of.
-            pairs = zip(walk.objects, walk.adapters, strict=True)
-            if not any(isinstance(a, TensorAdapter) and a._is_spread(obj) for obj, a in pairs):
-                team = None
-        meeting = Meeting(team) if team else None
-        with meeting.reporting() if meeting else contextlib.nullcontext():
-            yield meeting
-
-    def _view(self) -> ObjectGraphView:
-        if not self._private.has_root:
-            return ObjectGraphView(self)
-        return ObjectGraphView(self.root, self._trackable_children())
+        session_of(self).sync()
 
 
 class _CheckpointAdapter(TrackableAdapter):
@@ -218,7 +147,7 @@ class _CheckpointAdapter(TrackableAdapter):
 
     def hands_over(self, obj: Any, name: str) -> bool:
         # A subclass is often a model, whose other attributes are configuration.
-        return type(obj) is Checkpoint or name in obj._private.names
+        return type(obj) is Checkpoint or name in given_to(obj).names
 
 
-register_adapter(Checkpoint, _CheckpointAdapter())
+register_builtin(Checkpoint, _CheckpointAdapter())

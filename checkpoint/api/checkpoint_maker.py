@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from checkpoint.api.checkpoint_reader import opened
 from checkpoint.api.named_tensors import Format, Wanted, check_requests, save_tensors
 from checkpoint.errors import UsageError
+from checkpoint.formats.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.storage import PathArg
 from checkpoint.tensor import tensors

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
-from checkpoint.formats import opener
+from checkpoint.formats import opener, run_folder
 from checkpoint.formats.bundle.index import STATE_FILE
+from checkpoint.formats.opener import opened
 from checkpoint.formats.source import Source
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.phrases import printable
@@ -104,14 +103,6 @@ def load_checkpoint(
     return CheckpointReader(source, options, not isinstance(ckpt_dir_or_file, opener.OpenPrefix))
 
 
-@contextlib.contextmanager
-def opened(
-    path: PathArg, options: CheckpointOptions | None, preferred_shard: int | None = None
-) -> Iterator[Source]:
-    with load_checkpoint(path, options, preferred_shard=preferred_shard) as reader:
-        yield reader._source
-
-
 def list_variables(
     ckpt_dir_or_file: PathArg, options: CheckpointOptions | None = None
 ) -> list[tuple[str, list[int]]]:
@@ -131,10 +122,9 @@ def object_metadata(
     save_path: PathArg, options: CheckpointOptions | None = None
 ) -> TrackableObjectGraph:
     """Return the object graph of a checkpoint."""
-    from checkpoint.restoring.saved_graph import read_proto
 
     with opened(save_path, options) as source:
-        proto = read_proto(source)
+        proto = source.graph_proto()
         if proto is None:
             raise TensorNotFoundError(
                 f"{source.path} has no object graph: it is a name-based checkpoint, "
@@ -151,7 +141,9 @@ def latest_checkpoint(
     """Return the prefix of the newest checkpoint in a folder, or None if it has none."""
     folder = path_text(checkpoint_dir or ".")
     with storage_errors(f"read {folder}"):
-        return opener.latest_in(storage_for(folder, options), folder, latest_filename or STATE_FILE)
+        return run_folder.latest_in(
+            storage_for(folder, options), folder, latest_filename or STATE_FILE
+        )
 
 
 def get_checkpoint_state(
@@ -166,8 +158,8 @@ def get_checkpoint_state(
     storage = storage_for(folder, options)
 
     def usable(listed: str) -> str:
-        meanings = opener.meanings(folder, listed) or [os.path.join(folder, "")]
-        return opener.listed_path(storage, folder, listed) or meanings[0]
+        meanings = run_folder.meanings(folder, listed) or [os.path.join(folder, "")]
+        return run_folder.listed_path(storage, folder, listed) or meanings[0]
 
     with storage_errors(f"read {folder}"):
         state = read_state(storage, folder, latest_filename or STATE_FILE)

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from checkpoint.api.checkpoint_reader import opened
 from checkpoint.errors import (
     CheckpointNotFoundError,
     MismatchError,
@@ -19,14 +18,14 @@ from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
-from checkpoint.formats.opener import open_source
+from checkpoint.formats.opener import opened
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
-from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.storage.interface import scheme_of
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import bullets, did_you_mean, is_text
-from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.dtypes import find_dtype
 from checkpoint.tensor.regions import Box, Shape
@@ -50,7 +49,14 @@ def save_tensors(
     arrays, or a list of `SaveSpec`s, in the place of the array.
     """
     path = path_text(prefix)
-    write_named(path, _as_tensors(tensors, slices or {}), format, options or DEFAULTS)
+    with collector_paused():
+        named = _as_tensors(tensors, slices or {})
+    options = options or DEFAULTS
+    refuse_async(options)
+    if format not in ("v2", "v1"):
+        raise UsageError(f'expected format "v2" or "v1", found {format!r}')
+    write = write_bundle if format == "v2" else write_v1
+    write(storage_for(path, options), path, named, options)
     return path
 
 
@@ -73,26 +79,6 @@ def _as_tensors(given: Mapping[str, Any], slices: Mapping[str, Any]) -> dict[str
 def _is_key(name: str) -> bool:
     # TensorFlow cannot list a key that is not UTF-8, and a leading 0 is for the keys of slices.
     return name[0] != "\0" and is_text(name)
-
-
-def write_named(
-    path: str, named: Mapping[str, Tensor], format: Format, options: CheckpointOptions
-) -> None:
-    storage = storage_for(path, options)
-    check_options(options, format)
-    if format == "v2":
-        write_bundle(storage, path, named, options)
-    elif format == "v1":
-        write_v1(storage, path, named, Workers(options))
-    else:
-        raise UsageError(f'expected format "v2" or "v1", found {format!r}')
-
-
-def check_options(options: CheckpointOptions, format: str) -> None:
-    if options.enable_async:
-        raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")
-    if options.max_shard_size and format in ("v1", "npz"):
-        raise UsageError(f"the format {format} is one file, so max_shard_size cannot apply")
 
 
 def restore_tensors(
@@ -194,7 +180,7 @@ def merge_checkpoints(
     with contextlib.ExitStack() as files:
         for prefix in checkpoint_prefixes:
             try:
-                source = files.enter_context(open_source(prefix, options))
+                source = files.enter_context(opened(prefix, options))
             except CheckpointNotFoundError:
                 if allow_missing_files:
                     continue

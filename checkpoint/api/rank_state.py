@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint.api.checkpoint import Checkpoint
+from checkpoint.api.session import view_of
 from checkpoint.distributed.teams import running_team
 from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.formats import iterator_state
@@ -25,7 +26,9 @@ _GROUP = "PerRank"
 _VERSION = 1
 
 
-@legacy_saveable_name(PER_RANK)  # One attribute for all ranks' keys, so their graphs are equal.
+# A legacy attribute stands for every key that begins with its own. So each rank can have a key of
+# its own while all ranks have the same object graph.
+@legacy_saveable_name(PER_RANK)
 class PerRank(Trackable):
     """Holds `value`, which is anything a `Checkpoint` takes. Each rank gets its own back."""
 
@@ -48,9 +51,9 @@ class PerRank(Trackable):
 
     def _packed(self) -> Array:
         """A whole small checkpoint in one tensor, laid out like a group of iterator state."""
-        graph = serialize_graph_view(self._inner._view())
+        graph = serialize_graph_view(view_of(self._inner))
         arrays = {}
-        for key, tensor in with_graph(graph.tensors, graph.object_graph_proto).items():
+        for key, tensor in with_graph(graph).items():
             if isinstance(tensor, Sliced) or graph.registered_savers:
                 raise UnsavableError(
                     "PerRank cannot hold slices or objects with a registered saver"
@@ -83,7 +86,7 @@ def _place() -> str:
 
 
 class _InMemory(WholeTensors):
-    format = "memory"
+    description = "a rank's state"
 
     def __init__(self, path: str, arrays: dict[str, Array]) -> None:
         self.path = str(path)

@@ -1,50 +1,27 @@
-"""Opening a file of any format, and listing its tensors by object path."""
+"""`Catalog`: an open checkpoint with its graph, and its tensors by object path."""
 
 from __future__ import annotations
 
 import bisect
 import functools
-import os
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from checkpoint.errors import CheckpointNotFoundError, storage_errors
-from checkpoint.formats.opener import open_source
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
+from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
-from checkpoint.restoring.saved_graph import read_graph
-from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.storage import PathArg
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Shape
 
 if TYPE_CHECKING:
+    from checkpoint.analysis import Recipe
     from checkpoint.options import CheckpointOptions
 
-_OTHER_FORMATS = {".safetensors": "safetensors", ".index.json": "safetensors", ".npz": "npz"}
 
-
-def format_of_name(path: str) -> str | None:
-    return next((kind for end, kind in _OTHER_FORMATS.items() if path.lower().endswith(end)), None)
-
-
-def open_any(path: PathArg, options: CheckpointOptions | None = None) -> Source:
-    given = path_text(path)
-    storage = storage_for(given, options)
-    if format_of_name(given) == "npz":
-        from checkpoint.formats.npz import Npz
-
-        return Npz(storage, given)
-    if format_of_name(given):
-        from checkpoint.formats.safetensors import Safetensors
-
-        return Safetensors(storage, given)
-    try:
-        return open_source(given, options)
-    except CheckpointNotFoundError:
-        with storage_errors(f"read {given}"):
-            others = list(filter(format_of_name, storage.names_in(given)))
-        others = [name for name in others if name.endswith(".json")] or others
-        if len(others) != 1:
-            raise
-    return open_any(os.path.join(given, others[0]), options)
+# Tells a recipe the dtype and shape that the tensor of a key must have. None accepts any.
+Expect = Callable[[str, DType | None, Shape | None], None]
 
 
 class Value(NamedTuple):
@@ -53,14 +30,30 @@ class Value(NamedTuple):
     suffix: str  # What the key has after ".ATTRIBUTES/".
 
 
-class Contents:
-    def __init__(self, source: Source, graph: SavedGraph | None = None) -> None:
+class Catalog:
+    def __init__(
+        self, source: Source, graph: SavedGraph | None = None, expect: Expect | None = None
+    ) -> None:
+        self.expect = expect  # Only after a recipe.
         self.source = source
-        self.graph = graph or read_graph(source)
+        self.graph = graph or source.graph()
 
-    @property
-    def has_objects(self) -> bool:
-        return self.graph.by_name is None
+    def edited(
+        self,
+        recipe: Recipe | PathArg | None,
+        rename: Mapping[str, str] | None,
+        options: CheckpointOptions | None,
+    ) -> Catalog:
+        """Return a catalog with a graph of its own, after the recipe and then the renames."""
+        source, graph, expect = self.source, self.graph.copy(), None
+        if recipe is not None:
+            from checkpoint.catalog.computed_source import load_recipe, with_recipe
+
+            source = with_recipe(source, graph, load_recipe(recipe, options))
+            expect = source.expect
+        if rename:
+            edits.rename(graph, rename)
+        return Catalog(source, graph, expect)
 
     @functools.cached_property
     def _sorted_keys(self) -> list[str]:
@@ -88,7 +81,7 @@ class Contents:
     def values(self) -> list[Value]:
         """Return the tensors of the nodes that can be reached, in the order of a save."""
         graph = self.graph
-        nodes = [*graph.origins, *graph.slot_origins] if self.has_objects else graph.attributes
+        nodes = [*graph.origins, *graph.slot_origins] if graph.has_objects else graph.attributes
         reachable = graph.reachable()
         return [value for node in nodes if node in reachable for value in self.of_node(node)]
 

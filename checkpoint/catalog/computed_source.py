@@ -1,4 +1,4 @@
-"""A checkpoint as it looks after a recipe and renames. Restores and conversions start here."""
+"""The tensors that a recipe makes of a checkpoint's. Each is computed when it is read."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Computed(Source):
     """The tensors of `base` and the edges of an analyser, which are computed when they are read."""
 
     def __init__(self, base: Source, analyser: Analyser, inputs: Mapping[str, Stored]) -> None:
-        self.path, self.format, self.threads = base.path, base.format, base.threads
+        self.path, self.threads = base.path, base.threads
         self._base = base
         self._analyser = analyser
         self._inputs = inputs
@@ -77,6 +77,10 @@ class Computed(Source):
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
         return self._base.tensors
+
+    @property
+    def description(self) -> str:
+        return self._base.description
 
     def _is_computed(self, key: str) -> bool:
         return key in self._analyser.facts and key not in self._inputs
@@ -90,6 +94,7 @@ class Computed(Source):
         return Info(fact.dtype, fact.known_shape)
 
     def expect(self, key: str, dtype: DType | None, shape: Shape | None) -> None:
+        """Settle the recipe's open sizes by what a live tensor needs, or raise `FactConflict`."""
         if self._is_computed(key):
             self._analyser.analyse({key: TensorFact(dtype, shape)})
 

@@ -15,7 +15,7 @@ import attrs
 import click
 
 import checkpoint
-from checkpoint.catalog.catalog import Contents, open_any
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli import findings, graph_export, listing, tensor_view
 from checkpoint.cli import tree as trees
 from checkpoint.cli.output import echo, echo_json, progress_bar
@@ -26,18 +26,21 @@ from checkpoint.errors import (
     UsageError,
     storage_errors,
 )
+from checkpoint.formats import registry
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.opener import open_source
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
 from checkpoint.tools import verification
-from checkpoint.tools.conversion import FORMATS
 
 path_argument = click.argument("path", type=path_text)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_flag = click.option("--force", is_flag=True, help="Replace an output that exists.")
 format_option = click.option(
-    "--format", type=click.Choice(FORMATS), help="By default, from the output's name."
+    "--format",
+    type=click.Choice(list(registry.writers())),
+    help="By default, from the output's name.",
 )
 
 
@@ -45,7 +48,8 @@ def _add_storage_options(context: click.Context, _: object, given: Sequence[str]
     settings = dict(context.obj.storage_options) if context.obj else {}
     for name, equals, value in (option.partition("=") for option in given):
         if not equals:
-            raise click.BadParameter("expected NAME=VALUE")  # Not quoted: it may be a secret.
+            # The message leaves out what was given, because that may be a secret.
+            raise click.BadParameter("expected NAME=VALUE")
         settings[name] = value
         if value.lower() in ("true", "false"):
             settings[name] = value.lower() == "true"
@@ -96,9 +100,9 @@ def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool
 
     PATTERN is part of a key, or a whole key with * and ? in it.
     """
-    with open_any(path, options) as source:
-        document = listing.report(source, path, pattern, options)
-    echo_json(document) if as_json else echo(listing.lines(document))
+    with open_source(path, options) as source:
+        found = listing.list_checkpoint(source, path, pattern, options)
+    echo_json(found) if as_json else echo(listing.lines(found))
 
 
 @ckpt.command(epilog=examples("tree run/", "tree saved_model/ --depth 2"))
@@ -109,9 +113,9 @@ def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool
 @click.pass_obj
 def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool) -> None:
     """Show the objects, with the size of each subtree."""
-    with open_any(path, options) as source:
-        contents = Contents(source)
-        echo_json(trees.report(contents, depth)) if as_json else echo(trees.lines(contents, depth))
+    with open_source(path, options) as source:
+        catalog = Catalog(source)
+        echo_json(trees.report(catalog, depth)) if as_json else echo(trees.lines(catalog, depth))
 
 
 @ckpt.command(
@@ -128,9 +132,9 @@ def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_
 
     KEY is a key or an object path. JSON has the values of up to 10,000 elements.
     """
-    with open_any(path, options) as source:
-        document = tensor_view.report(source, tensor_view.find_key(source, key), index)
-    echo_json(tensor_view.as_json(document)) if as_json else echo(tensor_view.lines(document))
+    with open_source(path, options) as source:
+        view = tensor_view.view_tensor(source, tensor_view.find_key(source, key), index)
+    echo_json(tensor_view.as_json(view)) if as_json else echo(tensor_view.lines(view))
 
 
 @ckpt.command(
@@ -156,14 +160,14 @@ def graph(
     force: bool,
 ) -> None:
     """Export the object graph, or make a page to browse it."""
-    by_name = {".json": "json", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
+    by_suffix = {".json": "json", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
     format = (
         "json"
         if as_json
-        else format or by_name.get(os.path.splitext(output or "")[1].lower(), "text")
+        else format or by_suffix.get(os.path.splitext(output or "")[1].lower(), "text")
     )
-    with open_any(path, options) as source:
-        text = graph_export.export(Contents(source), format)
+    with open_source(path, options) as source:
+        text = graph_export.export(Catalog(source), format)
     if output is None:
         return click.echo(text.encode(), nl=False)
     _check_free(output, force, options)
@@ -186,24 +190,19 @@ def verify(
     """Check every checksum, and list all damage."""
     if salvage is not None:
         _check_free(salvage, force, options)
-    document: dict[str, Any] = {"path": path, "tensors": 0, "checksums": True, "salvaged": None}
+    verdict = findings.Verdict(path)
     try:
-        with open_any(path, options) as source, _with_progress(options, "Verifying") as options:
-            document.update(
-                path=source.path,
-                tensors=len(source.tensors),
-                checksums=source.format != "safetensors",
-            )
+        with open_source(path, options) as source, _with_progress(options, "Verifying") as options:
+            verdict = findings.Verdict(source.path, len(source.tensors), source.has_checksums)
             damage = verification.find_damage(source, options)
+            verdict = verdict._replace(damage=damage)
             if salvage is not None:
-                document["salvaged"] = verification.salvage(source, damage, salvage, options)
+                count = verification.salvage(source, damage, salvage, options)
+                verdict = verdict._replace(salvaged=count)
     except CorruptCheckpointError as error:
-        damage = [verification.Damage("(index)", str(error))]
-    if as_json:
-        echo_json(document | {"damage": [each._asdict() for each in damage]})
-    else:
-        echo(findings.damage_lines(document, damage, salvage))
-    sys.exit(1 if damage else 0)
+        verdict = verdict._replace(damage=[verification.Damage("(index)", str(error))])
+    echo_json(verdict) if as_json else echo(findings.verdict_lines(verdict, salvage))
+    sys.exit(1 if verdict.damage else 0)
 
 
 @ckpt.command(epilog=examples("diff run/ckpt-1 run/ckpt-2", "diff run/ model.safetensors --json"))
@@ -217,7 +216,7 @@ def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
     with _with_progress(options, "Comparing") as options:
         found = checkpoint.diff(a, b, options)
     if as_json:
-        echo_json({"differences": [each._asdict() for each in found]})
+        echo_json({"differences": found})
     else:
         echo(findings.difference_lines(found))
     sys.exit(1 if found else 0)
@@ -339,7 +338,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             error.show()
             status = 2
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the last flush.
+            # The interpreter flushes stdout at exit, which would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Exception, KeyboardInterrupt) as error:
             complain("error", error if isinstance(error, CheckpointError) else repr(error))
             status = 1 if isinstance(error, CorruptCheckpointError) else 2

@@ -4,33 +4,42 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from checkpoint.cli.output import columns, counted, echo, echo_json, styled
 from checkpoint.support.phrases import printable
-from checkpoint.tools.conversion import Written
+from checkpoint.tools.comparison import Difference
+from checkpoint.tools.export import Written
 from checkpoint.tools.verification import Damage
 
 
-def damage_lines(
-    document: dict[str, Any], damage: list[Damage], salvage: str | None
-) -> Iterator[str]:
-    folder = os.path.join(os.path.dirname(document["path"]), "")
-    for key, cause in damage:
+class Verdict(NamedTuple):
+    """What `verify` found. The fields are those of its JSON."""
+
+    path: str
+    tensors: int = 0
+    checksums: bool = True
+    salvaged: int | None = None
+    damage: Sequence[Damage] = ()
+
+
+def verdict_lines(verdict: Verdict, salvage: str | None) -> Iterator[str]:
+    folder = os.path.join(os.path.dirname(verdict.path), "")
+    for key, cause in verdict.damage:
         yield styled(key, fg="red")
         yield "  " + printable(cause.removeprefix(folder))
-    total = counted(document["tensors"], "tensor")
-    if damage:
-        verdict = f"{len(damage):,} of {total} damaged" if document["tensors"] else "unreadable"
+    total = counted(verdict.tensors, "tensor")
+    if verdict.damage:
+        state = f"{len(verdict.damage):,} of {total} damaged" if verdict.tensors else "unreadable"
     else:
-        caveat = "" if document["checksums"] else " (this format has no checksums)"
-        verdict = f"whole, {total}{caveat}"
-    yield styled(f"{document['path']}: {verdict}", bold=True)
-    if document["salvaged"]:
-        yield printable(f"Wrote {counted(document['salvaged'], 'tensor')} to {salvage}")
+        caveat = "" if verdict.checksums else " (this format has no checksums)"
+        state = f"whole, {total}{caveat}"
+    yield styled(f"{verdict.path}: {state}", bold=True)
+    if verdict.salvaged:
+        yield printable(f"Wrote {counted(verdict.salvaged, 'tensor')} to {salvage}")
 
 
-def difference_lines(found: Sequence[Any]) -> Iterator[str]:
+def difference_lines(found: Sequence[Difference]) -> Iterator[str]:
     rows = [[each.path, _difference_text(each)] for each in found]
     if all(len(path) < 40 for path, _ in rows):
         yield from columns(rows)
@@ -39,7 +48,7 @@ def difference_lines(found: Sequence[Any]) -> Iterator[str]:
     yield styled(counted(len(found), "difference") if found else "No differences", bold=True)
 
 
-def _difference_text(difference: Any) -> str:
+def _difference_text(difference: Difference) -> str:
     if difference.kind.startswith("only"):
         return (
             f"only in {'A' if difference.first else 'B'}: {difference.first or difference.second}"
@@ -47,7 +56,8 @@ def _difference_text(difference: Any) -> str:
     parts = [f"{difference.first} → {difference.second}"] * (difference.kind != "values")
     parts += [f"{difference.changed:,} changed"] if difference.changed else []
     parts += [f"by up to {difference.largest:.3g}"] if difference.largest else []
-    parts += ["NaNs {:,} → {:,}".format(*difference.nans)] if any(difference.nans or ()) else []
+    if difference.nans and any(difference.nans):
+        parts.append("NaNs {:,} → {:,}".format(*difference.nans))
     return ", ".join(parts)
 
 

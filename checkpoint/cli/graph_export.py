@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import html
 import json
+import operator
 from importlib import resources
 
-from checkpoint.catalog.catalog import Contents
-from checkpoint.cli.listing import kind_of
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.tree import rows_of
 from checkpoint.errors import TensorNotFoundError
 from checkpoint.graph import keys
-from checkpoint.restoring.saved_graph import read_proto
 from checkpoint.support.phrases import printable
 from checkpoint.tensor.tensors import describe
 
 
-def export(contents: Contents, format: str) -> str:
+def export(catalog: Catalog, format: str) -> str:
     if format in ("dot", "html"):
-        return _dot(contents) if format == "dot" else _html(contents)
+        return _dot(catalog) if format == "dot" else _html(catalog)
     from google.protobuf import json_format, text_format
 
-    proto = read_proto(contents.source)
+    proto = catalog.source.graph_proto()
     if proto is None:
         raise TensorNotFoundError(
-            f"{contents.source.path} is name-based and has no object graph; "
+            f"{catalog.source.path} is name-based and has no object graph; "
             "`ckpt tree`, --format dot and --format html group its names"
         )
     if format == "json":
@@ -39,11 +38,11 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(escaped) + '"'
 
 
-def _dot(contents: Contents) -> str:
-    graph, source = contents.graph, contents.source
+def _dot(catalog: Catalog) -> str:
+    graph, source = catalog.graph, catalog.source
     lines = ["digraph checkpoint {", "  rankdir=LR;", "  node [shape=box, style=rounded];"]
     for node, children in enumerate(graph.children):
-        infos = filter(None, (source.find(value.key) for value in contents.of_node(node)))
+        infos = filter(None, (source.find(value.key) for value in catalog.of_node(node)))
         label = [
             str(node) if node else keys.shown(""),
             *(describe(i.dtype, i.shape) for i in infos),
@@ -58,11 +57,11 @@ def _dot(contents: Contents) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _html(contents: Contents) -> str:
+def _html(catalog: Catalog) -> str:
     fields = ("parent", "name", "value", "tensors", "parameters", "bytes", "slots", "links")
-    rows = [[row[field] for field in fields] for row in rows_of(contents)]
+    rows = list(map(operator.attrgetter(*fields), rows_of(catalog)))  # In the order the page reads.
     data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")  # No "</script>".
-    title = html.escape(printable(f"{contents.source.path} ({kind_of(contents.source)})"))
+    title = html.escape(printable(f"{catalog.source.path} ({catalog.source.description})"))
     page = resources.files("checkpoint.cli").joinpath("graph.html").read_text("utf-8")
     head, tail = page.split("/*ROWS*/")
     return head.replace("/*TITLE*/", title) + data + tail

@@ -28,15 +28,17 @@ def echo(lines: Iterable[str]) -> None:
 
 
 def echo_json(document: object) -> None:
-    click.echo(json.dumps(_finite(document), indent=1))
+    click.echo(json.dumps(_for_json(document), indent=1))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, infinity, bytes or complex numbers, so those become strings."""
+def _for_json(value: Any) -> Any:
+    """Turn records into dicts, and what JSON lacks (NaN, infinity, bytes, complex) into strings."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_finite, value))
+        return list(map(_for_json, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     is_plain = value is None or isinstance(value, int | str)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint.catalog.catalog import Contents
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.output import columns, styled
 from checkpoint.errors import TensorNotFoundError, UsageError
 from checkpoint.formats import iterator_state
@@ -18,6 +18,7 @@ from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.saved.patterns import Pattern
 from checkpoint.support.phrases import did_you_mean, printable, some_of
 from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array, describe
 from checkpoint.tools.comparison import widened
 
@@ -26,19 +27,47 @@ _BAR = 40
 _MAX_JSON_VALUES = 10_000
 
 
+class Histogram(NamedTuple):
+    edges: list[float]
+    counts: list[int]
+
+
+class Statistics(NamedTuple):
+    """All but the first two describe the finite values, and are None if there are none."""
+
+    nan: int
+    inf: int
+    zeros: int | None = None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    histogram: Histogram | None = None
+
+
+class TensorView(NamedTuple):
+    key: str
+    dtype: str
+    shape: Shape
+    slice: str | None
+    statistics: Statistics | None = None
+    values: Array | None = None
+    iterator: iterator_state.Groups | None = None  # In the place of `values`.
+
+
 def find_key(source: Source, name: str) -> str:
     """Accept a key, or any path of edges to a value."""
     for key in name, name + VARIABLE_SUFFIX, name.removesuffix(":0"):
         if source.find(key):
             return key
-    contents = Contents(source)
-    paths = contents.by_path()
-    nodes = [found.node for found in Pattern(name).find(contents.graph)]
-    beneath = [v for node in contents.graph.descendants(nodes) for v in contents.of_node(node)]
+    catalog = Catalog(source)
+    paths = catalog.by_path()
+    nodes = [found.node for found in Pattern(name).find(catalog.graph)]
+    beneath = [v for node in catalog.graph.descendants(nodes) for v in catalog.of_node(node)]
     if name in paths or len(beneath) == 1:
         return paths.get(name) or beneath[0].key
     if beneath:
-        choices = some_of(list(map(contents.path, beneath)))
+        choices = some_of(list(map(catalog.path, beneath)))
         raise UsageError(f"{name!r} holds several tensors; pick one of {choices}")
     raise TensorNotFoundError(f"{source.path} has no tensor {name!r}.{did_you_mean(name, paths)}")
 
@@ -53,29 +82,22 @@ def parse_index(text: str) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def report(source: Source, key: str, index: str | None) -> dict[str, Any]:
+def view_tensor(source: Source, key: str, index: str | None) -> TensorView:
     info = source.info(key)
     box, rest = regions.split_index(parse_index(index), info.shape) if index else (None, ...)
     array = np.asarray(source.read(key, box)[rest])
-    document: dict[str, Any] = {
-        "key": key,
-        "dtype": info.dtype.name,
-        "shape": info.shape,
-        "slice": index,
-    }
+    view = TensorView(key, info.dtype.name, info.shape, index)
     if info.dtype is dtypes.VARIANT:
         records = array.reshape(-1)
         if all(record.type_name == iterator_state.TYPE_NAME for record in records):
-            return document | {
-                "iterator": iterator_state.decode(records, f"{source.path}: {key!r}")
-            }
+            return view._replace(iterator=iterator_state.decode(records, f"{source.path}: {key!r}"))
         array = np.array([repr(record) for record in records], object).reshape(array.shape)
     elif info.dtype.size and array.size > 1:
-        document["statistics"] = _statistics(array)
-    return document | {"values": array}
+        view = view._replace(statistics=_statistics(array))
+    return view._replace(values=array)
 
 
-def _statistics(array: Array) -> dict[str, Any]:
+def _statistics(array: Array) -> Statistics:
     def chunks() -> Iterator[Array]:
         wide = map(widened, tensors.chunks_of(array))
         return map(np.abs, wide) if array.dtype.kind == "c" else wide
@@ -84,34 +106,44 @@ def _statistics(array: Array) -> dict[str, Any]:
         return sum(measure(chunk[np.isfinite(chunk)]) for chunk in chunks())
 
     count, nans = total(len), sum(int(np.isnan(chunk).sum()) for chunk in chunks())
-    found: dict[str, Any] = {"nan": nans, "inf": array.size - count - nans}
+    infinities = array.size - count - nans
     if not count:
-        return found
+        return Statistics(nans, infinities)
     low = min(float(c.min(initial=math.inf, where=np.isfinite(c))) for c in chunks())
     high = max(float(c.max(initial=-math.inf, where=np.isfinite(c))) for c in chunks())
     with np.errstate(over="ignore", invalid="ignore"):
         mean = float(total(lambda chunk: (chunk / count).sum()))
         deviation = math.sqrt(total(lambda chunk: np.square(chunk - mean).sum()) / count)
-    found |= {"zeros": total(lambda chunk: int((chunk == 0).sum())), "min": low, "max": high}
-    found |= {"mean": mean, "std": deviation}
+    zeros, histogram = total(lambda chunk: int((chunk == 0).sum())), None
     if low < high:
         edges = np.maximum.accumulate(
             [low * (1 - i / _BINS) + high * (i / _BINS) for i in range(_BINS + 1)]
         )
         edges[-1] = max(edges[-1], high)
         counts = total(lambda chunk: np.histogram(chunk, edges)[0])
-        found["histogram"] = {"edges": edges.tolist(), "counts": counts.tolist()}
-    return found
+        histogram = Histogram(edges.tolist(), counts.tolist())
+    return Statistics(nans, infinities, zeros, low, high, mean, deviation, histogram)
 
 
-def as_json(document: dict[str, Any]) -> dict[str, Any]:
+def as_json(view: TensorView) -> dict[str, Any]:
     def listed(array: Array) -> Any:
         return array.tolist() if array.size <= _MAX_JSON_VALUES else None
 
-    if "iterator" in document:
-        groups = document["iterator"].items()
-        return document | {"iterator": {n: {k: listed(v) for k, v in g.items()} for n, g in groups}}
-    return document | {"values": listed(document["values"])}
+    document: dict[str, Any] = {
+        "key": view.key,
+        "dtype": view.dtype,
+        "shape": view.shape,
+        "slice": view.slice,
+    }
+    if view.iterator is not None:
+        groups = view.iterator.items()
+        document["iterator"] = {n: {k: listed(v) for k, v in g.items()} for n, g in groups}
+    if view.statistics is not None:
+        fields = view.statistics._asdict().items()
+        document["statistics"] = {name: value for name, value in fields if value is not None}
+    if view.values is not None:
+        document["values"] = listed(view.values)
+    return document
 
 
 def _text(array: Array, threshold: int) -> str:
@@ -123,32 +155,32 @@ def _text(array: Array, threshold: int) -> str:
     return np.array2string(array, formatter={"object": string}, **options)
 
 
-def lines(document: dict[str, Any]) -> Iterator[str]:
-    yield styled(document["key"], bold=True)
-    part = f", showing [{document['slice']}]" if document["slice"] else ""
-    yield printable(describe(document["dtype"], document["shape"]) + part)
-    for name, values in document.get("iterator", {}).items():
+def lines(view: TensorView) -> Iterator[str]:
+    yield styled(view.key, bold=True)
+    part = f", showing [{view.slice}]" if view.slice else ""
+    yield printable(describe(view.dtype, view.shape) + part)
+    for name, values in (view.iterator or {}).items():
         yield styled(name, bold=True)
         rows = [
             ["", key.rpartition(":")[2] if "|" in key else key, " ".join(_text(v, 6).split())]
             for key, v in values.items()
         ]
         yield from columns(rows)
-    if "values" in document:
-        yield from map(printable, _text(document["values"], 100).splitlines())
-    statistics = dict(document.get("statistics", {}))
-    histogram = statistics.pop("histogram", None)
-    if statistics:
-        yield ""
-        if "min" in statistics:
-            yield "  ".join(
-                f"{name} {statistics[name]:.6g}" for name in ("min", "max", "mean", "std")
-            )
-        counts = "  ".join(f"{statistics.get(n.lower(), 0):,} {n}" for n in ("NaN", "inf", "zeros"))
-        yield styled(counts, fg="red") if statistics["nan"] or statistics["inf"] else counts
-    if histogram:
-        scale = _BAR / max(histogram["counts"])
-        bins = zip(histogram["edges"], histogram["counts"], strict=False)
+    if view.values is not None:
+        yield from map(printable, _text(view.values, 100).splitlines())
+    if view.statistics is not None:
+        yield from ["", *_statistics_lines(view.statistics)]
+
+
+def _statistics_lines(found: Statistics) -> Iterator[str]:
+    if found.min is not None:
+        figures = {"min": found.min, "max": found.max, "mean": found.mean, "std": found.std}
+        yield "  ".join(f"{name} {figure:.6g}" for name, figure in figures.items())
+    counts = f"{found.nan:,} NaN  {found.inf:,} inf  {found.zeros or 0:,} zeros"
+    yield styled(counts, fg="red") if found.nan or found.inf else counts
+    if histogram := found.histogram:
+        scale = _BAR / max(histogram.counts)
+        bins = zip(histogram.edges, histogram.counts, strict=False)
         yield from columns(
             [[f"≥ {edge:.4g}", f"{n:,}", "█" * math.ceil(n * scale)] for edge, n in bins],
             right=[0, 1],

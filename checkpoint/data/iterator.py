@@ -9,15 +9,13 @@ import json
 import os
 import random
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from checkpoint.data.stages import Pipeline
 from checkpoint.data.state import Resumable, StateReader, StateWriter
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
-
-if TYPE_CHECKING:
-    from checkpoint.data.pipeline import Dataset
 
 Policy = Literal["warn", "ignore", "fail"]
 
@@ -28,7 +26,7 @@ _VERSION = 1
 class DatasetIterator(Resumable, Iterator[Any]):
     """Its state is the dataset's definition, the seeds, the epoch and the position."""
 
-    def __init__(self, dataset: Dataset, epoch: int = 0, external_state: Policy = "warn") -> None:
+    def __init__(self, dataset: Pipeline, epoch: int = 0, external_state: Policy = "warn") -> None:
         if external_state not in ("warn", "ignore", "fail"):
             raise UsageError(
                 f'external_state: expected "warn", "ignore" or "fail", found {external_state!r}'
@@ -37,21 +35,19 @@ class DatasetIterator(Resumable, Iterator[Any]):
         self._policy = external_state
         self._epoch = int(epoch)
         self._position = 0
-        given = [
-            s.definition["seed"] for s in dataset._stages if s.definition["stage"] == "shuffle"
-        ]
+        given = [s.definition["seed"] for s in dataset.stages if s.definition["stage"] == "shuffle"]
         self._seeds = [int.from_bytes(os.urandom(7)) if seed is None else seed for seed in given]
 
     def __next__(self) -> Any:
-        length = self._dataset._length
+        length = self._dataset.length
         if length is not None and self._position >= length:
             raise StopIteration
-        element = self._dataset._element(self._position, self._seeds, self._epoch)
+        element = self._dataset.element(self._position, self._seeds, self._epoch)
         self._position += 1
         return element
 
     def save_state(self, writer: StateWriter) -> None:
-        for number, stage in enumerate(self._dataset._stages):
+        for number, stage in enumerate(self._dataset.stages):
             if stage.definition["stage"] == "map" and self._policy != "ignore":
                 self._apply_policy(
                     f"stage {number}, map({stage.definition['name']}),", *stage.payload

@@ -6,13 +6,14 @@ import builtins
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from checkpoint.data.iterator import DatasetIterator, Policy
 from checkpoint.data.order import shuffled
-from checkpoint.data.state import Describable
+from checkpoint.data.stages import Getter, Stage, Visit
+from checkpoint.data.state import StorableDataset
 from checkpoint.errors import UnsavableError, UsageError, positive
 from checkpoint.formats.checksum import crc32c
 from checkpoint.graph.live.builtin import strings_like
@@ -22,27 +23,14 @@ VERSION = 1
 _SAMPLED_ROWS = 256
 
 
-class Visit(NamedTuple):
-    """What a stage needs besides a position."""
-
-    seeds: Sequence[int]  # One for each shuffle, in order.
-    epochs: tuple[int, ...]  # The iterator's own, then one for each repeat downstream.
-
-
-Getter = Callable[[int, Visit], Any]
-
-
-class Stage(NamedTuple):
-    definition: dict[str, Any]  # "stage", and the arguments of the method of that name.
-    payload: Any = None  # The arrays or the function, which are not part of the definition.
-
-
-class Dataset(Describable):
+class Dataset(StorableDataset):
     """Start with `Dataset.range` or `Dataset.from_arrays`. Each method returns a new dataset."""
 
+    output_node = b"trackable_checkpoint.Dataset"
+
     def __init__(self, stages: tuple[Stage, ...], length: int | None, get: Getter) -> None:
-        self._stages = stages
-        self._length = length  # None if it never ends.
+        self.stages = stages
+        self.length = length  # None if it never ends.
         self._get = get
 
     @classmethod
@@ -64,19 +52,19 @@ class Dataset(Describable):
 
     def shuffle(self, buffer_size: int | None = None, seed: int | None = None) -> Dataset:
         """Permute the elements anew each epoch; with `buffer_size`, within runs of that many."""
-        span = self._length if buffer_size is None else positive("buffer_size", buffer_size)
+        span = self.length if buffer_size is None else positive("buffer_size", buffer_size)
         if span is None:
             raise UsageError("an endless dataset needs a buffer_size; or shuffle before repeat")
-        number = sum(stage.definition["stage"] == "shuffle" for stage in self._stages)
+        number = sum(stage.definition["stage"] == "shuffle" for stage in self.stages)
 
         def get(i: int, visit: Visit) -> Any:
             start = i - i % span
-            size = span if self._length is None else min(span, self._length - start)
+            size = span if self.length is None else min(span, self.length - start)
             place = shuffled(i - start, size, visit.seeds[number], start, *visit.epochs)
             return self._get(start + place, visit)
 
         seed = None if seed is None else operator.index(seed)
-        return self._then("shuffle", self._length, get, buffer_size=buffer_size and span, seed=seed)
+        return self._then("shuffle", self.length, get, buffer_size=buffer_size and span, seed=seed)
 
     def map(
         self,
@@ -91,7 +79,7 @@ class Dataset(Describable):
         """
         name = name or getattr(function, "__name__", type(function).__name__)
         stage = Stage({"stage": "map", "name": name}, (function, external_state))
-        return Dataset((*self._stages, stage), self._length, lambda i, v: function(self._get(i, v)))
+        return Dataset((*self.stages, stage), self.length, lambda i, v: function(self._get(i, v)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         size = positive("batch_size", batch_size)
@@ -113,7 +101,7 @@ class Dataset(Describable):
     def repeat(self, count: int | None = None) -> Dataset:
         """Repeat `count` times, by default for ever."""
         count = None if count is None else positive("count", count)
-        once = self._length
+        once = self.length
         if not once:  # Empty, or endless already.
             return self._then("repeat", once, self._get, count=count)
 
@@ -127,9 +115,9 @@ class Dataset(Describable):
         step, index = positive("num_shards", num_shards), operator.index(index)
         if not 0 <= index < step:
             raise UsageError(f"index: expected 0 to {step - 1}, found {index}")
-        if step > 1 and any(stage.definition.get("seed", 0) is None for stage in self._stages):
+        if step > 1 and any(stage.definition.get("seed", 0) is None for stage in self.stages):
             raise UsageError("shards of an unseeded shuffle would overlap; seed it or shard first")
-        length = self._length and len(builtins.range(index, self._length, step))
+        length = self.length and len(builtins.range(index, self.length, step))
         arguments = {"num_shards": step, "index": index}
         return self._then("shard", length, lambda i, v: self._get(index + i * step, v), **arguments)
 
@@ -142,23 +130,23 @@ class Dataset(Describable):
 
     def definition(self) -> list[dict[str, Any]]:
         """Return the stages and their parameters as plain data. Arrays appear as fingerprints."""
-        stages = [dict(stage.definition) for stage in self._stages]
+        stages = [dict(stage.definition) for stage in self.stages]
         stages[0].update(self._fingerprints)
         return stages
 
     @functools.cached_property
     def _fingerprints(self) -> dict[str, Any]:
-        arrays = self._stages[0].payload
+        arrays = self.stages[0].payload
         return {} if arrays is None else {"arrays": _outline(arrays, _fingerprint)}
 
-    def _element(self, position: int, seeds: Sequence[int], epoch: int) -> Any:
+    def element(self, position: int, seeds: Sequence[int], epoch: int) -> Any:
         return self._get(position, Visit(seeds, (epoch,)))
 
     def _then(self, stage: str, length: int | None, get: Getter, **arguments: Any) -> Dataset:
-        return Dataset((*self._stages, Stage({"stage": stage, **arguments})), length, get)
+        return Dataset((*self.stages, Stage({"stage": stage, **arguments})), length, get)
 
     def _runs(self, size: int, shift: int, drop_remainder: bool) -> tuple[int | None, Getter]:
-        total = self._length
+        total = self.length
 
         def get(i: int, visit: Visit) -> Any:
             stop = i * shift + size if total is None else min(i * shift + size, total)
@@ -169,17 +157,21 @@ class Dataset(Describable):
             return None, get
         return len(builtins.range(0, total - size + 1 if drop_remainder else total, shift)), get
 
-    def _describe(self, store: Callable[[Array], int]) -> Any:
-        stages = [dict(stage.definition) for stage in self._stages]
+    def stored_form(self, store: Callable[[Array], int]) -> Any:
+        stages = [dict(stage.definition) for stage in self.stages]
         if maps := [stage["name"] for stage in stages if stage["stage"] == "map"]:
             raise UnsavableError(
                 f"a dataset with map({maps[0]}) cannot be a saved value: code is never saved"
             )
-        if (arrays := self._stages[0].payload) is not None:
+        if (arrays := self.stages[0].payload) is not None:
             stages[0]["arrays"] = _outline(
                 arrays, lambda a: f"{store(a)}" + "U" * (a.dtype.kind == "U")
             )
         return {"version": VERSION, "stages": stages}
+
+    @staticmethod
+    def from_stored_form(definition: Any, load: Callable[[int], Array]) -> Dataset:
+        return _rebuild(definition, load)
 
 
 def _rebuild(description: Any, load: Callable[[int], Array]) -> Dataset:
@@ -208,9 +200,6 @@ def _rebuild(description: Any, load: Callable[[int], Array]) -> Dataset:
     for arguments in stages:
         dataset = by_name[arguments.pop("stage")](dataset, **arguments)
     return dataset
-
-
-Describable._rebuild = staticmethod(_rebuild)
 
 
 def _stacked(*values: Any) -> Array:

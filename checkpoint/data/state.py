@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from checkpoint.tensor.tensors import Array, describe
 from trackable import SaveSpec, Trackable, legacy_saveable_name
 
 _FULL_NAME = "60d899aa0d8ce4351e7c3b419e92d25b|"  # tf.data's marker
-_OUR_NODE = "trackable_checkpoint.Dataset"
 
 
 def full_name(name: str, key: str) -> str:
@@ -40,14 +39,26 @@ class GraphDataset(NamedTuple):
     graph_def: bytes
 
 
-class Describable(abc.ABC):
-    """A dataset that can be stored as a value."""
+class StorableDataset(abc.ABC):
+    """A dataset that can be a value in iterator state.
 
-    _rebuild: Callable[[Any, Callable[[int], Array]], Any]
+    A reader finds the subclass by its `output_node`, which is stored in the place of tf.data's.
+    """
+
+    output_node: ClassVar[bytes]
+    by_output_node: ClassVar[dict[bytes, type[StorableDataset]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.by_output_node.setdefault(cls.output_node, cls)
 
     @abc.abstractmethod
-    def _describe(self, store: Callable[[Array], int]) -> Any:
+    def stored_form(self, store: Callable[[Array], int]) -> Any:
         """Return a JSON definition. `store` keeps an array and returns its number."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def from_stored_form(definition: Any, load: Callable[[int], Array]) -> StorableDataset: ...
 
 
 class StateWriter:
@@ -75,7 +86,7 @@ class StateWriter:
             raise UsageError(
                 f"{name!r}, {key!r}: a name cannot contain '@@', or have '@' at an end"
             )
-        if isinstance(value, Describable):
+        if isinstance(value, StorableDataset):
             value = self._as_graph(name, key, value)
         if isinstance(value, GraphDataset):
             self.write_tensor(name, key + ".is_dataset", b"")
@@ -84,7 +95,7 @@ class StateWriter:
         exact = value if isinstance(value, str | bytes) else np.asarray(value)
         self._groups.setdefault(name, {})[key] = tensors.as_array(exact, f"{name}:{key}").copy()
 
-    def _as_graph(self, name: str, key: str, dataset: Describable) -> GraphDataset:
+    def _as_graph(self, name: str, key: str, dataset: StorableDataset) -> GraphDataset:
         arrays: list[Array] = []
 
         def store(array: Array) -> int:
@@ -92,7 +103,7 @@ class StateWriter:
             arrays.append(array)
             return len(arrays) - 1
 
-        return GraphDataset(_OUR_NODE.encode(), json.dumps(dataset._describe(store)).encode())
+        return GraphDataset(dataset.output_node, json.dumps(dataset.stored_form(store)).encode())
 
     def write_elements(self, name: str, elements: Sequence[Sequence[Any]]) -> None:
         """Write a buffer. Each element is a list of components: tensors or datasets."""
@@ -159,11 +170,12 @@ class StateReader:
         graph = GraphDataset(
             self.read_scalar(name, key + ".output_node"), self.read_scalar(name, key)
         )
-        if graph.output_node != _OUR_NODE.encode():
+        kind = StorableDataset.by_output_node.get(graph.output_node)
+        if kind is None:
             return graph
         try:
             definition = json.loads(graph.graph_def)
-            return Describable._rebuild(
+            return kind.from_stored_form(
                 definition, lambda i: self._array(name, f"{key}.array[{i}]").copy()
             )
         except (

@@ -20,13 +20,17 @@ _BY_FIRST_BYTES = {
 }
 
 
+def is_safetensors(head: bytes) -> bool:
+    return head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < 2**32
+
+
 def identify(file: ReadFile) -> str | None:
     """Return a phrase such as "an HDF5 file", or None if the content is not recognized."""
     head = file.read(0, min(file.size, 512))
     if not head:
         return "empty, perhaps from a download or copy that failed"
-    if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < 2**32:
-        return "a safetensors file; `ckpt convert` reads those"
+    if is_safetensors(head):
+        return "a safetensors file"
     if head.startswith(b"PK\x03\x04"):
         names = head + file.read(max(file.size - 65536, 0), min(file.size, 65536))
         if b"data.pkl" in names:

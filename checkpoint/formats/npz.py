@@ -23,11 +23,12 @@ from checkpoint.errors import (
 from checkpoint.formats import wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
+from checkpoint.formats.format_record import Candidate, Export, Format, Writer, refuse_shards
 from checkpoint.formats.source import Info, WholeTensors
 from checkpoint.storage import ReadFile, Storage, WriteFile
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, tensors
-from checkpoint.tensor.tensors import Array, Lazy
+from checkpoint.tensor.tensors import Array
 
 _MAX_DEFLATE_RATIO = 1032
 
@@ -69,7 +70,7 @@ class _Writing(io.RawIOBase):
 
 
 class Npz(WholeTensors):
-    format = "npz"
+    description = "npz"
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
@@ -129,14 +130,28 @@ class Npz(WholeTensors):
         self._file.close()
 
 
-def check_storable(named: Mapping[str, Lazy]) -> None:
-    for name, tensor in named.items():
+def _recognizes(candidate: Candidate) -> bool:
+    # A zip begins with its first member: the length of its name at byte 26, and the name at 30.
+    head = candidate.head
+    first_name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    return head.startswith(b"PK\x03\x04") and first_name.endswith(b".npy")
+
+
+def _check(export: Export) -> None:
+    refuse_shards(export.options, "npz")
+    for name, tensor in export.tensors.items():
         dtype = tensor.dtype
         if dtype is not dtypes.STRING and not (dtype and dtype.size and dtype.dtype.isbuiltin == 1):
             raise UnsavableError(f"{name}: an .npz file cannot hold {dtype}; cast or exclude it")
 
 
-def write_npz(storage: Storage, path: str, named: Mapping[str, Lazy], workers: Workers) -> None:
+def _write(export: Export) -> None:
+    storage, path, named, workers = (
+        export.storage,
+        export.path,
+        export.tensors,
+        Workers(export.options),
+    )
     size = sum(t.dtype.nbytes(t.shape or ()) for t in named.values() if t.dtype)
     workers.expect(size)
     with committing_file(storage, path) as file, zipfile.ZipFile(_Writing(file), "w") as archive:
@@ -153,3 +168,11 @@ def write_npz(storage: Storage, path: str, named: Mapping[str, Lazy], workers: W
                 npy.write_array(stream, array, allow_pickle=False)
             workers.advance(array.nbytes)
             del array  # Before the next one is read.
+
+
+FORMAT = Format(
+    _recognizes,
+    lambda candidate: Npz(candidate.storage, candidate.path),
+    suffixes=(".npz",),
+    writers=(Writer("npz", _check, _write),),
+)

@@ -1,37 +1,28 @@
-"""From a path as people give it to an open checkpoint."""
+"""The one opener: from a path as people give it to an open checkpoint of any format."""
 
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
-import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from checkpoint.errors import (
-    CheckpointNotFoundError,
-    CorruptCheckpointError,
-    UsageError,
-    storage_errors,
-    warn,
-)
+from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError, storage_errors
+from checkpoint.formats import mishaps, registry, run_folder
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
-from checkpoint.formats.bundle.reader import Bundle
-from checkpoint.formats.bundle.table import is_table
+from checkpoint.formats.format_record import Candidate
 from checkpoint.formats.source import Source
-from checkpoint.storage import PathArg, Storage, is_url, path_text, storage_for
-from checkpoint.support.phrases import did_you_mean, some_of
+from checkpoint.storage import PathArg, Storage, path_text, storage_for
+from checkpoint.support.phrases import some_of
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
-_V1_SHARD = re.compile(r"-([0-9]{5,}|\?{5}|\*)-of-([0-9]{5,}|\?{5}|\*)\Z")
-_BESIDE_A_CHECKPOINT = re.compile(rf"(\.index|\.meta|{DATA_SUFFIX.pattern})\Z")
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_RETRIES = 2
 
 
 class OpenPrefix(str):
-    """A path that stays tied to the save that was opened through it."""
+    """A path that stays tied to the save that was opened through it. Its maker closes that."""
 
     source: Source
 
@@ -43,196 +34,82 @@ def open_source(
         return path.source
     given = path_text(path)
     storage = storage_for(given, options)
-    for attempts_left in (2, 1, 0):
-        with storage_errors(f"read {given}"):
-            prefix = resolve(storage, given)
+    retries = _RETRIES
+    with storage_errors(f"read {given}"):
+        while True:
+            resolved = resolve(storage, given)
             try:
-                return _open(storage, prefix, preferred_shard)
-            except FileNotFoundError:  # Rotated out of its folder just now?
-                if not attempts_left or prefix == given:
+                return _open(Candidate(storage, resolved, preferred_shard))
+            except FileNotFoundError:
+                # A manager may have deleted the folder's latest save just after we found it.
+                if not retries or resolved == given:
                     raise
-    raise AssertionError
+                retries -= 1
 
 
-def _open(storage: Storage, prefix: str, preferred_shard: int | None) -> Source:
-    if storage.is_file(prefix + INDEX_SUFFIX):
-        return Bundle(storage, prefix)
-    from checkpoint.formats.v1 import V1Checkpoint
+@contextlib.contextmanager
+def opened(
+    path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
+) -> Iterator[Source]:
+    """Open a checkpoint for the length of a block. That of an `OpenPrefix` stays open after it."""
+    source = open_source(path, options, preferred_shard)
+    with contextlib.nullcontext() if isinstance(path, OpenPrefix) else source:
+        yield source
 
-    shard = _V1_SHARD.search(prefix)
-    files = _v1_files(storage, prefix) or [prefix]
-    if preferred_shard is not None and not 0 <= preferred_shard < len(files):
-        raise UsageError(f"{prefix} has {len(files)} shards, so none is number {preferred_shard}")
-    first = prefix if shard and prefix in files else files[preferred_shard or 0]
-    return V1Checkpoint(storage, prefix, [first, *(file for file in files if file != first)])
+
+def _open(candidate: Candidate) -> Source:
+    recognized = next((each for each in registry.formats() if each.recognizes(candidate)), None)
+    # If the content is of no format, the one that the name suggests can best say what is wrong.
+    if found := recognized or registry.format_of_name(candidate.path):
+        return found.open(candidate)
+    with contextlib.closing(candidate.storage.open(candidate.path)) as file:
+        raise CorruptCheckpointError(mishaps.not_a_table(file))
 
 
 def resolve(storage: Storage, path: str) -> str:
-    """Return the V2 prefix, or the V1 file or shard pattern, that `path` stands for."""
+    """Return the prefix, file or pattern of V1 shards that `path` stands for.
+
+    A prefix comes before a file of the same name, so a path that a save returns means that save.
+    """
     if storage.is_file(path + INDEX_SUFFIX):
         return path
-    folder, name = os.path.split(path)
-    if storage.is_file(path):
-        prefix = _BESIDE_A_CHECKPOINT.sub("", path)
-        if prefix != path and exists(storage, prefix):
-            return prefix
-        if DATA_SUFFIX.search(path):
-            raise CheckpointNotFoundError(
-                f"{prefix}{INDEX_SUFFIX} is missing, and {name} cannot be read without it"
-            )
-        if name in (*_SAVED_MODEL_FILES, STATE_FILE) and not _has_footer(storage, path):
-            return _resolve_folder(storage, folder)
-        return path
-    if storage.is_folder(path):
+    # A web server may answer a folder's address with a page, which then looks like a file.
+    if storage.is_file(path) and (storage.lists_folders or not run_folder.is_folder(storage, path)):
+        return _resolve_file(storage, path)
+    if run_folder.is_folder(storage, path):
         return _resolve_folder(storage, path)
     for pattern in (path, path + "-?????-of-?????"):
-        if _v1_files(storage, pattern):
+        if run_folder.v1_files(storage, pattern):
             return pattern
-    raise CheckpointNotFoundError(_not_found(storage, path))
+    raise CheckpointNotFoundError(run_folder.explain_absence(storage, path))
 
 
-def exists(storage: Storage, prefix: str) -> bool:
-    return storage.is_file(prefix + INDEX_SUFFIX) or bool(_v1_files(storage, prefix))
-
-
-def _v1_files(storage: Storage, path: str) -> list[str]:
-    """Return the files of a V1 checkpoint. Only the shard numbers in a name are wildcards."""
+def _resolve_file(storage: Storage, path: str) -> str:
     folder, name = os.path.split(path)
-    literal = [path] if storage.is_file(path) else []
-    shard = _V1_SHARD.search(name)
-    if shard is None and not literal and name.endswith("-*"):
-        return _v1_files(storage, path + "-of-*")
-    if shard is None or (shard[1].isdigit() and not literal):
-        return literal
-    base = name[: shard.start()]
-    matches = [
-        _V1_SHARD.match(n, len(base)) for n in storage.names_in(folder) if n.startswith(base)
-    ]
-    found = [m for m in matches if m and fnmatch.fnmatchcase(m[2], shard[2])]
-    counts = sorted({m[2] for m in found})
-    if len(counts) > 1:
-        raise UsageError(f"{path} matches several saves, of {some_of(counts)} shards; name one")
-    names = {m.string for m in found}
-    if found and counts[0].isdigit() and int(counts[0]) <= 100_000:
-        # A shard that should be there is listed too: reading from it then names it as missing.
-        absent = {f"{base}-{i:05d}-of-{counts[0]}" for i in range(int(counts[0]))} - names
-        return [os.path.join(folder, n) for n in [*sorted(names), *sorted(absent)]]
-    return [os.path.join(folder, n) for n in sorted(names)] or literal
+    prefix = run_folder.BESIDE_A_CHECKPOINT.sub("", path)
+    if prefix != path and run_folder.exists(storage, prefix):
+        return prefix
+    if DATA_SUFFIX.search(path):
+        raise CheckpointNotFoundError(
+            f"{prefix}{INDEX_SUFFIX} is missing, and {name} cannot be read without it"
+        )
+    describes_folder = name in (*run_folder.SAVED_MODEL_FILES, STATE_FILE)
+    if describes_folder and not run_folder.has_footer(storage, path):
+        return _resolve_folder(storage, folder)
+    return path
 
 
 def _resolve_folder(storage: Storage, folder: str) -> str:
-    saved_model = os.path.join(folder, "variables", "variables")
-    in_saved_model = storage.is_file(saved_model + INDEX_SUFFIX)
-    if in_saved_model and any(storage.is_file(os.path.join(folder, n)) for n in _SAVED_MODEL_FILES):
-        return saved_model
-    found = latest_in(storage, folder) or (saved_model if in_saved_model else None)
-    if found is None:
-        names = sorted(storage.names_in(folder))
-        holds = f"it holds {some_of(names)}" if names else "it is empty"
-        raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}")
-    return found
-
-
-def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> str | None:
-    """Return the checkpoint that the state file names or, failing that, the newest one there."""
-    from checkpoint.formats.state_file import read_state
-
-    problem = None
-    try:
-        state = read_state(storage, folder, state_name)
-        if state and not listed_path(storage, folder, state.model_checkpoint_path):
-            state = read_state(storage, folder, state_name)  # A manager may have just moved on.
-    except CorruptCheckpointError as error:
-        state, problem = None, str(error)
-    found = None
-    if state is not None:
-        if latest := listed_path(storage, folder, state.model_checkpoint_path):
-            return latest
-        problem = (
-            f"{os.path.join(folder, state_name)} names {state.model_checkpoint_path!r}, "
-            "which is not in the folder"
-        )
-        older = (listed_path(storage, folder, p) for p in state.all_model_checkpoint_paths[::-1])
-        found = next(filter(None, older), None)
-    elif problem is None and state_name != STATE_FILE:
-        return None
-    found = found or next(reversed(scan(storage, folder)), None)
-    if problem:
-        warn(f"{problem}; " + (f"using {found}" if found else "the folder has no checkpoint"))
-    return found
-
-
-def listed_path(storage: Storage, folder: str, listed: str) -> str | None:
-    """Return the existing checkpoint that a state file's entry means, if there is one."""
-    return next((p for p in meanings(folder, listed) if exists(storage, p)), None)
-
-
-def meanings(folder: str, listed: str) -> list[str]:
-    """Return what a state file's entry may mean, likeliest first. None is on another host.
-
-    A file of that name in the folder comes first, so a copied run never reads its original.
-    """
-    if "\0" in listed:
-        return []
-    steps = [step for step in re.split(r"[/\\]", listed) if step != "."] or [""]
-    paths = [os.path.join(folder, steps[-1])] if steps[-1] else []
-    foreign = is_url(listed) or listed.startswith(("//", "\\\\")) or re.match("[A-Za-z]:", listed)
-    if len(steps) > 1 and not foreign:
-        if steps[0] and ".." not in steps:
-            paths.insert(0, os.path.join(folder, *steps))
-        elif not is_url(folder):
-            paths.append(os.path.join(folder, listed))
-    return paths
-
-
-def scan(storage: Storage, folder: str) -> list[str]:
-    """Return the checkpoints in a folder, oldest first.
-
-    Within one name the number in it decides, since copying a folder changes the files' times.
-    """
-    found: dict[str, float] = {}
-    names = storage.names_in(folder)
-    bundles = any(name.endswith(INDEX_SUFFIX) for name in names)
-    for name in sorted(names):
-        path = os.path.join(folder, name)
-        with contextlib.suppress(FileNotFoundError):
-            if name.endswith(INDEX_SUFFIX):
-                prefix = path.removesuffix(INDEX_SUFFIX)
-                if not name.startswith("._") and storage.is_file(path):  # "._": macOS metadata
-                    found[prefix] = storage.modified(path)
-            elif (
-                (
-                    storage.tuning.cheap_to_open or not bundles
-                )  # Sniffing costs a request for each file.
-                and not _BESIDE_A_CHECKPOINT.search(name)
-                and storage.is_file(path)
-                and _has_footer(storage, path)
-            ):
-                found[_V1_SHARD.sub(r"-?????-of-\2", path)] = storage.modified(path)
-    series = {path: re.sub("[0-9]+", "0", _V1_SHARD.sub("", path)) for path in found}
-    newest: dict[str, float] = {}
-    for path, time in found.items():
-        newest[series[path]] = max(time, newest.get(series[path], time))
-    return sorted(found, key=lambda p: (newest[series[p]], series[p], _numbers(p)))
-
-
-def _numbers(path: str) -> list[int]:
-    return [int(digits) for digits in re.findall("[0-9]+", os.path.basename(path))]
-
-
-def _has_footer(storage: Storage, path: str) -> bool:
-    with contextlib.suppress(PermissionError), contextlib.closing(storage.open(path)) as file:
-        return is_table(file)
-    return False
-
-
-def _not_found(storage: Storage, path: str) -> str:
-    folder, name = os.path.split(path)
-    if not storage.is_folder(folder):
-        return f"no checkpoint at {path}: the folder {folder} does not exist"
-    names = storage.names_in(folder)
-    if any(n.startswith(name) and DATA_SUFFIX.match(n, len(name)) for n in names):
-        return f"no checkpoint at {path}: its data is there, but {name}{INDEX_SUFFIX} is missing"
-    prefixes = [n.removesuffix(INDEX_SUFFIX) for n in names if n.endswith(INDEX_SUFFIX)]
-    prefixes.sort(key=_numbers, reverse=True)
-    return f"no checkpoint at {path}.{did_you_mean(name, prefixes or names)}"
+    found = run_folder.checkpoint_in(storage, folder)
+    if found is not None:
+        return found
+    names = sorted(storage.names_in(folder))
+    files: list[str] = []
+    for each in registry.formats():
+        by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
+        files += next(filter(None, by_suffix), [])
+    if len(files) == 1:
+        return os.path.join(folder, files[0])
+    holds = f"it holds {some_of(names)}" if names else "it is empty"
+    several = "; name the file to read" if files else ""
+    raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}{several}")

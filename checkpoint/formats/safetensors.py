@@ -17,11 +17,13 @@ from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
     UnsavableError,
+    UsageError,
     storage_errors,
 )
 from checkpoint.formats import mishaps, wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.shard_writer import stored_bytes
+from checkpoint.formats.format_record import Export, Format, Writer
 from checkpoint.formats.source import WholeTensors
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.workers import Workers
@@ -56,13 +58,16 @@ class Stored(NamedTuple):
 class Safetensors(WholeTensors):
     """One file, or the shards that a JSON index names."""
 
-    format = "safetensors"
+    description = "safetensors"
+    has_checksums = False
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
         self._tensors: dict[str, Stored] = {}
         self._files: list[ReadFile] = []
-        weight_map = _read_weight_map(storage, path) if path.lower().endswith(".json") else None
+        weight_map = (
+            _read_weight_map(storage, path) if path.lower().endswith(INDEX_SUFFIX) else None
+        )
         shards = sorted(set(weight_map.values())) if weight_map is not None else None
         for each in [path] if shards is None else [_beside(path, name) for name in shards]:
             with storage_errors(f"read {each}"):
@@ -142,23 +147,25 @@ def _read_header(file: ReadFile) -> dict[str, Stored]:
         raise
     except _INVALID as error:
         raise CorruptCheckpointError(
-            f"{file.path}: its header is damaged: {error!s:.200}"
+            f"{file.path}: its safetensors header is damaged: {error!s:.200}"
         ) from None
     return found
 
 
-def check_storable(named: Mapping[str, Lazy]) -> None:
-    for name, tensor in named.items():
+def _check(export: Export) -> None:
+    for name, tensor in export.tensors.items():
         if str(tensor.dtype) not in _CODES or name == "__metadata__":
             raise UnsavableError(
                 f"{name}: safetensors cannot hold {tensor.dtype}; exclude it or take only weights"
             )
+    if export.options.max_shard_size and not export.path.lower().endswith(INDEX_SUFFIX):
+        raise UsageError(f"{export.path}: for shards, name their index, {export.path}.index.json")
 
 
-def write_safetensors(
-    storage: Storage, path: str, named: Mapping[str, Lazy], limit: int | None, workers: Workers
-) -> None:
-    """Write one file or, if `path` is a JSON index, shards of at most `limit` bytes beside it."""
+def _write(export: Export) -> None:
+    """Write one file or, if the path is that of a JSON index, shards beside it."""
+    storage, path, named = export.storage, export.path, export.tensors
+    limit, workers = export.options.max_shard_size, Workers(export.options)
     workers.expect(sum(map(_size, named.values())))
     if not path.lower().endswith(INDEX_SUFFIX):
         return _write_file(storage, path, list(named.items()), workers)
@@ -230,3 +237,11 @@ def _write_file(
 def _slabs(array: Array) -> Iterator[bytes]:
     for box in regions.slabs(array.shape, CHUNK):
         yield stored_bytes(np.asarray(array[regions.index_of(box)])).tobytes()
+
+
+FORMAT = Format(
+    lambda candidate: mishaps.is_safetensors(candidate.head),
+    lambda candidate: Safetensors(candidate.storage, candidate.path),
+    suffixes=(INDEX_SUFFIX, ".safetensors"),
+    writers=(Writer("safetensors", _check, _write, separator="."),),
+)

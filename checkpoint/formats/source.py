@@ -1,4 +1,4 @@
-"""`Source`: named tensors that can be read, whatever file holds them."""
+"""`Source`: a saved graph and its tensors, whatever file holds them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError
+from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.saved.graph_proto import parse_proto
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import did_you_mean
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array, Lazy, Read, chunks_of
+from checkpoint.tensor.tensors import Array, Lazy, Read, chunks_of, describe
 
 if TYPE_CHECKING:
+    from checkpoint._proto.graph_pb2 import TrackableObjectGraph
+    from checkpoint.graph.saved.saved_graph import SavedGraph
     from checkpoint.options import CheckpointOptions
 
 # Checked bytes up to this total stay in memory, so that they need not be read a second time.
@@ -40,9 +45,13 @@ class Source(abc.ABC):
     """One save. It keeps giving that save's values even if its files are replaced."""
 
     path: str
-    format: str
     threads: int | None = None
-    separator = "/"  # Between the steps of a name-based key.
+    has_checksums = True
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str:
+        """What kind of checkpoint this is, in a few words for people."""
 
     @property
     @abc.abstractmethod
@@ -58,6 +67,37 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def graph(self) -> SavedGraph:
+        """Return a new copy of the object graph or, if there is none, the tree that names make."""
+        from checkpoint.graph.saved.saved_graph import SavedGraph
+
+        proto = self.graph_proto()
+        with collector_paused():
+            if proto is None:
+                return self.graph_of_names()
+            return SavedGraph.from_proto(proto, self.path)
+
+    def graph_of_names(self) -> SavedGraph:
+        from checkpoint.graph.saved.name_graph import NameGraph
+
+        return NameGraph(self.tensors, "/" if any("/" in key for key in self.tensors) else ".")
+
+    def graph_proto(self) -> TrackableObjectGraph | None:
+
+        info = self.find(GRAPH_KEY)
+        if info is None:
+            return None
+        if info.dtype is not dtypes.STRING or info.shape:
+            raise CorruptCheckpointError(
+                f"{self.path}: expected {GRAPH_KEY} to be one string, "
+                f"found {describe(info.dtype, info.shape)}"
+            )
+        return parse_proto(self.read(GRAPH_KEY).item(), self.path)
+
+    def stored_size(self, key: str) -> int:
+        info = self.info(key)
+        return info.dtype.nbytes(info.shape)
 
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
         """Check every byte that `reads` need, and return the function that carries them out."""
@@ -109,9 +149,6 @@ class Source(abc.ABC):
         """Yield a tensor's elements a piece at a time. Damage may show only after the last."""
         return chunks_of(self.read(key))
 
-    def expect(self, key: str, dtype: DType | None, shape: Shape | None) -> None:  # noqa: B027
-        """Hear what a tensor must be. A computed one may settle open sizes by it, or refuse."""
-
     def lazy(self, key: str) -> Lazy:
         info = self.info(key)
         return Lazy(lambda: self.read(key), info.dtype, info.shape)
@@ -123,15 +160,20 @@ class Source(abc.ABC):
         self.close()
 
 
+class TensorFlowSource(Source):
+    """TensorFlow's own files, whose names follow the rules of its `Saver`."""
+
+    def graph_of_names(self) -> SavedGraph:
+        from checkpoint.graph.saved.name_graph import SaverGraph
+
+        return SaverGraph(self.tensors, "/")
+
+
 class WholeTensors(Source):
     """A format that gives each tensor whole, and has checked its sizes on opening."""
 
     @abc.abstractmethod
     def load(self, key: str) -> Array: ...
-
-    @property
-    def separator(self) -> str:  # type: ignore[override]
-        return "/" if any("/" in key for key in self.tensors) else "."
 
     def check_readable(self, key: str, box: Box | None) -> None:
         self.info(key)

@@ -15,15 +15,18 @@ from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
     UnsavableError,
+    UsageError,
     storage_errors,
 )
-from checkpoint.formats import mishaps, tensor_proto, wire
+from checkpoint.formats import mishaps, run_folder, tensor_proto, wire
 from checkpoint.formats.bundle.commit import committing_file, remove_bundle
 from checkpoint.formats.bundle.index import check_version
 from checkpoint.formats.bundle.reader import MAX_HELD_FILES
 from checkpoint.formats.bundle.shards import Item, Part, flatten
 from checkpoint.formats.bundle.table import Record, Table, encode_table, is_table
-from checkpoint.formats.source import Source, overlapping, place
+from checkpoint.formats.format_record import Candidate, Export, Format, Writer, refuse_shards
+from checkpoint.formats.source import Source, TensorFlowSource, overlapping, place
+from checkpoint.options import CheckpointOptions
 from checkpoint.storage import Storage
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions, tensors
@@ -56,10 +59,10 @@ class Stored(NamedTuple):
     slices: list[tuple[Extents, Table]]
 
 
-class V1Checkpoint(Source):
+class V1Checkpoint(TensorFlowSource):
     """One or more V1 files. The first is opened now, the others when something is not in it."""
 
-    format = "v1"
+    description = "TensorFlow V1"
 
     def __init__(self, storage: Storage, path: str, files: Sequence[str]) -> None:
         self.path = path
@@ -67,7 +70,8 @@ class V1Checkpoint(Source):
         self._unopened = collections.deque(files)
         self._tables: list[Table] = []
         self._tensors: dict[str, Stored] = {}
-        self._failure: CheckpointError | None = None  # Of a shard. The others can still be read.
+        # Why a shard could not be opened. It is raised only when a read needs that shard.
+        self._failure: CheckpointError | None = None
         while self._unopened and not self._tables:
             self._open_next()
         if not self._tables:
@@ -189,7 +193,28 @@ class V1Checkpoint(Source):
             workers.advance(size)
 
 
-def write_v1(storage: Storage, path: str, named: Mapping[str, Tensor], workers: Workers) -> None:
+def _recognizes(candidate: Candidate) -> bool:
+    storage, path = candidate.storage, candidate.path
+    # Shards are known by their names, because any one of them may be damaged.
+    if run_folder.V1_SHARD.search(path) or not storage.is_file(path):
+        return bool(run_folder.v1_files(storage, path))
+    return run_folder.has_footer(storage, path)
+
+
+def _open(candidate: Candidate) -> Source:
+    path, preferred = candidate.path, candidate.preferred_shard
+    files = run_folder.v1_files(candidate.storage, path) or [path]
+    if preferred is not None and not 0 <= preferred < len(files):
+        raise UsageError(f"{path} has {len(files)} shards, so none is number {preferred}")
+    first = path if path in files else files[preferred or 0]
+    return V1Checkpoint(candidate.storage, path, [first, *(f for f in files if f != first)])
+
+
+def write_v1(
+    storage: Storage, path: str, named: Mapping[str, Tensor], options: CheckpointOptions
+) -> None:
+    refuse_shards(options, "v1")
+    workers = Workers(options)
     header = SavedTensorSlices()
     header.meta.versions.producer = 1
     by_key: dict[bytes, tuple[str, Array | Lazy, Extents]] = {}
@@ -226,8 +251,9 @@ def write_v1(storage: Storage, path: str, named: Mapping[str, Tensor], workers: 
     remove_bundle(storage, path)  # Every reader would prefer an older V2 save of the same name.
 
 
-def check_storable(named: Mapping[str, Tensor]) -> None:
-    for item in flatten(named, keep_full_slices=True):
+def _check(export: Export) -> None:
+    refuse_shards(export.options, "v1")
+    for item in flatten(export.tensors, keep_full_slices=True):
         _described(item)
 
 
@@ -256,3 +282,10 @@ def _check_size(name: str, dtype: DType, shape: Shape, size: int) -> None:
             f"{name}: {describe(dtype, shape)} may need {size:,} bytes, and a V1 file holds "
             f"{_MAX_RECORD:,} in a slice; save it in slices or use the default format"
         )
+
+
+def _write(export: Export) -> None:
+    write_v1(export.storage, export.path, export.tensors, export.options)
+
+
+FORMAT = Format(_recognizes, _open, writers=(Writer("v1", _check, _write),))

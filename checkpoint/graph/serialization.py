@@ -13,14 +13,16 @@ from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
-from checkpoint.graph.live.registered_savers import SAVERS, saver_name
-from checkpoint.graph.live.values import Attribute, Values, values_of
-from checkpoint.graph.live.view import ObjectGraphView
-from checkpoint.graph.live.walk import Edges, SlotReference, Walk, ancestors
+from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
+from checkpoint.graph.live.values import Values, values_of
+from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
+from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.nodes import Edges, SlotReference
+from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Tensor
-from trackable import Trackable
+from trackable.variable import memory_of
 
 
 class TrackableData(NamedTuple):
@@ -41,15 +43,6 @@ class SerializedGraph(NamedTuple):
     object_graph_proto: TrackableObjectGraph
 
 
-class Description(NamedTuple):
-    """Everything that the proto says. Equal descriptions give equal protos."""
-
-    children: Sequence[Edges]
-    attributes: dict[int, tuple[Attribute, ...]]
-    slots: Mapping[int, Sequence[SlotReference]]
-    savers: dict[int, tuple[str, str]]
-
-
 ObjectMap = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | Callable[[TrackableData], Any]
 
 
@@ -65,8 +58,13 @@ def serialize_graph_view(
     `cache` is a dict to pass again at each call. The graph is always walked anew, and the proto
     is reused only if the walk finds exactly the same.
     """
+    return serialize_walk(LiveGraph(graph_view).walk(), object_map, cache)
+
+
+def serialize_walk(
+    walk: Walk, object_map: ObjectMap | None, cache: MutableMapping[Any, Any] | None
+) -> SerializedGraph:
     with collector_paused():
-        walk = graph_view._walk()
         check_nothing_is_unseen(walk)
         nodes = _gather_trackable_data(walk, object_map)
         tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
@@ -104,12 +102,13 @@ def _with_stand_in(walk: Walk, node: TrackableData, stand_in: Any) -> TrackableD
     if isinstance(stand_in, Values):
         return node._replace(object_to_save=stand_in)
     stand_in, adapter = walk.lister.classify(Handed(stand_in), "keep")
-    if adapter is None or adapter._kind is Kind.REFUSED:
+    if adapter is None or adapter.value_kind is Kind.REFUSED:
         raise UnsavableError(
             f"{keys.shown(node.object_name)}: its stand-in, a {type(stand_in).__name__}, "
             "has no saved form"
         )
-    if node.adapter is VARIABLE and type(adapter) is type(ARRAY):  # It has no name of its own.
+    if node.adapter is VARIABLE and type(adapter) is type(ARRAY):
+        # A bare array has no name, so it is saved under the variable's.
         [(name, _, key)], tensors = values_of(stand_in, adapter, node.object_name)
         return node._replace(object_to_save=Values(((name, node.trackable.name, key),), tensors))
     return node._replace(object_to_save=stand_in, adapter=adapter)
@@ -121,7 +120,7 @@ def _split_trackables(
     tensor_nodes, python_state_nodes, registered_nodes = [], [], []
     none, python_state = Kind.NONE, Kind.PYTHON_STATE
     for node in nodes:
-        kind = node.adapter._kind
+        kind = node.adapter.value_kind
         if kind is python_state:
             python_state_nodes.append(node)
         elif SAVERS and (name := registered_saver_of(node.object_to_save)):
@@ -131,10 +130,6 @@ def _split_trackables(
     return tensor_nodes, python_state_nodes, registered_nodes
 
 
-def registered_saver_of(obj: Any) -> str | None:
-    return saver_name(obj) if isinstance(obj, Trackable) else None
-
-
 def _collect_tensors(nodes: list[TrackableData], description: Description) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     attributes, as_is = description.attributes, dtypes.stored_as_is
@@ -142,9 +137,10 @@ def _collect_tensors(nodes: list[TrackableData], description: Description) -> di
     for _, node_id, object_name, _, _, obj, adapter in nodes:
         if type(obj) is Values:
             values = obj
-        elif adapter is VARIABLE and as_is(obj._value.dtype) and object_name:  # Most nodes.
+        elif adapter is VARIABLE and as_is((array := memory_of(obj)).dtype) and object_name:
+            # Most nodes are plain variables. This gives what `values_of` would, in less time.
             key = object_name + suffix
-            tensors[key] = obj._value
+            tensors[key] = array
             attributes[node_id] = ((name, obj.name, key),)
             continue
         else:
@@ -165,29 +161,3 @@ def _collect_registered_savers(
         savers.setdefault(name, {})[node.object_name] = node.object_to_save
         description.savers[node.node_id] = name, node.object_name
     return savers
-
-
-def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
-    children, attributes, slots, savers = description
-    has_values = ancestors(children, itertools.chain(attributes, slots, savers))
-    proto = TrackableObjectGraph()
-    add_node = proto.nodes.add
-    try:
-        for node_id, edges in enumerate(children):
-            node = add_node()
-            if edges:
-                add_child = node.children.add
-                for name, child_id in edges:
-                    add_child(node_id=child_id, local_name=name)
-            for name, full_name, key in attributes.get(node_id, ()):
-                node.attributes.add(name=name, full_name=full_name, checkpoint_key=key)
-            node.has_checkpoint_values.value = has_values[node_id]
-        for node_id, references in slots.items():
-            for reference in references:
-                proto.nodes[node_id].slot_variables.add(**reference._asdict())
-    except (UnicodeError, ValueError, TypeError) as error:
-        raise UnsavableError(f"a name at or near {name!r} is not valid text: {error}") from None
-    for node_id, (name, object_name) in savers.items():
-        saver = proto.nodes[node_id].registered_saver
-        saver.name, saver.object_name = name, object_name
-    return proto

@@ -15,7 +15,7 @@ import time
 import attrs
 
 from checkpoint.errors import CorruptCheckpointError, storage_errors, warn
-from checkpoint.formats import opener
+from checkpoint.formats import run_folder
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.state_file import MAX_STATE_SIZE, read_state, write_state
@@ -135,7 +135,9 @@ class Ledger:
         """Return the name inside our folder that an entry means. No other is ever deleted."""
         base = self.path("")
         meanings = [
-            p.removeprefix(base) for p in opener.meanings(self.folder, listed) if p.startswith(base)
+            p.removeprefix(base)
+            for p in run_folder.meanings(self.folder, listed)
+            if p.startswith(base)
         ]
         names = [name for name in meanings if is_inside(self.storage, self.folder, name)]
         if len(names) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import numbers
 import os
 import re
@@ -14,6 +15,8 @@ from typing import Any, Literal
 import attrs
 
 from checkpoint.api.checkpoint import Checkpoint
+from checkpoint.api.session import Destination, session_of
+from checkpoint.distributed.meeting import Meeting
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -21,15 +24,20 @@ from checkpoint.errors import (
     storage_errors,
     warn,
 )
-from checkpoint.formats import opener
+from checkpoint.formats import run_folder
 from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.ledger import Ledger, Save, is_inside, ranked
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.restoring.request import Request
 from checkpoint.storage import PathArg, Storage, absolute, path_text, storage_for
 from checkpoint.support.phrases import bullets
+
+
+class _FirstRun(Exception):
+    """The folder has no checkpoint to resume from."""
 
 
 def _can_change(counter: Any) -> bool:
@@ -137,6 +145,15 @@ class CheckpointManager(HoldsNoState):
         """Save, and then rotate. Returns the prefix, or None if the interval has not passed."""
         return self._save(checkpoint_number, check_interval, options, metric, may_replace=True)
 
+    def save_before_exit(self, checkpoint_number: Any) -> None:
+        """Save for `SaveOnSignal`: whatever the interval, and never over a save with a metric."""
+        self._save(checkpoint_number, False, None, None, may_replace=False)
+        self.sync()
+
+    def meeting(self) -> contextlib.AbstractContextManager[Meeting | None]:
+        """Meet the ranks that this manager saves with, if there are any."""
+        return session_of(self._checkpoint).meeting(self._options)
+
     def _save(
         self,
         checkpoint_number: Any,
@@ -145,7 +162,7 @@ class CheckpointManager(HoldsNoState):
         metric: Any,
         may_replace: bool,
     ) -> str | None:
-        """Unless a number is given and `may_replace`, it passes over saves that have a metric."""
+        """The number passes over saves that have a metric, unless it is given and `may_replace`."""
         step, last_step = self._step(), self._last_step
         if step is not None and last_step is not None:
             due = step >= last_step + (self._interval or 0)
@@ -162,42 +179,49 @@ class CheckpointManager(HoldsNoState):
         for field in "process_group", "storage_options":  # They say where the run is, not how.
             if getattr(chosen, field) is None:
                 chosen = attrs.evolve(chosen, **{field: getattr(self._options, field)})
-        self.sync()
-        counter = self._checkpoint.save_counter
-        with self._checkpoint._meeting(chosen) as meeting:
+        counter, name = self._checkpoint.save_counter, ""
+
+        def choose() -> Destination:
+            nonlocal name
             free = wanted = int(counter) + 1 if number is None else number
             if number is None or not may_replace:
-                ledger = self._ledger()
-                taken = {s.name for s in self._whole(ledger, ledger.saves) if s.metric is not None}
-                while f"{self._name}-{free}" in taken:
-                    free += 1
-            name = f"{self._name}-{free}"
-
-            def write(_: int) -> str:
-                recording = functools.partial(self._recording, name, score, chosen)
-                prefix, view = os.path.join(self._folder, name), self._checkpoint._view()
-                self._checkpoint._saver().save(view, prefix, chosen, recording, meeting)
-                return self._shown(name)
+                free = self._number_without_metric(wanted)
+            name, damaged = f"{self._name}-{free}", self._damaged
 
             def undo() -> None:  # So that this step can be saved again.
                 self._last_step, self._damaged = last_step, damaged
 
-            # Not in `_recording`, which only one rank runs.
-            damaged = self._damaged
+            # Every rank must note this, and only rank 0 runs `_recording`.
             self._last_step, self._damaged = step, damaged - {name}
-            try:
-                saved = self._checkpoint._counting(write, 1 + (free - wanted) * (number is None))
-            except BaseException:
-                undo()
-                raise
-        self._checkpoint._saver().undo_on_failure(undo)
-        return saved
+            return Destination(
+                os.path.join(self._folder, name),
+                functools.partial(self._recording, name, score, chosen),
+                increment=1 + free - wanted if number is None else 1,
+                undo=undo,
+            )
+
+        session_of(self._checkpoint).save(chosen, choose)
+        return self._shown(name)
+
+    def _number_without_metric(self, first: int) -> int:
+        ledger = self._ledger()
+        taken = {save.name for save in self._whole(ledger, ledger.saves) if save.metric is not None}
+        return next(n for n in itertools.count(first) if f"{self._name}-{n}" not in taken)
 
     def restore_or_initialize(self) -> str | None:
         """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none."""
         self.sync()
+        with contextlib.suppress(_FirstRun), session_of(self._checkpoint).with_counter():
+            return self._resume()
+        if self._init_fn is not None:
+            self._init_fn()
+        return None
+
+    def _resume(self) -> str:
         options = attrs.evolve(self._options, verify_first=True)
-        with self._checkpoint._meeting(options) as meeting:
+        session = session_of(self._checkpoint)
+        live = session.live_graph()
+        with session.meeting(options, live) as meeting:
             ledger = self._ledger()
             candidates = {name: self._is_there(ledger, name) for name in self._candidates(ledger)}
             if meeting:
@@ -208,10 +232,11 @@ class CheckpointManager(HoldsNoState):
                 damage += [] if position else [f"{self._shown(name)} is missing"]
                 continue
             try:
-                self._checkpoint._restore_whole(ledger.path(name), options)
+                session.restore(ledger.path(name), Request(options, verify_all=True), live)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 damage.append(str(error))
                 self._damaged.add(name)
+                live = session.live_graph()  # Undoing the attempt may have replaced objects.
                 continue
             self._last_step = self._step()
             if damage:
@@ -225,9 +250,7 @@ class CheckpointManager(HoldsNoState):
         if damage:
             heading = f"no checkpoint in {self._directory} is whole; empty it to start afresh:"
             raise CorruptCheckpointError(bullets(heading, damage))
-        if self._init_fn is not None:
-            self._init_fn()
-        return None
+        raise _FirstRun
 
     def sync(self) -> None:
         """Wait for a background save and its rotation, and raise its failure."""
@@ -249,7 +272,7 @@ class CheckpointManager(HoldsNoState):
 
     def _is_there(self, ledger: Ledger, name: str) -> bool:
         inside = is_inside(self._storage, self._folder, name)
-        return inside and opener.exists(self._storage, ledger.path(name))
+        return inside and run_folder.exists(self._storage, ledger.path(name))
 
     def _candidates(self, ledger: Ledger) -> list[str]:
         """Return the listed checkpoints, and then any others of our name; newest first."""
@@ -292,7 +315,7 @@ class CheckpointManager(HoldsNoState):
     def _rotate(self, ledger: Ledger, new: Save) -> None:
         # A damaged save takes no place among those kept. Its files stay, for whoever can mend them.
         saves = [s for s in ledger.saves if s.name != new.name and s.name not in self._damaged]
-        if ledger.exists(new.name):  # Or else another manager has listed it and moved on.
+        if ledger.exists(new.name):  # Another manager may have rotated it out already.
             saves.append(new)
         present = self._whole(ledger, saves)
         last = present[-self._max_to_keep :] if self._max_to_keep else present

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from checkpoint.distributed.teams import Meeting, random_key
+from checkpoint.distributed.meeting import Meeting, random_key
 from checkpoint.errors import CheckpointError, StorageError, warn
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager
@@ -41,7 +41,7 @@ class SaveOnSignal(HoldsNoState):
             for number in self._signals:
                 previous = signal.signal(number, self._note)
                 undo.callback(signal.signal, number, previous or signal.SIG_DFL)
-            with self._manager.checkpoint._meeting(self._manager._options) as meeting:
+            with self._manager.meeting() as meeting:
                 self._vote = _Vote(meeting, lambda: self._received) if meeting else None
             self._undo = undo.pop_all()
         return self
@@ -63,7 +63,8 @@ class SaveOnSignal(HoldsNoState):
                 return self._vote.leave(failure) if self._vote else None
             if received := self._vote.finish() if self._vote else self._received:
                 self._save_and_exit(None, received)
-        if self._received:  # It came too late for a save, and must not be lost as well.
+        # This signal came too late for a save. Pass it on, so that the process still ends.
+        if self._received:
             signal.raise_signal(self._received)
 
     def _save_and_exit(self, checkpoint_number: Any, received: int) -> None:
@@ -71,8 +72,7 @@ class SaveOnSignal(HoldsNoState):
             self._manager.sync()
         except CheckpointError as error:
             warn(f"the save before the last one failed: {error}")
-        self._manager._save(checkpoint_number, False, None, None, may_replace=False)
-        self._manager.sync()
+        self._manager.save_before_exit(checkpoint_number)
         raise SystemExit(128 + received)
 
 
@@ -100,7 +100,7 @@ class _Vote:
         if self._received():
             self._call_now()
         with self._counting:
-            if self._failure and self._received():  # Until then it is no reason to stop.
+            if self._failure and self._received():  # A failed vote matters only after a signal.
                 raise self._failure
             self._steps += 1
             return self._signal if self._steps == self._last_step else 0

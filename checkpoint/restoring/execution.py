@@ -3,192 +3,157 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import heapq
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from checkpoint.errors import CheckpointError, MismatchError, silenced
-from checkpoint.graph import keys
+from checkpoint.distributed.meeting import Meeting
+from checkpoint.errors import CheckpointError, silenced, warn
+from checkpoint.formats.source import Source
 from checkpoint.graph.live.adapter import OptimizerAdapter, TensorAdapter
-from checkpoint.graph.live.builtin import ContainerAdapter, PlainAdapter
-from checkpoint.graph.matcher import Match
+from checkpoint.graph.pairs import Match
 from checkpoint.options import CheckpointOptions
-from checkpoint.restoring.restore_plan import Plan, Stage, Step, Undo
+from checkpoint.restoring.replacements import Replacements, is_in_a_pytree, put_in_place, refusal
+from checkpoint.restoring.restore_plan import RestorePlan
+from checkpoint.restoring.steps import Stage, Step, Undo
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
 from checkpoint.tensor.tensors import Array, Read
 
 _BATCH = 1 << 25  # Bytes in memory at a time for values that pass through on their way elsewhere.
 
 
-class Execution:
-    """`prepare` reads and checks without changing anything; `commit` changes the live objects."""
+def check_files(plan: RestorePlan, source: Source) -> None:
+    """Check that the files are there and long enough, without reading any tensor."""
+    reads = [read for step in plan.steps for read in step.reads]
+    for key, box in reads + [(key, box) for key, _, box in plan.direct]:
+        source.check_readable(key, box)
 
-    def __init__(self, plan: Plan, match: Match, options: CheckpointOptions) -> None:
-        self._plan = plan
-        self._match = match
-        self._pairs = plan.matcher.pairs
-        self._source = plan.source
-        self._verify_first = options.verify_first
-        self._workers = plan.source.workers(options)
-        self._steps = {stage: [s for s in plan.steps if s.stage is stage] for stage in Stage}
-        self._for_hooks: list[tuple[Step, list[Array]]] = []
-        self._fill: Callable[[], None] = functools.partial(
-            self._source.fill, plan.direct, self._workers
-        )
-        self._undo: list[Undo] = []
-        self._overwriting = False
-        # The position of each pair whose object is replaced, and what by.
-        self.replacements: dict[int, Any] = {}
 
-    def check_files(self) -> None:
-        """Check that the files are there and long enough, without reading any tensor."""
-        reads = [read for step in self._plan.steps for read in step.reads]
-        for key, box in reads + [(key, box) for key, _, box in self._plan.direct]:
-            self._source.check_readable(key, box)
+def execute(
+    plan: RestorePlan,
+    match: Match,
+    source: Source,
+    options: CheckpointOptions,
+    warnings: Sequence[str],
+    meeting: Meeting | None = None,
+) -> Replacements:
+    """Verify, then make the changes that can be undone, and last those that cannot."""
+    workers = source.workers(options)
+    builds, hooks, copies = ([s for s in plan.steps if s.stage is stage] for stage in Stage)
+    replaced: Replacements = {}
 
-    def prepare(self) -> None:
-        plan = self._plan
-        later = [Read(key, None, box) for s in self._steps[Stage.COPY] for key, box in s.reads]
-        if self._verify_first:
-            self._fill = self._source.verify(plan.direct, self._workers)
-            if later or plan.checked:
-                self._source.fill(later + plan.checked, self._workers)
-        else:
-            for read in later:
-                self._source.check_readable(read.key, read.box)
-        self._for_hooks = list(self._with_arrays(self._steps[Stage.HOOK]))
-        for step, arrays in self._with_arrays(self._steps[Stage.BUILD]):
-            self._apply(step, arrays)
+    fill = _verify(plan, copies, source, workers, options.verify_first)
+    hooks_with_arrays = list(_with_arrays(hooks, source, workers))
+    for step, arrays in _with_arrays(builds, source, workers):
+        _apply(step, arrays, replaced, source.path)
+    for warning in warnings:  # A filter may turn one into an error, so they come before any change.
+        warn(warning)
 
-    def commit(self, run: Callable[[Callable[[], bytes]], None]) -> None:
-        """`run` calls the part that cannot be undone, unless it raises first."""
-        try:
-            for step, _ in self._for_hooks:  # All first: asking one may change another's state.
-                if step.remember is not None:
-                    # An object that cannot yet tell its state has none to go back to.
-                    with contextlib.suppress(Exception), silenced():
-                        self._undo.append(step.remember())
-            for step, arrays in self._for_hooks:
-                self._apply(step, arrays)
-            self.put_in_place(self.replacements)
-            run(self._overwrite)
-        except BaseException as error:
-            self._roll_back()
-            changed = "Some live values have been overwritten"
-            if self._overwriting and isinstance(error, CheckpointError):
-                error.args = (f"{error}. {changed}",)
-            elif self._overwriting:
-                error.add_note(changed + ".")
-            raise
-        for position in self._plan.filled:
-            obj, adapter = self._pairs[position][:2]
-            assert isinstance(adapter, TensorAdapter)
-            adapter.after_fill(obj)
-        for position in self._plan.restored:
-            pair = self._pairs[position] if self._pairs[position].variable >= 0 else None
-            if pair:
-                optimizer, owner = self._pairs[pair.parent][:2]
-                assert isinstance(owner, OptimizerAdapter)
-                slot = self.replacements.get(position, pair.obj)
-                owner.set_slot(optimizer, self._pairs[pair.variable].obj, pair.name, slot)
-
-    def _overwrite(self) -> bytes:
-        self._overwriting = True
-        self._workers.outlast_progress_errors()
-        self._fill()
-        for step, arrays in self._with_arrays(self._steps[Stage.COPY]):
-            self._apply(step, arrays)
+    def overwrite() -> bytes:
+        workers.outlast_progress_errors()
+        fill()
+        for step, arrays in _with_arrays(copies, source, workers):
+            _apply(step, arrays, replaced, source.path)
         return b""
 
-    def _roll_back(self) -> None:
-        for undo in reversed(self._undo):
+    with _undone_on_failure(hooks) as undo:
+        for step, arrays in hooks_with_arrays:
+            _apply(step, arrays, replaced, source.path)
+        put_in_place(dict(replaced), replaced, match, undo, source.path)
+        if meeting:  # No rank overwrites anything until all are ready, with the same save.
+            meeting.agree("saved values", source.identity)
+        with _admitting_changes():
+            meeting.agree("results", overwrite) if meeting else overwrite()
+    _finish(plan, replaced)
+    return replaced
+
+
+def _verify(
+    plan: RestorePlan, copies: Sequence[Step], source: Source, workers: Workers, verify_first: bool
+) -> Callable[[], None]:
+    """Check the data that is read after the point of no return. Returns the direct reads to run."""
+    later = [Read(key, None, box) for step in copies for key, box in step.reads]
+    if not verify_first:
+        for read in later:
+            source.check_readable(read.key, read.box)
+        return functools.partial(source.fill, plan.direct, workers)
+    fill = source.verify(plan.direct, workers)
+    if later or plan.checked:
+        source.fill([*later, *plan.checked], workers)
+    return fill
+
+
+@contextlib.contextmanager
+def _undone_on_failure(hooks: Sequence[Step]) -> Iterator[list[Undo]]:
+    undo: list[Undo] = []
+    try:
+        # Note every state before any is set, because asking one object may change another.
+        for step in hooks:
+            if step.remember is not None:
+                # An object that cannot yet tell its state has none to go back to.
+                with contextlib.suppress(Exception), silenced():
+                    undo.append(step.remember())
+        yield undo
+    except BaseException:
+        for action in reversed(undo):
             with contextlib.suppress(Exception):
-                undo()
+                action()
+        raise
 
-    def _with_arrays(self, steps: Sequence[Step]) -> Iterator[tuple[Step, list[Array]]]:
-        batch: list[Step] = []
-        size = 0
-        for step in steps:
-            batch.append(step)
-            for key, box in step.reads:
-                info = self._source.info(key)
-                size += info.dtype.nbytes(info.shape if box is None else regions.shape_of(box))
-            if size >= _BATCH or step is steps[-1]:
-                reads = [read for each in batch for read in each.reads]
-                arrays = self._source.read_many(reads, self._workers)[::-1]
-                for each in batch:
-                    yield each, [arrays.pop() for _ in each.reads]
-                batch, size = [], 0
 
-    def _apply(self, step: Step, arrays: list[Array]) -> None:
-        try:
-            result = step.apply(arrays)
-        except (CheckpointError, MemoryError):
-            raise
-        except Exception as error:
-            raise self._refused(step.position, error) from error
-        obj, adapter = self._pairs[step.position][:2]
-        # A method that changes its object in place may well forget to return it.
-        if result is not obj and (
-            result is not None or adapter.immutable or step.stage is Stage.BUILD
-        ):
-            self.replacements[step.position] = result
-        elif self._is_in_a_pytree(step.position):
-            self.replacements[step.position] = obj
+@contextlib.contextmanager
+def _admitting_changes() -> Iterator[None]:
+    changed = "Some live values have been overwritten"
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{error}. {changed}",)
+        raise
+    except BaseException as error:
+        error.add_note(changed + ".")
+        raise
 
-    def _refused(self, position: int, error: Exception) -> MismatchError:
-        path = keys.shown(self._plan.matcher.path(position))
-        return MismatchError(
-            f"{self._source.path}: {path} did not accept its saved value: "
-            f"{type(error).__name__}: {error}"
-        )
 
-    def put_in_place(self, replacements: dict[int, Any]) -> None:
-        """Hand new objects to their parents. An immutable parent is replaced in its turn."""
-        pairs, match = self._pairs, self._match
-        changes: dict[int, dict[str, Any]] = {}
-        due: list[int] = []  # A heap that gives children before their parents.
+def _with_arrays(
+    steps: Sequence[Step], source: Source, workers: Workers
+) -> Iterator[tuple[Step, list[Array]]]:
+    batch: list[Step] = []
+    size = 0
+    for step in steps:
+        batch.append(step)
+        for key, box in step.reads:
+            info = source.info(key)
+            size += info.dtype.nbytes(info.shape if box is None else regions.shape_of(box))
+        if size >= _BATCH or step is steps[-1]:
+            arrays = source.read_many([read for each in batch for read in each.reads], workers)
+            arrays.reverse()  # Popping them lets each be freed once its step is done.
+            for each in batch:
+                yield each, [arrays.pop() for _ in each.reads]
+            batch, size = [], 0
 
-        def announce(position: int) -> None:
-            pair = pairs[position]
-            if pair.variable >= 0:
-                return
-            for parent, name in [(pair.parent, pair.name), *match.other_parents.get(position, ())]:
-                if parent >= match.start:
-                    if parent not in changes:
-                        heapq.heappush(due, -parent)
-                    changes.setdefault(parent, {})[name] = self.replacements[position]
 
-        self.replacements.update(replacements)
-        for position in list(replacements):
-            announce(position)
-        while due:
-            position = -heapq.heappop(due)
-            obj, adapter = pairs[position][:2]
-            target = current = self.replacements.get(position, obj)
-            children = changes.pop(position)
-            try:
-                if position in match.copies and current is obj:
-                    target = copy.copy(obj)
-                elif not adapter.immutable:
-                    listed = match.lister.children(target, adapter)
-                    old = {name: child for name, child, _ in listed if name in children}
-                    self._undo.append(functools.partial(adapter.with_children, target, old))
-                result = adapter.with_children(target, children)
-            except Exception as error:
-                raise self._refused(position, error) from error
-            first_change = position not in self.replacements and self._is_in_a_pytree(position)
-            if first_change or (result is not current and result is not None):
-                self.replacements[position] = target if result is None else result
-                announce(position)
+def _apply(step: Step, arrays: list[Array], replaced: Replacements, path: str) -> None:
+    pair = step.pair
+    try:
+        result = step.apply(arrays)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise refusal(path, pair, error) from error
+    # A method that changes its object in place may well forget to return it.
+    forgot = result is None and not pair.adapter.immutable and step.stage is not Stage.BUILD
+    if result is not pair.obj and not forgot:
+        replaced[pair] = result
+    elif is_in_a_pytree(pair):
+        replaced[pair] = pair.obj
 
-    def _is_in_a_pytree(self, position: int) -> bool:
-        """A container there may have been made just for the walk, so changing it is not enough."""
-        while isinstance(self._pairs[position].adapter, ContainerAdapter | PlainAdapter):
-            position = self._pairs[position].parent
-            adapter = self._pairs[position].adapter
-            if adapter.immutable and not isinstance(adapter, ContainerAdapter):
-                return True
-        return False
+
+def _finish(plan: RestorePlan, replaced: Replacements) -> None:
+    for pair in plan.filled:
+        assert isinstance(pair.adapter, TensorAdapter)
+        pair.adapter.after_fill(pair.obj)
+    for pair in plan.restored:
+        if pair.variable and (optimizer := pair.parent):
+            assert isinstance(optimizer.adapter, OptimizerAdapter)
+            slot = replaced.get(pair, pair.obj)
+            optimizer.adapter.set_slot(optimizer.obj, pair.variable.obj, pair.name, slot)

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 import attrs
 
 from checkpoint.errors import UsageError
-from checkpoint.formats.source import Source
-from checkpoint.graph.saved import edits
-from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.graph.saved.selection import Patterns
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg
 
@@ -20,8 +18,8 @@ if TYPE_CHECKING:
 
 class Keywords(TypedDict, total=False):
     rename: Mapping[str, str] | None
-    include: edits.Patterns
-    exclude: edits.Patterns
+    include: Patterns
+    exclude: Patterns
     recipe: Recipe | PathArg | None
     on_mismatch: Literal["raise", "skip"]
     on_missing: Literal["warn", "raise", "ignore"]
@@ -33,8 +31,8 @@ class Request:
     dry_run: bool = False
     verify_all: bool = False  # Also the values that nothing takes yet.
     rename: Mapping[str, str] | None = None
-    include: edits.Patterns = None
-    exclude: edits.Patterns = None
+    include: Patterns = None
+    exclude: Patterns = None
     recipe: Recipe | PathArg | None = None
     on_mismatch: str = "raise"
     on_missing: str = "warn"
@@ -46,16 +44,3 @@ class Request:
                 raise UsageError(
                     f"{name}: expected one of {allowed}, found {getattr(self, name)!r}"
                 )
-
-    def edit(self, source: Source, graph: SavedGraph) -> tuple[Source, SavedGraph]:
-        """Return the checkpoint after the recipe, and then the renames."""
-        if self.recipe is None and not self.rename:
-            return source, graph
-        graph = graph.copy()
-        if self.recipe is not None:
-            from checkpoint.catalog.computed_source import load_recipe, with_recipe
-
-            source = with_recipe(source, graph, load_recipe(self.recipe, self.options))
-        if self.rename:
-            edits.rename(graph, self.rename)
-        return source, graph

@@ -1,394 +1,205 @@
-"""Working out, from the index alone, what each matched object needs and whether it fits."""
+"""`RestorePlan`: what each matched object needs and whether it fits, from the index alone."""
 
 from __future__ import annotations
 
-import copy
-import enum
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
-import numpy as np
+import attrs
 
-from checkpoint.errors import CheckpointError, CorruptCheckpointError, MismatchError
-from checkpoint.formats.opener import OpenPrefix
-from checkpoint.formats.source import Source, TensorInfo
+from checkpoint.catalog.catalog import Catalog, Expect
+from checkpoint.errors import CheckpointError, MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, StateAdapter, TensorAdapter
-from checkpoint.graph.live.hooks import Hooks, hooks_of
-from checkpoint.graph.live.registered_savers import SAVERS
-from checkpoint.graph.matcher import Match, Matcher, Pair
-from checkpoint.graph.serialization import registered_saver_of
-from checkpoint.tensor import dtypes, regions, tensors
-from checkpoint.tensor.dtypes import DType
-from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array, Read, describe
-from trackable import SaveSpec, Variable
-
-Undo = Callable[[], object]
+from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
+from checkpoint.graph.pairs import Match, Pair
+from checkpoint.restoring import hook_steps, steps
+from checkpoint.restoring.exclusion import Exclusion
+from checkpoint.restoring.steps import Attributes, Conflict, Step
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.tensors import Read
+from trackable.variable import memory_of
 
 
-class Stage(enum.Enum):
-    """When a step runs, which follows from whether it can fail and whether it changes anything."""
-
-    BUILD = enum.auto()  # Makes a new object and changes nothing.
-    HOOK = enum.auto()  # Runs user code that may fail, so it goes first and is undone if need be.
-    COPY = enum.auto()  # Cannot fail, so its values are checked early and read only when due.
-
-
-class Step(NamedTuple):
-    position: int
-    stage: Stage
-    reads: Sequence[tuple[str, Box | None]]
-    apply: Callable[[list[Array]], Any]  # Returns the object, or what takes its place.
-    remember: Callable[[], Undo] | None = None
+@attrs.frozen
+class RestorePlan:
+    direct: Sequence[Read]  # Reads straight into live memory,
+    filled: Sequence[Pair]  # and the objects whose adapters want to hear of them.
+    steps: Sequence[Step]
+    checked: Sequence[Read]  # Tensors to verify although no step reads them.
+    restored: Sequence[Pair]
+    excluded: Sequence[Pair]
+    conflicts: Mapping[Pair, str]  # Why each does not fit. A slot of such a variable has "".
+    leftovers: Mapping[int, Sequence[str]]  # Node -> the attributes that its object did not take.
+    incomplete: bool  # Some live value may get nothing.
 
 
-class Conflict(Exception):
-    """The saved value does not fit the live object."""
+def plan_restore(
+    catalog: Catalog,
+    match: Match,
+    exclusion: Exclusion | None = None,
+    verify_all: bool = False,
+) -> RestorePlan:
+    """Change no live object and read no tensor. `verify_all` also checks what nothing takes."""
+    excluded = dict.fromkeys(filter(exclusion.covers, match.pairs)) if exclusion else {}
+    pairs = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
+    draft = _Draft(catalog, match)
+    if catalog.expect:
+        draft.settle_recipe(pairs, catalog.expect)
+    draft.add_all(pairs)
+    source = catalog.source
+    # What a saver does cannot be undone, so savers go after the hooks that can be.
+    savers = [hook_steps.saver_step(source, *item) for item in draft.savers.items()]
+    checked = []
+    if verify_all:
+        read = {each.key for each in draft.direct} | {k for s in draft.steps for k, _ in s.reads}
+        checked = [key for key in source.tensors if key not in read and key != keys.GRAPH_KEY]
+    elif savers:  # We cannot know which keys a saver reads, so check all that no node names.
+        named = {key for each in catalog.graph.attributes.values() for key in each.values()}
+        checked = [key for key in source.tensors if key not in named]
+    return RestorePlan(
+        direct=draft.direct,
+        filled=draft.filled,
+        steps=draft.steps + savers,
+        checked=[Read(key, None) for key in checked],
+        restored=draft.restored,
+        excluded=list(excluded),
+        conflicts=draft.conflicts,
+        leftovers=draft.leftovers,
+        incomplete=match.incomplete or draft.incomplete or exclusion is not None,
+    )
 
 
-class Plan:
-    def __init__(
-        self,
-        source: Source,
-        matcher: Matcher,
-        match: Match,
-        is_excluded: Callable[[int], bool] | None,
-    ) -> None:
-        self.source = source
-        self.matcher = matcher
-        self.direct: list[Read] = []  # Straight into live memory.
-        self.filled: list[int] = []  # Objects to tell of that.
+class _Draft:
+    """A plan while it grows."""
+
+    def __init__(self, catalog: Catalog, match: Match) -> None:
+        self._source, self._graph, self._match = catalog.source, catalog.graph, match
+        self.direct: list[Read] = []
+        self.filled: list[Pair] = []
         self.steps: list[Step] = []
-        self.checked: list[Read] = []  # What others will read for themselves.
-        self.restored: list[int] = []
-        self.new_slots: list[int] = []
-        self.conflicts: dict[int, str] = {}
-        self.leftovers: dict[int, list[str]] = {}  # Node -> the attributes that nothing took.
-        self.incomplete = match.incomplete
-        self._savers: dict[str, dict[str, int]] = {}
-        self.excluded: list[int] = []
-        positions: Sequence[int] = range(match.start, len(matcher.pairs))
-        if is_excluded:
-            self.excluded, self.incomplete = list(filter(is_excluded, positions)), True
-            positions = sorted(set(positions) - set(self.excluded))
-        if type(source).expect is not Source.expect:
-            self._tell_layouts(positions)
-        self._plan_pairs(match, positions)
-        self._plan_savers()
+        self.restored: list[Pair] = []
+        self.conflicts: dict[Pair, str] = {}
+        self.leftovers: dict[int, list[str]] = {}
+        self.savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
+        self.incomplete = False
 
-    def check_the_rest(self) -> None:
-        """Have the tensors that nothing reads now verified along with the others."""
-        read = {each[0] for each in self.direct} | {k for s in self.steps for k, _ in s.reads}
-        read.add(keys.GRAPH_KEY)
-        self.checked = [Read(key, None) for key in self.source.tensors if key not in read]
-
-    def _tell_layouts(self, positions: Sequence[int]) -> None:
-        """A recipe may need all the live shapes to settle any one of its own."""
-        for position in positions:
-            obj, adapter, node, *_ = self.matcher.pairs[position]
-            key = self.matcher.graph.attributes.get(node, {}).get(keys.VARIABLE_VALUE)
+    def settle_recipe(self, pairs: Sequence[Pair], expect: Expect) -> None:
+        """Give a recipe all the live shapes first, since it may need them all to settle any one."""
+        for pair in pairs:
+            key = self._graph.attributes.get(pair.node, {}).get(keys.VARIABLE_VALUE)
             try:
-                if key and isinstance(adapter, TensorAdapter):
-                    dtype, shape = adapter.layout(obj)
-                    self.source.expect(key, dtypes.find_dtype(dtype), shape)
-                elif key and adapter is builtin.PLAIN_VALUE and obj is not None:
-                    self.source.expect(key, None, ())
+                if key and isinstance(pair.adapter, TensorAdapter):
+                    dtype, shape = pair.adapter.layout(pair.obj)
+                    expect(key, dtypes.find_dtype(dtype), shape)
+                elif key and pair.adapter is builtin.PLAIN_VALUE and pair.obj is not None:
+                    expect(key, None, ())
             except (MismatchError, TypeError) as error:
-                self.conflicts[position] = str(error)
+                self.conflicts[pair] = str(error)
 
-    def _plan_pairs(self, match: Match, positions: Sequence[int]) -> None:
-        graph, pairs = self.matcher.graph, self.matcher.pairs
-        attributes, find, as_is = graph.attributes, self.source.tensors.get, dtypes.stored_as_is
-        variable, value_name, new = builtin.VARIABLE, keys.VARIABLE_VALUE, tuple.__new__
-        new_slots, valueless = set(match.new_slots), Kind.NONE
-        for position in (
-            (p for p in positions if p not in self.conflicts) if self.conflicts else positions
-        ):
-            obj, adapter, node, _, _, slot_of = pairs[position]
-            saved = attributes.get(node)
-            if saved is None and not (graph.savers or SAVERS):
-                if adapter._kind is not valueless:
-                    self._plan_without_value(position)
+    def add_all(self, pairs: Sequence[Pair]) -> None:
+        attributes, find = self._graph.attributes, self._source.tensors.get
+        has_savers, as_is, new = self._graph.savers or SAVERS, dtypes.stored_as_is, tuple.__new__
+        for pair in [p for p in pairs if p not in self.conflicts] if self.conflicts else pairs:
+            saved = attributes.get(pair.node)
+            if saved is None and not has_savers:
+                if pair.adapter.value_kind is not Kind.NONE:
+                    self._add_without_value(pair)
                 continue
-            if adapter is variable and saved and slot_of < 0 and len(saved) == 1:  # Most pairs.
-                key, array = saved.get(value_name, ""), obj._value
+            if pair.adapter is builtin.VARIABLE and saved and len(saved) == 1 and not pair.variable:
+                # Most pairs are variables that fit. This does what `_add` would, in less time.
+                key, array = saved.get(keys.VARIABLE_VALUE, ""), memory_of(pair.obj)
                 info = find(key)
                 if info and info.shape == array.shape and info.dtype is as_is(array.dtype):
                     self.direct.append(new(Read, (key, array, None)))
-                    self.restored.append(position)
+                    self.restored.append(pair)
                     continue
             try:
-                if slot_of in self.conflicts:
-                    raise Conflict("")  # A slot shares its variable's fate.
-                if position in new_slots and saved:
-                    self._make_slot(match, position, saved)
-                if self._plan_pair(position, saved or {}):
-                    self.restored.append(position)
-                    if position in new_slots:
-                        self.new_slots.append(position)
+                if self._add(pair, saved or {}):
+                    self.restored.append(pair)
                 else:
-                    self._plan_without_value(position)
+                    self._add_without_value(pair)
             except (Conflict, MismatchError) as conflict:
-                self.conflicts[position] = str(conflict)
+                self.conflicts[pair] = str(conflict)
             except (CheckpointError, MemoryError):
                 raise
             except Exception as error:
-                self.conflicts[position] = f"asking what it holds raised {error!r}"
+                self.conflicts[pair] = f"asking what it holds raised {error!r}"
 
-    def _plan_without_value(self, position: int) -> None:
-        graph, (_, adapter, node, *_) = self.matcher.graph, self.matcher.pairs[position]
+    def _add_without_value(self, pair: Pair) -> None:
         self.incomplete = True
-        is_leaf = adapter._kind is Kind.TENSOR or adapter is builtin.PLAIN_VALUE
-        if (
-            is_leaf
-            and graph.by_name is None
-            and node not in graph.attributes
-            and graph.has_values[node]
-        ):
-            self.conflicts[position] = "expected a value, found an object with children"
+        graph = self._graph
+        is_leaf = pair.adapter.value_kind is Kind.TENSOR or pair.adapter is builtin.PLAIN_VALUE
+        has_only_children = graph.edges_of(pair.node) and pair.node not in graph.attributes
+        if is_leaf and has_only_children and graph.has_values[pair.node]:
+            self.conflicts[pair] = "expected a value, found an object with children"
 
-    def _plan_pair(self, position: int, saved: dict[str, str]) -> bool:
+    def _add(self, pair: Pair, saved: Attributes) -> bool:
         """Return whether the object gets a value."""
-        pair = self.matcher.pairs[position]
-        adapter = pair.adapter
-        if pair.node in self.matcher.graph.savers:
-            return self._plan_registered(position, pair)
+        source = self._source
+        if pair.variable in self.conflicts:
+            raise Conflict("")  # A slot is skipped along with its variable.
+        if pair.node in self._graph.savers:
+            return self._add_registered(pair)
         if not saved:
             return False
-        if adapter._kind is Kind.HOOKS:
-            return self._plan_hooks(position, pair, saved)
-        if adapter._kind is Kind.PYTHON_STATE:
-            self._plan_python_state(position, pair.obj, self._key(saved, keys.PYTHON_STATE))
+        if pair in self._match.new_slots:
+            self._make_slot(pair, steps.key_of(saved, keys.VARIABLE_VALUE))
+        adapter = pair.adapter
+        if adapter.value_kind is Kind.HOOKS:
+            return self._add_hooks(pair, saved)
+        if adapter.value_kind is Kind.PYTHON_STATE:
+            key = steps.key_of(saved, keys.PYTHON_STATE)
+            self.steps.append(steps.python_state_step(source, pair, key))
         elif isinstance(adapter, TensorAdapter):
-            self._plan_tensor(position, pair.obj, adapter, self._key(saved, keys.VARIABLE_VALUE))
+            step = steps.tensor_step(
+                source, pair, adapter, steps.key_of(saved, keys.VARIABLE_VALUE)
+            )
+            if isinstance(step, Read):
+                self.direct.append(step)
+                self.filled.append(pair)
+            else:
+                self.steps.append(step)
         elif isinstance(adapter, StateAdapter):
-            self._plan_state(position, pair.obj, adapter, saved)
+            self.steps.append(steps.state_step(source, pair, adapter, saved))
         elif adapter.keeps_plain_values and plain_state.ATTRIBUTE in saved:
             raise Conflict("expected tensors or objects, found plain Python data")
         elif SAVERS and (name := registered_saver_of(pair.obj)):
-            raise Conflict(f"expected a value from saver {name}, found {self._found(saved)}")
+            found = steps.describe_saved(saved)
+            raise Conflict(f"expected a value from saver {name}, found {found}")
         else:
             return False
         return True
 
-    def _key(self, saved: dict[str, str], attribute: str) -> str:
-        if attribute not in saved:
-            raise Conflict(f"expected {_WHAT[attribute]}, found {self._found(saved)}")
-        return saved[attribute]
-
-    def _found(self, saved: dict[str, str]) -> str:
-        return next((_WHAT[name] for name in saved if name in _WHAT), f"the values {list(saved)}")
-
-    def _info(self, key: str) -> TensorInfo:
-        info = self.source.find(key)
-        if info is None:
-            raise CorruptCheckpointError(
-                f"{self.source.path} is damaged: its object graph names tensor {key!r}, "
-                "which its index lacks"
-            )
-        return info
-
-    def _expect(self, key: str, dtype: DType | None, shape: Shape | None, what: str = "") -> None:
-        info = self._info(key)
-        if (dtype is not None and dtype is not info.dtype) or shape not in (None, info.shape):
-            found = describe(info.dtype, info.shape)
-            raise Conflict(f"{what}expected {describe(dtype or 'any', shape)}, found {found}")
-
-    def _plan_tensor(self, position: int, obj: Any, adapter: TensorAdapter, key: str) -> None:
-        given, shape = adapter.layout(obj)
-        dtype = dtypes.find_dtype(given)
-        if dtype is None and given is not None:
-            raise Conflict(f"TensorFlow's format has no dtype for {given}")
-        if dtype is dtypes.STRING and self._info(key).dtype is dtypes.VARIANT:
-            raise Conflict(f"expected {describe(dtype, shape)}, found a variant tensor")
-        self._expect(key, dtype, shape)
-        boxes = adapter._boxes(obj)
-        memory = None if boxes and len(boxes) > 1 else adapter.memory(obj)
-        if memory is not None:
-            self.direct.append(Read(key, memory, boxes[0] if boxes else None))
-            self.filled.append(position)
-            return
-        reads = [(key, box) for box in ([None] if boxes is None else boxes)]
-        apply = functools.partial(adapter._with_parts, obj)
-        if adapter.immutable:
-            self.steps.append(Step(position, Stage.BUILD, reads, apply))
-        elif dtype is dtypes.STRING:  # The strings may turn out not to fit.
-            remember = _remembering(lambda: [np.array(adapter.value(obj), object)], apply)
-            self.steps.append(Step(position, Stage.HOOK, reads, apply, remember))
-        else:
-            self.steps.append(Step(position, Stage.COPY, reads, apply))
-
-    def _make_slot(self, match: Match, position: int, saved: dict[str, str]) -> None:
-        pairs = self.matcher.pairs
-        pair = pairs[position]
-        (optimizer, adapter, *_), variable = pairs[pair.parent], pairs[pair.variable].obj
-        assert isinstance(adapter, OptimizerAdapter)
-        key = self._key(saved, keys.VARIABLE_VALUE)
-        info = self._info(key)
-        self.source.check_readable(key, None)
-        slot = adapter.new_slot(optimizer, variable, pair.name, info.dtype.dtype, info.shape)
-        pairs[position] = pair._replace(obj=slot, adapter=match.lister.slot_adapter(slot))
-
-    def _plan_state(
-        self, position: int, obj: Any, adapter: StateAdapter, saved: dict[str, str]
-    ) -> None:
-        if isinstance(adapter, builtin.PlainAdapter) and keys.VARIABLE_VALUE in saved:
-            key = saved[keys.VARIABLE_VALUE]
-            if obj is not None:
-                self._expect(key, None, ())
-            reads: list[tuple[str, Box | None]] = [(key, None)]
-            convert = functools.partial(plain_state.from_scalar, like=obj)
-            self.steps.append(Step(position, Stage.BUILD, reads, lambda got: convert(got[0])))
-            return
-        self._expect(self._key(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())
-        path = self.source.path
-
-        def apply(arrays: list[Array]) -> Any:
-            try:
-                state = plain_state.decode(dict(zip(saved, arrays, strict=True)))
-            except ValueError as error:
-                raise CorruptCheckpointError(
-                    f"{path}: {saved[plain_state.ATTRIBUTE]!r}: {error}"
-                ) from None
-            return adapter.with_state(obj, state)
-
-        reads = [(key, None) for key in saved.values() if self._info(key)]
-        remember = _remembering(
-            lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
+    def _make_slot(self, pair: Pair, key: str) -> None:
+        """Give the pair a new slot to fill. Its optimizer gets it only once all has gone well."""
+        optimizer, variable = pair.parent, pair.variable
+        assert optimizer and variable and isinstance(optimizer.adapter, OptimizerAdapter)
+        info = steps.info_of(self._source, key)
+        self._source.check_readable(key, None)
+        pair.obj = optimizer.adapter.new_slot(
+            optimizer.obj, variable.obj, pair.name, info.dtype.dtype, info.shape
         )
-        stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
-        self.steps.append(Step(position, stage, reads, apply, remember))
+        pair.adapter = self._match.lister.slot_adapter(pair.obj)
 
-    def _plan_python_state(self, position: int, obj: Any, key: str) -> None:
-        self._expect(key, dtypes.STRING, ())
-
-        def give(state: str | bytes) -> Any:
-            obj.deserialize(state.encode() if isinstance(state, str) else state)
-            return obj
-
-        remember = _remembering(obj.serialize, give)
-        step = Step(position, Stage.HOOK, [(key, None)], lambda got: give(got[0].item()), remember)
-        self.steps.append(step)
-
-    def _plan_hooks(self, position: int, pair: Pair, saved: dict[str, str]) -> bool:
-        # Named as if it were saved where this node was, the object asks for the very keys.
-        hooks = hooks_of(pair.obj, next(iter(saved.values())).partition(keys.ATTRIBUTES)[0])
-        moved = {key: saved[name] for name, key in hooks.attributes if name in saved}
-        stored = {k: moved[k] if self.source.find(moved.get(k, "")) else k for k in hooks.values}
-        absent = [k for k in stored if not self.source.find(stored[k])]
-        if len(absent) == len(stored):
+    def _add_hooks(self, pair: Pair, saved: Attributes) -> bool:
+        step = hook_steps.hook_step(self._source, pair, saved)
+        if step is None:
             return False
-        if lacking := [k for k in absent if not _is_lazy(hooks.values[k])]:
-            names = [key.rpartition(keys.ATTRIBUTES)[2] for key in lacking]
-            raise Conflict(f"expected the values {names} as well, found only {list(saved)}")
-        wanted: list[tuple[str, Any]] = []  # Key, and slice spec if it goes into a dict of slices.
-        reads = []
-        for key in (key for key in stored if key not in absent):
-            value = hooks.values[key]
-            for spec, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
-                wanted.append((key, spec))
-                reads.append((stored[key], self._hook_box(stored[key], spec, part)))
-        taken = {key for key, _ in reads}
-        if unused := [
-            name
-            for name, key in saved.items()  # A legacy key is only the start of the real ones.
-            if key not in taken
-            and (self.source.find(key) or not any(k.startswith(key) for k in taken))
-        ]:
-            self.leftovers[pair.node] = unused
-
-        def apply(arrays: list[Array]) -> Any:
-            values: dict[str, Any] = {}
-            for (key, spec), array in zip(wanted, arrays, strict=True):
-                if spec is None:
-                    values[key] = array
-                else:
-                    values.setdefault(key, {})[spec] = array
-            hooks.restore(values)
-            return pair.obj
-
-        remember = _remembering(functools.partial(_copied_values, hooks), hooks.restore)
-        self.steps.append(Step(position, Stage.HOOK, reads, apply, remember))
+        self.steps.append(step)
+        if names := hook_steps.attributes_not_read(self._source, step, saved):
+            self.leftovers[pair.node] = names
         return True
 
-    def _hook_box(self, key: str, spec: Any, value: Any) -> Box | None:
-        """Check one value of a hook. Only a variable or a slice fixes a shape: a table may grow."""
-        what = key.rpartition(keys.ATTRIBUTES)[2] + ": "
-        spec = spec or (value.slice_spec if isinstance(value, SaveSpec) else "")
-        live = value._tensor if isinstance(value, SaveSpec) else value
-        if isinstance(live, tensors.Lazy):
-            dtype = live.dtype
-        elif isinstance(value, SaveSpec) and (callable(live) or value.dtype is not live.dtype):
-            dtype = dtypes.find_dtype(value.dtype)
-        else:
-            array = tensors.as_array(live, key)
-            dtype = tensors.dtype_of(array) if array.size or isinstance(live, Variable) else None
-        if not spec:
-            self._expect(key, dtype, live.shape if isinstance(live, Variable) else None, what)
-            return None
-        shape, extents = tensors.slice_extents(spec, key)
-        self._expect(key, dtype, shape, what)
-        return regions.box_of(extents, shape)
-
-    def _plan_registered(self, position: int, pair: Pair) -> bool:
-        name, object_name = self.matcher.graph.savers[pair.node]
+    def _add_registered(self, pair: Pair) -> bool:
+        name, object_name = self._graph.savers[pair.node]
         saver = SAVERS.get(name)
         if saver is None:
             raise Conflict(f"it was saved by the saver {name!r}, which is not registered")
-        if not saver.predicate(pair.obj):
-            if saver.strict_predicate_restore:
-                raise Conflict(f"it was saved by the saver {name!r}, which does not accept it")
-            return pair.adapter._kind is Kind.HOOKS and self._plan_hooks(
-                position, pair, {"": object_name + keys.ATTRIBUTES}
-            )
-        self._savers.setdefault(name, {})[object_name] = position
-        return True
-
-    def _plan_savers(self) -> None:
-        if not self._savers:
-            return
-        # We cannot know which keys a saver reads, so check all that the graph does not name.
-        named = {key for each in self.matcher.graph.attributes.values() for key in each.values()}
-        self.checked += [Read(key, None) for key in self.source.tensors if key not in named]
-        prefix = OpenPrefix(self.source.path)
-        prefix.source = self.source
-        steps = []
-        for name, positions in self._savers.items():
-            objects = {path: self.matcher.pairs[at].obj for path, at in positions.items()}
-            apply = functools.partial(_run_saver, name, objects, prefix)
-            steps.append(Step(next(iter(positions.values())), Stage.HOOK, [], apply))
-        self.steps += steps  # They cannot be undone, so they go after the hooks that can.
-
-
-_WHAT = {
-    keys.VARIABLE_VALUE: "a variable",
-    keys.PYTHON_STATE: "a PythonState string",
-    plain_state.ATTRIBUTE: "plain Python data",
-}
-
-
-def _run_saver(name: str, objects: dict[str, Any], prefix: str, _: list[Array]) -> Any:
-    SAVERS[name].restore_fn(trackables=objects, merged_prefix=prefix)
-    return next(iter(objects.values()))
-
-
-def _remembering(get: Callable[[], Any], put: Callable[[Any], object]) -> Callable[[], Undo]:
-    return lambda: functools.partial(put, get())
-
-
-def _is_lazy(value: Any) -> bool:
-    return isinstance(value, SaveSpec) and callable(value._tensor)
-
-
-def _copied_values(hooks: Hooks) -> dict[str, Any]:
-    def copied(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {spec: copied(part) for spec, part in value.items()}
-        if isinstance(value, tensors.Lazy):
-            value = value.load()
-        return tensors.as_array(value.tensor if isinstance(value, SaveSpec) else value, "").copy()
-
-    return {key: copied(value) for key, value in hooks.values.items()}
+        if saver.predicate(pair.obj):
+            self.savers.setdefault(name, {})[object_name] = pair
+            return True
+        if saver.strict_predicate_restore:
+            raise Conflict(f"it was saved by the saver {name!r}, which does not accept it")
+        has_hooks = pair.adapter.value_kind is Kind.HOOKS
+        return has_hooks and self._add_hooks(pair, {"": object_name + keys.ATTRIBUTES})

@@ -7,12 +7,12 @@ from typing import Self
 
 from checkpoint.errors import UnmatchedError
 from checkpoint.graph import keys
-from checkpoint.graph.live.view import ObjectGraphView
+from checkpoint.graph.live.children import Lister
+from checkpoint.graph.live.values import value_nodes
+from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.matcher import NOWHERE
-from checkpoint.restoring.hints import grouped
-from checkpoint.restoring.outcome import Outcome, value_nodes
-from checkpoint.support.collector import collector_paused
+from checkpoint.restoring.hints import grouped, suggest_rename
+from checkpoint.restoring.outcome import Outcome
 from checkpoint.support.phrases import printable, some_of
 from checkpoint.support.summary import Summary
 
@@ -30,13 +30,13 @@ class RestoreStatus:
     def restored(self) -> list[str]:
         """The live values that were given a saved one."""
         done = self._outcome
-        return list(map(done.matcher.path, done.restored)) if done else []
+        return [pair.path for pair in done.restored] if done else []
 
     @property
     def skipped(self) -> list[str]:
         """The live values that were left alone because they were excluded or do not fit."""
         done = self._outcome
-        return [*map(done.matcher.path, done.mismatched), *done.excluded] if done else []
+        return [*(pair.path for pair in done.mismatched), *done.excluded] if done else []
 
     @property
     def missing(self) -> list[str]:
@@ -56,21 +56,20 @@ class RestoreStatus:
     def suggested_rename(self) -> dict[str, str]:
         """A guess, from names and shapes, at the `rename` that would restore what is missing."""
         done = self._outcome
-        return done.proposal(self._walk(), done.settled()) if done else {}
+        return suggest_rename(done, self._walk(), done.settled()) if done else {}
 
     def assert_nontrivial_match(self) -> Self:
         """Fail if nothing but the root matched."""
         done = self._done()
-        root = done.graph.root
-        if not done.restored and all(pair.node in (root, NOWHERE) for pair in done.matcher.pairs):
+        if not (done.restored or done.matched_below_root):
             raise UnmatchedError(f"nothing but the root has matched {done.path} so far")
         return self
 
     def assert_existing_objects_matched(self) -> Self:
         """Fail if a live value was neither restored nor excluded."""
         done = self._done()
-        missing = [*self.missing, *map(done.matcher.path, done.mismatched)]
-        if done.graph.by_name is not None:
+        missing = [*self.missing, *(pair.path for pair in done.mismatched)]
+        if not done.graph.has_objects:  # It cannot have been written by `save`.
             missing = [path for path in missing if path != keys.SAVE_COUNTER]
         if missing:
             raise UnmatchedError(f"not restored from {done.path}: {some_of(missing, 10)}")
@@ -79,11 +78,11 @@ class RestoreStatus:
     def assert_consumed(self) -> Self:
         """Fail also if a saved value was neither used nor excluded.
 
-        As in TensorFlow, a name-based checkpoint may have tensors to spare.
+        As in TensorFlow, one of its name-based checkpoints may have tensors to spare.
         """
         done = self._done()
         self.assert_existing_objects_matched()
-        if done.graph.by_name is None and (unused := self.unused):
+        if not done.graph.may_have_spare_values and (unused := self.unused):
             raise UnmatchedError(f"nothing has taken these from {done.path}: {some_of(unused, 10)}")
         return self
 
@@ -92,8 +91,8 @@ class RestoreStatus:
         return self
 
     def _walk(self) -> Walk:
-        with collector_paused():
-            return self._view()._walk(self._outcome.matcher.itemized if self._outcome else ())
+        itemized = self._outcome.itemized if self._outcome else None
+        return LiveGraph(self._view(), Lister(itemized)).walk()
 
     def _done(self) -> Outcome:
         if self._outcome is None:
@@ -113,11 +112,11 @@ class RestoreStatus:
         restored = self.restored
         lists = {"missing": self.missing, "skipped": self.skipped, "unused": self.unused}
         counts = [f"{len(paths):,} {label}" for label, paths in lists.items() if paths]
-        reasons = [f"{done.matcher.path(p)}: {why}" for p, why in done.mismatched.items() if why]
+        reasons = [f"{p.path}: {why}" for p, why in done.mismatched.items() if why]
         rows = []
         for label, paths in lists.items():
             lines = (
-                reasons + grouped(done.excluded, restored)
+                reasons + grouped(list(done.excluded), restored)
                 if label == "skipped"
                 else grouped(paths, restored)
             )

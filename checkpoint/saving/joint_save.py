@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from checkpoint.distributed.teams import Meeting
+from checkpoint.distributed.meeting import Meeting
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
@@ -37,7 +37,7 @@ def write_together(
     prefix: str,
     tensors: Mapping[str, Tensor],
     options: CheckpointOptions,
-    around: Bookkeeping,
+    bookkeeping: Bookkeeping,
 ) -> None:
     rank, size = meeting.team.rank, meeting.team.size
     place = storage.real_path(prefix)
@@ -52,7 +52,7 @@ def write_together(
     def begin(fingerprints: list[bytes]) -> bytes:
         if len(set(fingerprints)) > 1:
             return b""
-        held.enter_context(around())
+        held.enter_context(bookkeeping())
         commits.append(held.enter_context(committing_bundle(storage, absolute(prefix), size)))
         return os.fsencode("\0".join(commits[0].data_paths))
 
@@ -73,7 +73,7 @@ def write_together(
 
     with contextlib.ExitStack() as held:
         paths = os.fsdecode(meeting.round(fingerprint, begin)).split("\0")
-        if not paths[0]:  # Only now is it worth sending every key.
+        if not paths[0]:  # The ranks differ. Send every key, to be able to say how.
             keys = [key for key in tensors if PER_RANK_MARK not in key]
             meeting.round(json.dumps([place, fingerprint().hex(), keys]).encode, _tell_difference)
         meeting.round(write, commit)

@@ -1,15 +1,17 @@
-"""Writing an object graph as a bundle."""
+"""`SavePlan`: what one save writes, and where. Every kind of save makes one and then runs it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from checkpoint.distributed.teams import Meeting, running_team
+from checkpoint.distributed.meeting import Meeting
+from checkpoint.distributed.teams import running_team
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, warn
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle
@@ -24,37 +26,52 @@ from checkpoint.support.phrases import some_of
 from checkpoint.tensor.tensors import Tensor
 
 
-class PreparedSave:
-    """A save that no longer needs the live objects, other than the arrays it was given."""
+@attrs.frozen
+class SavePlan:
+    """It no longer needs the live objects, only the arrays in `tensors`."""
 
-    def __init__(
-        self,
-        graph: SerializedGraph,
-        prefix: str,
-        options: CheckpointOptions,
-        meeting: Meeting | None,
-    ) -> None:
-        if meeting and graph.registered_savers:
-            raise UnsavableError("registered savers cannot take part in a save by several ranks")
-        if not meeting:
-            _warn_of_other_ranks(graph, prefix)
-        self._meeting = meeting
-        self._prefix = prefix
-        self._options = options
-        self._storage = storage_for(prefix, options)
-        self._tensors = with_graph(graph.tensors, graph.object_graph_proto)
-        with contextlib.ExitStack() as stack:
-            self._bundles = stack.enter_context(
-                _saver_bundles(self._storage, prefix, graph.registered_savers)
-            )
-            self._cleanup = stack.pop_all()
+    storage: Storage
+    prefix: str
+    options: CheckpointOptions
+    tensors: Mapping[str, Tensor]  # In the order they are written, the object graph last.
+    saver_bundles: Sequence[Bundle]  # What registered savers wrote. They become the first shards.
+    scratch: contextlib.ExitStack  # Closing it removes those.
+    meeting: Meeting | None  # With one, each rank writes its share of `tensors` as one shard.
 
-    def write(self, around: Bookkeeping) -> None:
-        if self._meeting:
-            arguments = self._storage, self._prefix, self._tensors, self._options
-            return write_together(self._meeting, *arguments, around)
-        with self._cleanup, around():
-            write_bundle(self._storage, self._prefix, self._tensors, self._options, self._bundles)
+
+def plan_save(
+    graph: SerializedGraph, prefix: str, options: CheckpointOptions, meeting: Meeting | None
+) -> SavePlan:
+    """Registered savers write their files now, because they need the live objects."""
+    if meeting and graph.registered_savers:
+        raise UnsavableError("registered savers cannot take part in a save by several ranks")
+    if not meeting:
+        _warn_of_other_ranks(graph, prefix)
+    storage, tensors = storage_for(prefix, options), with_graph(graph)
+    with contextlib.ExitStack() as scratch:
+        bundles = []
+        if graph.registered_savers:
+            folder = scratch.enter_context(scratch_folder(storage, prefix))
+            for name, objects in graph.registered_savers.items():
+                for path in _run_saver(name, objects, folder):
+                    with storage_errors(f"read what saver {name} wrote"):
+                        bundles.append(scratch.enter_context(Bundle(LocalStorage(), path)))
+        return SavePlan(storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting)
+
+
+def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
+    target = plan.storage, plan.prefix, plan.tensors, plan.options
+    with plan.scratch:
+        if plan.meeting:
+            write_together(plan.meeting, *target, bookkeeping)
+        else:
+            with bookkeeping():
+                write_bundle(*target, plan.saver_bundles)
+
+
+def with_graph(graph: SerializedGraph) -> dict[str, Tensor]:
+    proto = np.array(graph.object_graph_proto.SerializeToString(), object)
+    return {**graph.tensors, GRAPH_KEY: proto}
 
 
 def _warn_of_other_ranks(graph: SerializedGraph, prefix: str) -> None:
@@ -68,32 +85,14 @@ def _warn_of_other_ranks(graph: SerializedGraph, prefix: str) -> None:
         )
 
 
-def with_graph(tensors: dict[str, Tensor], proto: Any) -> dict[str, Tensor]:
-    return {**tensors, GRAPH_KEY: np.array(proto.SerializeToString(), object)}
-
-
-@contextlib.contextmanager
-def _saver_bundles(
-    storage: Storage, prefix: str, savers: dict[str, dict[str, Any]]
-) -> Iterator[list[Bundle]]:
-    """Have each registered saver write into a scratch folder, and yield what they wrote."""
-    if not savers:
-        yield []
-        return
-    with scratch_folder(storage, prefix) as scratch, contextlib.ExitStack() as opened:
-        bundles = []
-        for name, objects in savers.items():
-            try:
-                written = SAVERS[name].save_fn(
-                    trackables=objects, file_prefix=os.path.join(scratch, name)
-                )
-            except CheckpointError:
-                raise
-            except Exception as error:
-                raise UnsavableError(
-                    f"{next(iter(objects))}: saver {name} raised {error!r}"
-                ) from error
-            for path in [written] if isinstance(written, str | os.PathLike) else written or ():
-                with storage_errors(f"read what saver {name} wrote"):
-                    bundles.append(opened.enter_context(Bundle(LocalStorage(), path_text(path))))
-        yield bundles
+def _run_saver(name: str, objects: dict[str, Any], folder: str) -> list[str]:
+    """Have a registered saver write into `folder`, and return the prefixes that it wrote."""
+    try:
+        written = SAVERS[name].save_fn(trackables=objects, file_prefix=os.path.join(folder, name))
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise UnsavableError(f"{next(iter(objects))}: saver {name} raised {error!r}") from error
+    return list(
+        map(path_text, [written] if isinstance(written, str | os.PathLike) else written or ())
+    )

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from checkpoint.graph.live.adapter import Kind
+from checkpoint.graph.live.registered_savers import registered_saver_of
 from checkpoint.graph.live.values import Values, values_of
-from checkpoint.graph.serialization import TrackableData, registered_saver_of
+from checkpoint.graph.serialization import TrackableData
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
@@ -30,13 +31,14 @@ class Snapshot:
 
     def stand_in(self, node: TrackableData) -> Values | None:
         # A registered saver writes its files during the call, so it needs no copy.
-        if node.adapter._kind is Kind.NONE or registered_saver_of(node.trackable):
+        if node.adapter.value_kind is Kind.NONE or registered_saver_of(node.trackable):
             return None
         attributes, live = values_of(node.trackable, node.adapter, node.object_name)
         return Values(attributes, {key: self._copy(key, tensor) for key, tensor in live.items()})
 
     def finish(self, workers: Workers) -> None:
-        self._spare.clear()  # Before new buffers are touched, so that both never take memory.
+        # Free the unused buffers before filling new ones, so that the two never add up.
+        self._spare.clear()
         workers.run(self._jobs)
 
     def _copy(self, key: str, tensor: Tensor) -> Tensor:

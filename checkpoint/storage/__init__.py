@@ -37,7 +37,8 @@ def path_text(path: PathArg) -> str:
         raise UsageError(f"expected a path, found {text!r}")
     if is_url(text):
         return _plain_url(text)
-    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", text):  # It would be saved on this machine.
+    # A URL that has lost a slash would be taken for a folder on this machine.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", text):
         raise UsageError(
             f"{text}: expected scheme://... or a local path. pathlib.Path turns a URL's // into /, "
             "so pass it as a str; for a folder of this name, begin with ./"
@@ -48,7 +49,8 @@ def path_text(path: PathArg) -> str:
 def _plain_url(url: str) -> str:
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
-    if scheme in ("file", "local") and rest:  # Through fsspec it would lose its guarantees.
+    # A local file must not go through fsspec, which neither syncs nor locks.
+    if scheme in ("file", "local") and rest:
         return re.sub("^localhost/", "/", rest)
     # To a store, a doubled slash names another object, which no listing of the folder shows.
     return f"{scheme}://{rest if scheme in WEB_SCHEMES else re.sub('//+', '/', rest)}"

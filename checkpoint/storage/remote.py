@@ -37,7 +37,8 @@ def _as_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if "NoSuchBucket" in str(error.__cause__):  # Unlike a folder, no save will create it.
+        # A missing folder means a first run, but no save will create a missing bucket.
+        if "NoSuchBucket" in str(error.__cause__):
             raise OSError("the bucket does not exist") from error
         raise
     except Exception as error:
@@ -131,7 +132,8 @@ class RemoteWriteFile(WriteFile):
             with contextlib.suppress(Exception):
                 self._file.discard()
             with contextlib.suppress(AttributeError):
-                self._file.closed = True  # Or it would upload its buffer when it is collected.
+                # An fsspec file that counts as open uploads its buffer when it is collected.
+                self._file.closed = True
 
 
 class RemoteStorage(Storage):

@@ -84,7 +84,8 @@ def prepare_pages(descriptor: int, offset: int, size: int) -> None:
 
 
 def _advise(address: int, size: int, advice: int) -> bool:
-    call = _linux_call("madvise", "void_p", "size_t", "int")  # mmap's own holds up other threads.
+    # mmap.madvise would hold the interpreter's lock, and with it the other threads.
+    call = _linux_call("madvise", "void_p", "size_t", "int")
     return bool(call and call(address, size, advice) == 0)
 
 
@@ -115,7 +116,8 @@ class MappedCache(Cache):
         try:
             self._own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
             self._held.callback(os.close, self._own)
-            fcntl.fcntl(self._own, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, unlike the default.
+            # A waiting writer is announced by a signal. SIGURG is ignored, while the default kills.
+            fcntl.fcntl(self._own, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self._held.callback(_release_lease, self._own)
             mapping = mmap.mmap(self._own, size, prot=mmap.PROT_READ)
@@ -136,7 +138,8 @@ class MappedCache(Cache):
         try:
             present = _advise(self._address + start, stop - start, _MADV_POPULATE_READ)
             yield self._bytes[offset : offset + size] if present else None
-        finally:  # Or the pages would count as our memory.
+        finally:
+            # Unmap the pages again, so that they do not count as this process's memory.
             _advise(self._address + start, stop - start, mmap.MADV_DONTNEED)
 
     def _is_cached(self, offset: int) -> bool:
@@ -156,7 +159,9 @@ def _file_system(descriptor: int) -> int:
 
 
 def _release_lease(descriptor: int) -> None:
-    with contextlib.suppress(OSError):  # It ran out. Closing is not enough if we forked meanwhile.
+    # Closing the file would not end the lease if a child was forked meanwhile. The call fails
+    # only if the lease has already run out.
+    with contextlib.suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 

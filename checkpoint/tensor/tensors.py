@@ -184,14 +184,14 @@ def slice_extents(spec: Any, label: str) -> tuple[Shape, Extents]:
 
 def from_slices(slices: list[tuple[Any, Any]], label: str) -> Tensor:
     if len(slices) == 1 and slices[0][0] == "":
-        return _spec_value(slices[0][1], None, label)
+        return as_part(slices[0][1], None, label)
     shapes, parts = set(), []
     for spec, value in slices:
         shape, extents = slice_extents(spec, label)
         if math.prod(shape) > regions.MAX_ELEMENTS or len(shape) > regions.MAX_RANK:
             raise UsageError(f"{label}: the shape {shape} is impossibly large")
         expected = regions.shape_of(regions.box_of(extents, shape))
-        part = _spec_value(value, expected, label)
+        part = as_part(value, expected, label)
         if part.shape != expected:
             raise UsageError(f"{label}: slice {spec!r} has shape {expected}, found {part.shape}")
         shapes.add(shape)
@@ -209,7 +209,10 @@ def from_slices(slices: list[tuple[Any, Any]], label: str) -> Tensor:
     return Sliced(shape, parts)
 
 
-def _spec_value(value: Any, shape: Shape | None, label: str) -> Array | Lazy:
+def as_part(value: Any, shape: Shape | None, label: str) -> Array | Lazy:
+    """Accept an array or a `SaveSpec` as the whole of a tensor, or as a slice of `shape`."""
+    if isinstance(value, Lazy):
+        return value
     if not isinstance(value, SaveSpec):
         return as_array(value, label)
     dtype = dtypes.find_dtype(value.dtype)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from checkpoint.catalog.catalog import Contents, open_any
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.formats.opener import opened
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import OPTIMIZER_SLOT
 from checkpoint.storage import PathArg
@@ -31,8 +32,8 @@ def diff(
     first: PathArg, second: PathArg, options: CheckpointOptions | None = None
 ) -> list[Difference]:
     """Compare the tensors at equal paths, in any two formats. An empty list means no difference."""
-    with open_any(first, options) as one, open_any(second, options) as other:
-        ours, theirs = Contents(one).by_path(), Contents(other).by_path()
+    with opened(first, options) as one, opened(second, options) as other:
+        ours, theirs = Catalog(one).by_path(), Catalog(other).by_path()
         # The same tensor is a/b in one format and a.b in another.
         spelled = {_plain(path): path for path in ours if path not in theirs}
         theirs = {p if p in ours else spelled.pop(_plain(p), p): k for p, k in theirs.items()}

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from checkpoint.api.named_tensors import write_named
-from checkpoint.catalog.catalog import Contents
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.options import CheckpointOptions
 from checkpoint.tensor.tensors import Read
-from checkpoint.tools.conversion import format_for, write_contents
+from checkpoint.tools.export import export, write_tensors, writer_for
 
 _DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 
@@ -27,19 +26,20 @@ def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
     workers = source.workers(options)
     try:
         source.fill([Read(key, None) for key in source.tensors], workers)
-    except _DAMAGE:  # That stops at the first, so now ask for each.
+    except _DAMAGE:
+        # A read of all tensors stops at the first damaged one, so read them one by one.
         for key in source.tensors:
             try:
                 source.fill([Read(key, None)], workers)
             except _DAMAGE as error:
                 damage[key] = str(error)
     try:
-        contents = Contents(source)
+        catalog = Catalog(source)
     except _DAMAGE as error:
         damage.setdefault(GRAPH_KEY, str(error))
     else:
-        for node, attributes in contents.graph.attributes.items():
-            stored = [value.key for value in contents.of_node(node) if source.find(value.key)]
+        for node, attributes in catalog.graph.attributes.items():
+            stored = [value.key for value in catalog.of_node(node) if source.find(value.key)]
             for key in attributes.values():
                 if not any(each.startswith(key) for each in stored):
                     damage[key] = "the object graph names it, but the index does not have it"
@@ -51,11 +51,11 @@ def salvage(source: Source, damage: list[Damage], target: str, options: Checkpoi
     lost = {each.key for each in damage}
     if GRAPH_KEY in lost or source.find(GRAPH_KEY) is None:
         whole = {key: source.lazy(key) for key in source.tensors if key not in lost}
-        format_for(target, "names", False)  # It refuses the name of another format.
+        writer = writer_for(target, "names", has_objects=False)
         if whole:
-            write_named(target, whole, "v2", options)
+            write_tensors(whole, target, writer, options)
         return len(whole)
-    original = Contents(source)
+    original = Catalog(source)
     graph = original.graph.copy()
     nodes = {
         n
@@ -65,7 +65,5 @@ def salvage(source: Source, damage: list[Damage], target: str, options: Checkpoi
     if lost & {value.key for value in original.unnamed()}:
         nodes |= graph.savers.keys()
     graph.remove(nodes)
-    format = format_for(target, None, True)
-    return len(
-        write_contents(original, Contents(source, graph), False, target, format, False, options)
-    )
+    writer = writer_for(target, None, has_objects=True)
+    return len(export(original, Catalog(source, graph), target, writer, options, whole=False))

@@ -38,7 +38,7 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
         info = source.find(attributes.get(keys.VARIABLE_VALUE, ""))
         if info is None or not info.dtype.size:
             unwanted.add(node)
-        elif graph.by_name is not None:
+        elif not graph.has_objects:
             unwanted.update([node] if _TF1_TRAINING.fullmatch(graph.path(node)) else [])
         elif node in beside_a_model and not info.shape:
             is_progress = not info.dtype.is_floating or _PROGRESS.search(graph.path(node))
@@ -48,14 +48,14 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
 
 def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
     # A model may have a part called "opt" too, so that name counts only beside the model.
-    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.by_name is None)
+    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.has_objects)
     return is_clear and NOT_THE_MODEL.fullmatch(name) is not None
 
 
 def without_common_root(graph: SavedGraph) -> None:
     """Turn model/dense/kernel into dense/kernel, if all values lie in `model`."""
     holders = [node for node in graph.children[graph.root].values() if graph.has_values[node]]
-    if graph.by_name is None and len(holders) == 1 and holders[0] not in graph.attributes:
+    if graph.has_objects and len(holders) == 1 and holders[0] not in graph.attributes:
         graph.root = holders[0]
         graph.changed()
 

@@ -9,15 +9,16 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from checkpoint import Checkpoint
-from checkpoint.catalog.catalog import Contents, open_any
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.graph_export import export
+from checkpoint.formats.opener import open_source
 from checkpoint.support.phrases import printable
 from tests.cli.test_commands import HOSTILE
 
 
 def exported(root, prefix, format):
-    with open_any(root.write(prefix)) as source:
-        return export(Contents(source), format)
+    with open_source(root.write(prefix)) as source:
+        return export(Catalog(source), format)
 
 
 @pytest.fixture

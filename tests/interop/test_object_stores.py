@@ -11,8 +11,8 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
-from checkpoint.catalog.catalog import open_any
 from checkpoint.cli.commands import main
+from checkpoint.formats.opener import open_source
 from checkpoint.storage import remote, storage_for
 from checkpoint.storage.remote import RemoteStorage
 from tests.helpers import VALUE, python
@@ -193,7 +193,7 @@ def test_safetensors_replaced_during_a_read_is_an_error(s3, prefix):
         checkpoint.convert(source, "s3://bucket/w.safetensors", options=s3.options)
 
     upload(1)
-    with open_any("s3://bucket/w.safetensors", s3.options) as source:
+    with open_source("s3://bucket/w.safetensors", s3.options) as source:
         upload(2)
         with pytest.raises(checkpoint.StorageError, match="replaced"):
             source.read("w")

@@ -1,14 +1,16 @@
 import copy
 
 import grain
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions, MismatchError
-from checkpoint.adapters.pytorch.modules import to_numpy
+from checkpoint.adapters.pytorch.torch_tensors import to_numpy
 from tests.helpers import VALUE, Node, bits, files
 from tests.interop.peer import tf_restore
 
@@ -155,6 +157,24 @@ def test_other_parameter_groups_change_nothing(prefix):
     with pytest.raises(MismatchError, match="expected 4 parameter groups, found 1"):
         Checkpoint(m=fresh, opt=other).read(prefix)
     assert same(fresh, before) and fresh.note == "new" and not other.state
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.npz"])
+def test_a_module_reads_the_files_of_other_libraries(name, tmp_path):
+    def make():
+        return nn.Sequential(
+            nn.Linear(2, 3), nn.BatchNorm1d(3), nn.ModuleDict({"rnn": nn.GRU(3, 2)})
+        )
+
+    model, fresh, path = make(), make(), tmp_path / name
+    model[:2](torch.rand(4, 2))
+    if name.endswith("npz"):
+        np.savez(path, **model.state_dict())
+    else:
+        safetensors.torch.save_file(model.state_dict(), path)
+    Checkpoint(fresh).read(path).assert_consumed()
+    assert same(fresh, model) and ("2.rnn.bias_hh_l0", [6]) in checkpoint.list_variables(path)
+    assert bits(checkpoint.load_variable(path, "0.bias")) == bits(to_numpy(model[0].bias))
 
 
 def test_lazy_modules(prefix):

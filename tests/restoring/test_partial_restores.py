@@ -28,7 +28,7 @@ def suggestion(error):
 @pytest.mark.parametrize("opt", ["opt", "adam"])
 def test_the_suggested_rename_works_slots_included(opt, saved):
     root = Checkpoint(net=net(0), **{opt: Optimizer()})
-    with pytest.raises(MismatchError, match=r"it has model \(6 values\)") as error:
+    with pytest.raises(MismatchError, match=r"the checkpoint has model \(6 values\)") as error:
         root.read(saved)
     rename = suggestion(error.value)
     assert (

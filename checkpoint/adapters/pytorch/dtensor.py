@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from checkpoint.adapters.pytorch import internals
 from checkpoint.tensor import regions
 from checkpoint.tensor.regions import Box
 
@@ -60,7 +61,9 @@ def _held_positions(tensor: Any, axis: int) -> Sequence[int]:
     positions = torch.arange(tensor.shape[axis], device="cpu").reshape(*[1] * axis, -1)
     for placement, size, place in _by_mesh_axis(tensor):
         if not placement.is_replicate() and placement.dim == axis:
-            positions = placement._split_tensor(positions, size, with_padding=False)[0][place]
+            positions = internals.split_method(placement)(positions, size, with_padding=False)[0][
+                place
+            ]
     return list(positions.flatten().tolist())
 
 

@@ -18,7 +18,8 @@ from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.bundle.transfer import Piece, Transfer, stream
-from checkpoint.formats.source import Source, overlapping
+from checkpoint.formats.source import TensorFlowSource, overlapping
+from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
@@ -29,9 +30,7 @@ MAX_HELD_FILES = 200  # Further shards are opened for each read, to stay within 
 _MAX_ATTEMPTS = 1000
 
 
-class Bundle(Source):
-    format = "v2"
-
+class Bundle(TensorFlowSource):
     def __init__(self, storage: Storage, prefix: str) -> None:
         self.path = prefix
         self.storage = storage
@@ -68,6 +67,18 @@ class Bundle(Source):
     @property
     def tensors(self) -> dict[str, Entry]:
         return self.index.tensors
+
+    @property
+    def description(self) -> str:
+        kind = "objects" if GRAPH_KEY in self.tensors else "named tensors"
+        return f"{kind}, {self.index.shard_count} shards" if self.index.shard_count > 1 else kind
+
+    def stored_size(self, key: str) -> int:
+        if self.info(key).dtype.size:
+            return super().stored_size(key)
+        entry = self.tensors[key]
+        pieces = (self.index.pieces.get((key, extents)) for extents in entry.slices)
+        return entry.size + sum(piece.size for piece in pieces if piece)
 
     def identity(self) -> bytes:
         entries = (*self.index.tensors.values(), *self.index.pieces.values())

@@ -58,7 +58,8 @@ class Transfer:
         self._large: list[tuple[ReadFile, Piece]] = []
         self._kept: dict[int, bytes] = {}
         self._scratch = threading.local()
-        self._caches: dict[int, tuple[ReadFile, Cache]] = {}  # Of the file that each thread is at.
+        # By thread, the file that it is reading and its way to that file's cached pages.
+        self._caches: dict[int, tuple[ReadFile, Cache]] = {}
         self.size = 0
         for file, in_file in pieces.items():
             in_file.sort(key=itemgetter(0))

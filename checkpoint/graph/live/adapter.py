@@ -1,15 +1,14 @@
-"""Adapters: what the walk knows about each type of object, and the registry of them."""
+"""Adapters: what the walk knows about each type of object."""
 
 from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import UsageError
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array
 
@@ -33,9 +32,12 @@ class Adapter:
     #: Numbers, strings and the like among the children are state, not configuration.
     keeps_plain_values = False
 
-    _kind = Kind.NONE
-    _has_identity = True  # Whether meeting the object twice means that it is shared.
-    _warns_of_plain_values = False
+    #: Meeting the object twice means that it is shared. False: it is saved at each place.
+    has_identity = True
+
+    # The library's base classes and containers set these two.
+    value_kind = Kind.NONE
+    warns_of_plain_values = False
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         """Return the objects that `obj` holds, by name and in a stable order."""
@@ -51,7 +53,10 @@ class Adapter:
 class TensorAdapter(Adapter, abc.ABC):
     """Describes a type that is saved like a variable."""
 
-    _kind = Kind.TENSOR
+    value_kind = Kind.TENSOR
+
+    #: What every `type_tag` of this adapter begins with, if it has any. See `rebuild`.
+    type_family: str | None = None
 
     @abc.abstractmethod
     def value(self, obj: Any) -> Any:
@@ -72,30 +77,49 @@ class TensorAdapter(Adapter, abc.ABC):
     def after_fill(self, obj: Any) -> None:
         """Hear that `memory` was written."""
 
-    def _name(self, obj: Any) -> str | None:
+    def variable_name(self, obj: Any) -> str | None:
         """Return the key that the object has in a name-based checkpoint."""
         return None
 
-    def _boxes(self, obj: Any) -> Sequence[Box] | None:
-        """Return the parts that this process holds of a sharded tensor, for `_with_parts`."""
+    def local_regions(self, obj: Any) -> Sequence[Box] | None:
+        """Return the regions of a sharded tensor that this process holds, or None if it is whole.
+
+        A region is a (start, stop) pair for each axis. A restore reads only these.
+        """
         return None
 
-    def _is_spread(self, obj: Any) -> bool:
-        """Tell whether other processes hold parts of the tensor, and must be met to save it."""
-        return False
-
-    def _with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
+    def with_parts(self, obj: Any, parts: Sequence[Array]) -> Any:
+        """Like `with_value`, with one array for each of `local_regions`."""
         return self.with_value(obj, parts[0])
 
-    def _tag(self, obj: Any) -> str:
-        """Return the name of the maker that rebuilds the object inside plain state."""
-        return "array"
+    def is_spread(self, obj: Any) -> bool:
+        """Tell whether other processes hold parts of the tensor, so that all must save together."""
+        return False
+
+    def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:
+        """Return what this process can save of a spread tensor, in the place of `value`.
+
+        Each part is its region, its value, which copy of that region it is, and how many copies
+        all processes hold together. Only one copy is written.
+        """
+        raise TypeError(f"{type(self).__name__} defines is_spread but not local_parts")
+
+    def type_tag(self, obj: Any) -> str:
+        """Return what `rebuild` needs to know: `type_family`, optionally with ":" and more."""
+        return self.type_family or "array"
+
+    def rebuild(self, tag: str, value: Array, like: Any) -> Any:
+        """Make a new tensor inside plain data. `like` is the live value there, or None.
+
+        `tag` comes from a file, so it must never be used to import or look up anything.
+        """
+        return value
 
 
 class StateAdapter(Adapter, abc.ABC):
     """Describes a type whose state is plain data: numbers, strings, containers and tensors."""
 
-    _kind = Kind.STATE
+    value_kind = Kind.STATE
 
     @abc.abstractmethod
     def state(self, obj: Any) -> Any: ...
@@ -128,52 +152,3 @@ class OptimizerAdapter(Adapter, abc.ABC):
     def variables(self, obj: Any) -> Iterable[Any] | None:
         """Return the only variables that may have slots. None: any may."""
         return None
-
-
-Matches = Callable[[type], bool]
-
-_by_type: dict[type, Adapter] = {}
-_by_test: list[tuple[Matches, Adapter]] = []
-_our_tests: list[tuple[Matches, Adapter]] = []
-_loaders: dict[str, Callable[[], object]] = {}
-
-
-def register_adapter(types: type | Matches, adapter: Adapter) -> None:
-    """Use `adapter` for a class and its subclasses, or for each class that passes a test.
-
-    The nearest registered base class wins, then the test registered last, then our own adapters.
-    """
-    if not isinstance(adapter, Adapter) or not callable(types):
-        raise UsageError(
-            f"expected a class or a test, and an Adapter instance; found {types!r}, {adapter!r}"
-        )
-    # Ours may be loaded late, and must not displace what a user registered before that.
-    ours = type(adapter).__module__.startswith("checkpoint.")
-    if not isinstance(types, type):
-        (_our_tests if ours else _by_test).append((types, adapter))
-    elif not (ours and types in _by_type):
-        _by_type[types] = adapter
-
-
-def register_loader(package: str, load: Callable[[], object]) -> None:
-    """Call `load`, which registers adapters, once a class from `package` is met."""
-    _loaders[package] = load
-
-
-def load_package(package: str) -> None:
-    if package in _loaders:
-        _loaders[package]()
-        _loaders.pop(package, None)
-
-
-def registered_adapter(cls: type) -> Adapter | None:
-    for base in cls.__mro__:
-        load_package(str(base.__module__).partition(".")[0])
-    by_type = next((_by_type[base] for base in cls.__mro__ if base in _by_type), None)
-    if by_type is not None and not type(by_type).__module__.startswith("checkpoint."):
-        return by_type
-    return _passing(_by_test, cls) or by_type or _passing(_our_tests, cls)
-
-
-def _passing(tests: list[tuple[Matches, Adapter]], cls: type) -> Adapter | None:
-    return next((adapter for matches, adapter in reversed(tests) if matches(cls)), None)

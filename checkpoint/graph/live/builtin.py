@@ -22,7 +22,7 @@ from checkpoint.tensor.tensors import Array
 from trackable import Optimizer, PythonState, Trackable, Variable
 from trackable.base import replace_child
 from trackable.optimizer import slot_name, slot_table
-from trackable.variable import variable_over
+from trackable.variable import memory_of, variable_over
 from trackable.watchers import unwrap
 
 # What becomes of plain values in a container: configuration, state, or left out with a warning.
@@ -31,7 +31,7 @@ Mode = Literal["ignore", "keep", "warn"]
 
 class TrackableAdapter(Adapter):
     def __init__(self, kind: Kind = Kind.NONE) -> None:
-        self._kind = kind
+        self.value_kind = kind
 
     def children(self, obj: Trackable) -> Mapping[Any, Any]:
         return obj._trackable_children()
@@ -55,7 +55,8 @@ class TrackableContainerAdapter(TrackableAdapter):
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         attributes = super().children(obj)
-        if isinstance(obj, set | frozenset):  # Its items are searched for hidden state.
+        # A set is never a node, but as a child it is searched for hidden state.
+        if isinstance(obj, set | frozenset):
             return {"items": set(obj), **attributes}
         return {**dict(obj if isinstance(obj, dict) else enumerate(obj)), **attributes}
 
@@ -86,15 +87,15 @@ class SlotsAdapter(TrackableAdapter, OptimizerAdapter):
 
 class VariableAdapter(TrackableAdapter, TensorAdapter):
     def value(self, obj: Variable) -> Array:
-        return obj._value
+        return memory_of(obj)
 
     def memory(self, obj: Variable) -> Array:
-        return obj._value
+        return memory_of(obj)
 
     def with_value(self, obj: Variable, value: Array) -> Any:
         return obj.assign(value)
 
-    def _name(self, obj: Variable) -> str:
+    def variable_name(self, obj: Variable) -> str:
         return obj.name
 
 
@@ -133,7 +134,7 @@ def strings_like(like: Array, strings: Array) -> Array:
 class ContainerAdapter(Adapter):
     def __init__(self, mode: Mode) -> None:
         self.keeps_plain_values = mode == "keep"
-        self._warns_of_plain_values = mode == "warn"
+        self.warns_of_plain_values = mode == "warn"
 
 
 class ListAdapter(ContainerAdapter):
@@ -179,7 +180,7 @@ class PlainAdapter(StateAdapter):
 
     def __init__(self, immutable: bool) -> None:
         self.immutable = immutable
-        self._has_identity = not immutable
+        self.has_identity = not immutable
 
     def state(self, obj: Any) -> Any:
         return obj
@@ -226,8 +227,8 @@ def _refilled(live: Any, saved: Any, used: set[int]) -> Any:
 class Refusal(Adapter):
     """Stands for something that must be saved and cannot be. The error needs its path."""
 
-    _kind = Kind.REFUSED
-    _has_identity = False
+    value_kind = Kind.REFUSED
+    has_identity = False
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -245,6 +246,12 @@ READ_ONLY_ARRAY = ArrayAdapter(immutable=True)
 PLAIN_VALUE = PlainAdapter(immutable=True)
 PLAIN_CONTAINER = PlainAdapter(immutable=False)
 PLAIN_SLOT = PlainAdapter(immutable=True)
+
+
+def container_adapter(container: Any, mode: Mode) -> ContainerAdapter:
+    if isinstance(container, tuple):
+        return TUPLES[mode]
+    return DICTS[mode] if isinstance(container, dict) else LISTS[mode]
 
 
 def trackable_adapter(cls: type[Trackable]) -> Adapter:

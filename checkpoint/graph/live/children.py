@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.adapter import Adapter, Kind, registered_adapter
+from checkpoint.graph.live.adapter import Adapter, Kind
+from checkpoint.graph.live.adapter_registry import registered_adapter
 from checkpoint.graph.live.builtin import Mode, Refusal
 from trackable import Trackable
 from trackable.base import Untracked
@@ -35,17 +36,18 @@ class Handed(NamedTuple):
 class Lister:
     """Lists children for one pass over objects that do not change meanwhile."""
 
-    def __init__(self) -> None:
+    def __init__(self, itemized: dict[int, Any] | None = None) -> None:
+        # By `id`, the plain containers that a restore has found to be saved item by item.
+        self.itemized = {} if itemized is None else itemized
         self._by_type: dict[type, Adapter | None] = {}
         self._settled: dict[type, Adapter] = {}  # The types whose values need no closer look.
         self._holds: dict[tuple[int, str], tuple[object, bool]] = {}
         # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
         self.opaque: list[tuple[Any, str, Any]] = []
         self.dropped: list[tuple[Any, str, Any]] = []
-        self.itemized: Container[int] = ()  # Plain containers that were saved item by item.
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
-        mode: Mode = "warn" if adapter._warns_of_plain_values else "ignore"
+        mode: Mode = "warn" if adapter.warns_of_plain_values else "ignore"
         if adapter.keeps_plain_values:
             mode = "keep"
         listed = []
@@ -140,7 +142,7 @@ class Lister:
             is_node = self.holds(value, _makes_a_tuple_a_node) or (mode == "keep" and value)
             return builtin.TUPLES[mode] if is_node else None
         if mode == "keep" or _is_always_a_node(value) or self.holds(value, _has_adapter):
-            return (builtin.DICTS if isinstance(value, dict) else builtin.LISTS)[mode]
+            return builtin.container_adapter(value, mode)
         return None
 
     def holds(self, value: Any, test: Callable[[Lister, Any], bool]) -> bool:
@@ -180,7 +182,28 @@ class Lister:
 
     def slot_adapter(self, slot: Any) -> Adapter:
         found = self.classify(slot, "ignore")[1]
-        return found if found and found._kind is Kind.TENSOR else builtin.PLAIN_SLOT
+        return found if found and found.value_kind is Kind.TENSOR else builtin.PLAIN_SLOT
+
+
+class RememberingLister(Lister):
+    """Asks each object for its children only once, however many passes a call makes."""
+
+    def __init__(self, itemized: dict[int, Any] | None = None) -> None:
+        super().__init__(itemized)
+        # Each entry keeps its object alive, so that the `id` stays that object's.
+        self._listed: dict[int, tuple[Any, Adapter, list[Child]]] = {}
+
+    def children(self, obj: Any, adapter: Adapter) -> list[Child]:
+        entry = self._listed.get(id(obj))
+        if entry is None or entry[1] is not adapter:
+            entry = self._listed[id(obj)] = obj, adapter, super().children(obj, adapter)
+        return list(map(self._as_itemized, entry[2])) if self.itemized else entry[2]
+
+    def _as_itemized(self, child: Child) -> Child:
+        name, value, adapter = child
+        if id(value) in self.itemized and isinstance(adapter, builtin.PlainAdapter):
+            return name, value, builtin.container_adapter(value, "keep")
+        return child
 
 
 def _is_always_a_node(value: Any) -> bool:

@@ -115,4 +115,4 @@ def _has_unsaved_state(walk: Walk, hidden: Any, holder: Any) -> bool:
     if holder is not None and id(holder) in beneath.ids:
         return False  # A reference back to something that owns the holder.
     pairs = zip(beneath.objects, beneath.adapters, strict=True)
-    return any(a._kind is not Kind.NONE and id(obj) not in walk.ids for obj, a in pairs)
+    return any(a.value_kind is not Kind.NONE and id(obj) not in walk.ids for obj, a in pairs)

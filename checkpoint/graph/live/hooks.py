@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.graph import keys
 from trackable import SaveableObject, SaveSpec, Trackable, Variable
-from trackable.saveables import LEGACY_NAME
+from trackable.saveables import LEGACY_NAME, given_tensor
 
 
 class SaveableCompatibilityConverter(Trackable):
@@ -32,7 +32,7 @@ class SaveableCompatibilityConverter(Trackable):
         """Return each spec's tensor under its full name; slices are a dict by slice spec."""
         tensors: dict[str, Any] = {}
         for spec in (spec for saveable in self.saveables for spec in saveable.specs):
-            value = spec if callable(spec._tensor) else spec.tensor
+            value = spec if callable(given_tensor(spec)) else spec.tensor
             slices = tensors.get(spec.name, {})
             if not isinstance(slices, dict) or spec.slice_spec in slices:
                 raise UnsavableError(f"two SaveSpecs are both named {spec.name!r}")
@@ -122,7 +122,9 @@ class _HookSaveable(SaveableObject):
             for slice_spec, value in given.items() if sliced else [("", given)]:
                 spec = value if isinstance(value, SaveSpec) else SaveSpec(value)
                 key = name + keys.escape(local_name)
-                specs.append(SaveSpec(spec._tensor, slice_spec or spec.slice_spec, key, spec.dtype))
+                specs.append(
+                    SaveSpec(given_tensor(spec), slice_spec or spec.slice_spec, key, spec.dtype)
+                )
                 self._places.append((local_name, slice_spec if sliced else None))
         super().__init__(obj, specs, name)
 

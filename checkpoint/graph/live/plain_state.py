@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from checkpoint.errors import UnsavableError
-from checkpoint.graph.live.adapter import TensorAdapter, load_package
+from checkpoint.graph.live.adapter import TensorAdapter
+from checkpoint.graph.live.adapter_registry import adapter_of_tag
 from checkpoint.graph.live.builtin import strings_like
 from checkpoint.graph.live.children import Lister
 from checkpoint.support.phrases import is_text
@@ -36,8 +37,8 @@ _MAPPINGS: dict[str, type] = {
 _DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
-# Tag -> how to rebuild a tensor. A file can pick from this table, and can name nothing else.
-TENSOR_MAKERS: dict[str, Callable[[Array], Any]] = {
+# How to rebuild each kind of numpy value. Other tags belong to adapters.
+_NUMPY_MAKERS: dict[str, Callable[[Array], Any]] = {
     "array": lambda array: array,
     "scalar": lambda array: array[()],
     "text": lambda array: strings_like(np.empty(0, str), array),
@@ -128,7 +129,7 @@ class _Encoder:
         elif isinstance(value, np.ndarray) and value.dtype.kind == "U":
             tag = "text"
         elif isinstance(adapter, TensorAdapter):
-            tag, value = adapter._tag(value), adapter.value(value)
+            tag, value = adapter.type_tag(value), adapter.value(value)
         else:
             raise UnsavableError(
                 f"{label}: {type(value).__name__} cannot be saved: expected plain data or a tensor"
@@ -169,8 +170,10 @@ def _decode(encoded: Any, attributes: Mapping[str, Array]) -> Any:
         data = base64.b64decode(content, validate=True)
         return data if tag == "bytes" else bytearray(data)
     if isinstance(content, int):
-        load_package(tag.partition(":")[0])
-        return TENSOR_MAKERS[tag](attributes[f"{ATTRIBUTE}_{content}"])
+        array = attributes[f"{ATTRIBUTE}_{content}"]
+        if tag in _NUMPY_MAKERS:
+            return _NUMPY_MAKERS[tag](array)
+        return adapter_of_tag(tag).rebuild(tag, array, None)
     items = _decode(list(content), attributes)
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](items)
@@ -187,7 +190,7 @@ def _decode(encoded: Any, attributes: Mapping[str, Array]) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _record_type(name: str, fields: tuple[str, ...]) -> type:
-    """Return a tuple type with these fields. The original cannot be imported from a file's word."""
+    """Return a tuple type with these fields. Importing the original could run a file's code."""
     if not all(field.isidentifier() and not field.startswith("_") for field in fields):
         raise ValueError(f"invalid field names {fields}")
     members: dict[str, Any] = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields)}

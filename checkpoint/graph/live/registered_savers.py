@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UsageError
+from trackable import Trackable
 
 
 class RegisteredSaver(NamedTuple):
@@ -43,6 +44,8 @@ def register_checkpoint_saver(
     SAVERS[full_name] = RegisteredSaver(predicate, save_fn, restore_fn, strict_predicate_restore)
 
 
-def saver_name(obj: Any) -> str | None:
+def registered_saver_of(obj: Any) -> str | None:
     """Return the name of the saver registered last that accepts `obj`."""
+    if not isinstance(obj, Trackable):
+        return None
     return next((name for name in reversed(SAVERS) if SAVERS[name].predicate(obj)), None)

@@ -12,11 +12,12 @@ from checkpoint.graph.live import plain_state
 from checkpoint.graph.live.adapter import Adapter, Kind, StateAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import PLAIN_VALUE
 from checkpoint.graph.live.hooks import hooks_of
-from checkpoint.tensor import tensors
-from checkpoint.tensor.tensors import Tensor
+from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
+from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.nodes import Attribute
+from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.tensors import Sliced, Tensor
 from trackable.variable import DEFAULT_NAME
-
-Attribute = tuple[str, str, str]  # name, full_name, checkpoint_key
 
 
 class Values(NamedTuple):
@@ -39,13 +40,13 @@ def values_of(obj: Any, adapter: Adapter, object_name: str) -> Values:
 def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Values:
     full_name = ""
     named: dict[str, Any] = {}
-    if adapter._kind is Kind.HOOKS:
+    if adapter.value_kind is Kind.HOOKS:
         hooks = hooks_of(obj, object_name)
         return Values(
             tuple((name, "", key) for name, key in hooks.attributes),
             {key: tensors.as_tensor(value, key) for key, value in hooks.values.items()},
         )
-    if adapter._kind is Kind.PYTHON_STATE:
+    if adapter.value_kind is Kind.PYTHON_STATE:
         state = obj.serialize()
         if not isinstance(state, str | bytes):
             raise UnsavableError(
@@ -53,8 +54,8 @@ def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Valu
             )
         named = {keys.PYTHON_STATE: np.array(state, object)}
     elif isinstance(adapter, TensorAdapter):
-        full_name = adapter._name(obj) or DEFAULT_NAME
-        named = {keys.VARIABLE_VALUE: tensors.as_tensor(adapter.value(obj), label)}
+        full_name = adapter.variable_name(obj) or DEFAULT_NAME
+        named = {keys.VARIABLE_VALUE: _tensor_of(obj, adapter, label)}
     elif adapter is PLAIN_VALUE and (scalar := plain_state.as_scalar(obj)) is not None:
         full_name = DEFAULT_NAME
         named = {keys.VARIABLE_VALUE: scalar}
@@ -65,3 +66,31 @@ def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Valu
         tuple((name, full_name, prefix + name) for name in named),
         {prefix + name: tensor for name, tensor in named.items()},
     )
+
+
+def _tensor_of(obj: Any, adapter: TensorAdapter, label: str) -> Tensor:
+    if not adapter.is_spread(obj):
+        return tensors.as_tensor(adapter.value(obj), label)
+    dtype, shape = adapter.layout(obj)
+    assert shape is not None
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    parts, replicas = [], []
+    for box, value, copy, copies in adapter.local_parts(obj):
+        if regions.volume(box):
+            part = tensors.as_part(value, regions.shape_of(box), label)
+            parts.append((regions.extents_of(box), part))
+            replicas.append((copy, copies))
+    return Sliced(shape, parts, replicas)
+
+
+def value_nodes(walk: Walk) -> list[int]:
+    """Return the nodes that a save would store a value for."""
+    nodes = []
+    for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
+        has_value = adapter.value_kind is not Kind.NONE
+        if adapter.value_kind is Kind.HOOKS:
+            has_value = bool(hooks_of(obj, "").attributes)
+        if has_value or (SAVERS and registered_saver_of(obj)):
+            nodes.append(node)
+    return nodes

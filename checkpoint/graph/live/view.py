@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
@@ -11,6 +12,7 @@ from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.builtin import Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.live.walk import Walk
+from checkpoint.support.collector import collector_paused
 
 
 class TrackableReference(NamedTuple):
@@ -46,7 +48,7 @@ class ObjectGraphView:
         """Return the edges of `obj` in the order they are saved. A subclass may change them."""
         lister = Lister()
         obj, adapter = lister.classify(Handed(obj) if obj is self.root else obj, "ignore")
-        listed = self._children(lister, obj, adapter) if adapter else []
+        listed = _with_attached(self, lister, obj, adapter) if adapter else []
         return [TrackableReference(name, child) for name, child, _ in listed]
 
     def children(self, obj: Any) -> dict[str, Any]:
@@ -54,45 +56,68 @@ class ObjectGraphView:
 
     def breadth_first_traversal(self) -> tuple[list[Any], NodePaths]:
         """Return the objects in node id order, and the edges that lead from the root to each."""
-        walk = self._walk()
+        walk = LiveGraph(self).walk()
         return walk.objects[: walk.first_slot], NodePaths(walk)
 
-    def _children(self, lister: Lister, obj: Any, adapter: Adapter) -> list[Child]:
-        listed = lister.children(obj, adapter)
-        if self._attached and obj is self.root:
-            own = {name: child for name, child, _ in listed}
-            for name, value in self._attached:
-                child, found = lister.classify(Handed(value), "keep")
-                if name in own and own[name] is not child:
-                    found = Refusal("the root already has another child of this name")
-                elif name in own and found:  # It keeps its place, but is now handed over.
-                    listed = [(name, child, found) if each[0] == name else each for each in listed]
-                    continue
-                if found:
-                    listed.append((name, child, found))
-        return listed
 
-    def _walk(self, itemized: Container[int] = (), check: bool = True) -> Walk:
-        lister = Lister()
-        lister.itemized = itemized
-        root, adapter = lister.classify(Handed(self.root), "keep")
+class LiveGraph:
+    """The objects of a view as one call sees them. They are walked when that is first needed."""
+
+    def __init__(self, view: ObjectGraphView, lister: Lister | None = None) -> None:
+        self.view = view
+        self.lister = lister or Lister()
+        self._walk: Walk | None = None
+        self._itemized_then = 0
+
+    def walk(self) -> Walk:
+        """Return the walk, or raise if it met something that has no saved form."""
+        walk = self.unchecked_walk()
+        walk.check_savable()
+        return walk
+
+    def unchecked_walk(self) -> Walk:
+        # A container that a restore has since itemized has nodes that the earlier walk lacks.
+        if self._walk is None or self._itemized_then != len(self.lister.itemized):
+            with collector_paused():
+                self._walk, self._itemized_then = self._new_walk(), len(self.lister.itemized)
+        return self._walk
+
+    def _new_walk(self) -> Walk:
+        view, lister = self.view, self.lister
+        root, adapter = lister.classify(Handed(view.root), "keep")
         if adapter is None:
             raise UnsavableError("the root is untracked, so there is nothing to save")
 
         def overridden(obj: Any, _: Adapter) -> list[Child]:
-            edges = [(n, *lister.classify(Handed(c), "keep")) for n, c in self.list_children(obj)]
+            edges = [(n, *lister.classify(Handed(c), "keep")) for n, c in view.list_children(obj)]
             return [(name, child, found) for name, child, found in edges if found]
 
-        def with_attached(obj: Any, found: Adapter) -> list[Child]:
-            return self._children(lister, obj, found)
+        if type(view).list_children is not ObjectGraphView.list_children:
+            return Walk(root, adapter, overridden, lister)
+        if view.attached_dependencies:
+            return Walk(root, adapter, functools.partial(_with_attached, view, lister), lister)
+        return Walk(root, adapter, lister.children, lister)
 
-        if type(self).list_children is not ObjectGraphView.list_children:
-            walk = Walk(root, adapter, overridden, lister)
-        else:
-            walk = Walk(root, adapter, with_attached if self._attached else lister.children, lister)
-        if check:
-            walk.check_savable()
-        return walk
+
+def _with_attached(
+    view: ObjectGraphView, lister: Lister, obj: Any, adapter: Adapter
+) -> list[Child]:
+    listed = lister.children(obj, adapter)
+    if obj is not view.root:
+        return listed
+    own = {name: child for name, child, _ in listed}
+    for name, value in view.attached_dependencies:
+        child, found = lister.classify(Handed(value), "keep")
+        if name in own and own[name] is not child:
+            listed = [
+                *listed,
+                (name, child, Refusal("the root already has another child of this name")),
+            ]
+        elif name in own and found:  # It keeps its place, but its plain values are now saved too.
+            listed = [(name, child, found) if each[0] == name else each for each in listed]
+        elif found:
+            listed = [*listed, (name, child, found)]
+    return listed
 
 
 class NodePaths(Mapping[Any, tuple[TrackableReference, ...]]):

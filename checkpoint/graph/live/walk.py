@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from typing import Any
 
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.graph.live.builtin import VARIABLE, Refusal
 from checkpoint.graph.live.children import CONTAINERS, Child, Lister
+from checkpoint.graph.nodes import Edges, SlotReference, node_paths
 from trackable import Variable
-
-Edges = tuple[tuple[str, int], ...]
-
-
-class SlotReference(NamedTuple):
-    original_variable_node_id: int
-    slot_name: str
-    slot_variable_node_id: int
 
 
 class Walk:
@@ -54,10 +47,11 @@ class Walk:
             edges = []
             for name, child, found in list_children(obj, adapter):
                 identity = id(child)
-                child_id = ids.get(identity) if found._has_identity else None
+                child_id = ids.get(identity) if found.has_identity else None
                 if child_id is not None and found is not adapters[child_id]:
-                    # What is configuration on one path may have been handed over on this one.
-                    keeps = found.keeps_plain_values or found._kind is Kind.STATE
+                    # The same container can be configuration on one path and data on another.
+                    # As data it needs a node of its own, which holds its plain values.
+                    keeps = found.keeps_plain_values or found.value_kind is Kind.STATE
                     if keeps and isinstance(child, CONTAINERS) and lister.has_plain_values(child):
                         child_id = None
                 if child_id is None:
@@ -87,7 +81,7 @@ class Walk:
         for name, slots in by_name.items():
             for variable_id, slot in sorted(slots.items()):
                 found = self.lister.slot_adapter(slot)
-                node = self.ids.get(id(slot)) if found._has_identity else None
+                node = self.ids.get(id(slot)) if found.has_identity else None
                 if node is None:
                     node = self.ids[id(slot)] = len(self.objects)
                     self.objects.append(slot)
@@ -106,47 +100,3 @@ class Walk:
             pairs = zip(self.paths(), self.adapters, strict=True)
             lines = [f"{keys.shown(p)}: {a.reason}" for p, a in pairs if isinstance(a, Refusal)]
             raise UnsavableError("\n".join(lines[:20]))
-
-
-def node_paths(
-    parents: Sequence[int],
-    names: Sequence[str],
-    first_slot: int,
-    slots: Iterable[tuple[int, Sequence[SlotReference]]],
-    escaped: bool,
-) -> list[str]:
-    paths = [""]
-    for parent, name in zip(parents[1:first_slot], names[1:first_slot], strict=True):
-        if escaped and ("." in name or "/" in name):
-            name = keys.escape(name)
-        paths.append(f"{paths[parent]}/{name}" if parent else name)
-    for optimizer, references in slots:
-        for variable, name, slot in references:
-            if slot == len(paths):
-                name = keys.escape(name) if escaped else name
-                paths.append(keys.slot_path(paths[variable], paths[optimizer], name))
-    return paths
-
-
-def ancestors(edges: Sequence[Iterable[tuple[str, int]]], marked: Iterable[int]) -> list[bool]:
-    """Tell for each node whether it is marked or can reach a marked node."""
-    reaches = [False] * len(edges)
-    for node in marked:
-        reaches[node] = True
-    parents: dict[int, list[int]] = {}
-    found = []
-    # Backwards, a breadth-first numbering settles nearly every node on the spot.
-    for node in range(len(edges) - 1, -1, -1):
-        if not reaches[node]:
-            for _, child in edges[node]:
-                if reaches[child]:
-                    reaches[node] = True
-                    found.append(node)
-                    break
-                parents.setdefault(child, []).append(node)
-    for node in found:
-        for parent in parents.get(node, ()):
-            if not reaches[parent]:
-                reaches[parent] = True
-                found.append(parent)
-    return reaches

@@ -2,37 +2,59 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterable, Iterator
-
-from google.protobuf.message import DecodeError
+from collections.abc import Collection, Iterable, Iterator
+from typing import Self
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError
 from checkpoint.graph import keys
-from checkpoint.graph.live.walk import SlotReference, ancestors
+from checkpoint.graph.nodes import SlotReference, ancestors
 
 # Early Keras stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"
 NO_CHILDREN: dict[str, int] = {}
+NOWHERE = -1  # Stands for the node of a live object that has none, but may hold named variables.
 
 
-def parse_proto(serialized: bytes, subject: str) -> TrackableObjectGraph:
-    try:
-        return TrackableObjectGraph.FromString(serialized)
-    except DecodeError as error:
-        raise CorruptCheckpointError(f"{subject}: its object graph is damaged: {error}") from None
+class Awaited:
+    """The saved children of one node for which the live object has no counterpart yet."""
+
+    takes_any_name = False
+
+    def __init__(self, graph: SavedGraph, edges: dict[str, int]) -> None:
+        self.graph = graph
+        self.edges = edges
+
+    @property
+    def is_over(self) -> bool:
+        return not self.edges
+
+    def wants(self, name: str) -> bool:
+        """Tell whether a new child of this name is worth matching."""
+        return name in self.edges
+
+    def yield_to(self, newer: Awaited) -> None:
+        """Give up what a later restore would overwrite anyway, so that our files can close."""
+        for name in self.edges.keys() & newer.edges.keys():
+            if newer.graph.covers(newer.edges[name], self.graph, self.edges[name]):
+                del self.edges[name]
 
 
 class SavedGraph:
+    """Nodes are numbers. A live object matches the node that the same edge names lead to."""
+
+    has_objects = True  # False if the nodes are only a grouping of the tensors' names.
+    values_have_one_taker = False  # Whether two live variables that match one value are an error.
+    may_have_spare_values = False  # Whether `assert_consumed` accepts values that nothing took.
+
     def __init__(self) -> None:
         self.children: list[dict[str, int]] = []  # By node id. Leaves share one empty dict.
         self.attributes: dict[int, dict[str, str]] = {}  # Node -> attribute name -> key.
         self.slots: dict[int, list[SlotReference]] = {}
         self.savers: dict[int, tuple[str, str]] = {}  # Node -> saver name, object name.
         self.root = 0
-        # For a name-based checkpoint: the node of each key.
-        self.by_name: dict[str, int] | None = None
 
     @classmethod
     def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
@@ -69,31 +91,39 @@ class SavedGraph:
             )
         return graph
 
-    @classmethod
-    def from_names(cls, names: Iterable[str], separator: str = "/") -> SavedGraph:
-        """Group the keys of a name-based checkpoint into a tree."""
-        graph = cls()
-        graph.children.append({})
-        graph.by_name = {}
-        for name in names:
-            node = graph.by_name[name] = graph.make_path(name.split(separator))
-            graph.attributes[node] = {keys.VARIABLE_VALUE: name}
-        return graph
+    def counterparts(
+        self, node: int, names: Iterable[str], variable_names: Iterable[str | None]
+    ) -> list[int | None]:
+        """Return the node for each live child of the object at `node`. None: do not follow it.
 
-    def copy(self) -> SavedGraph:
-        graph = SavedGraph()
+        `variable_names` has a variable's own name, "" for another single value, and else None.
+        """
+        return list(map(self.edges_of(node).get, names))
+
+    def edges_of(self, node: int) -> dict[str, int]:
+        return NO_CHILDREN if node == NOWHERE else self.children[node]
+
+    def awaited(self, node: int, live_names: Collection[str]) -> Awaited | None:
+        """Return what the object at `node` may yet be given, if anything."""
+        edges = self.edges_of(node)
+        waiting = {
+            name: edges[name]
+            for name in edges
+            if name not in live_names and self.has_values[edges[name]] and edges[name] != self.root
+        }
+        return Awaited(self, waiting) if waiting else None
+
+    def copy(self) -> Self:
+        graph = copy.copy(self)
         graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
         graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
         graph.slots = {node: list(references) for node, references in self.slots.items()}
-        graph.root, graph.by_name = self.root, self.by_name
         return graph
 
     def changed(self) -> None:
         """Call this after editing edges."""
         for cached in "has_values", "origins", "slot_origins", "has_slashed_names":
             self.__dict__.pop(cached, None)
-        if self.by_name is not None:
-            self.by_name = {self.path(n): n for n in self.attributes if n in self.origins}
 
     def leave_out(self, nodes: set[int]) -> None:
         """Forget the values of `nodes`, and keep the edges to them."""
@@ -103,6 +133,11 @@ class SavedGraph:
         slots = {n: [s for s in each if s[2] not in nodes] for n, each in self.slots.items()}
         self.slots = {node: each for node, each in slots.items() if each and node not in nodes}
         self.changed()
+
+    def deselect(self, nodes: set[int]) -> set[int]:
+        """Keep a restore from using `nodes`. Returns those that no longer count as unused."""
+        self.leave_out(nodes)
+        return nodes
 
     def remove(self, nodes: set[int]) -> None:
         """Forget `nodes`, the edges to them, and their slots as variables or optimizers."""

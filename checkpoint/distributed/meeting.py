@@ -1,0 +1,157 @@
+"""`Meeting`: how the ranks of a team agree on the outcome of one save or restore."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+
+from checkpoint import errors
+from checkpoint.distributed.teams import Team
+
+_KINDS = (
+    errors.CheckpointNotFoundError,
+    errors.CorruptCheckpointError,
+    errors.MismatchError,
+    errors.UnsavableError,
+    errors.UsageError,
+    errors.StorageError,  # For anything else.
+)
+
+
+_meetings: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+
+class Meeting:
+    """One save or restore. Every rank makes its meetings, and holds their rounds, in one order."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        _meetings[team.name] = _meetings.get(team.name, 0) + 1
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._name = f"checkpoint/{restart}/{_meetings[team.name]}"
+        self.rounds = 0
+
+    def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
+        """Run `work` on every rank and `decide` on rank 0. All get its result or the first error.
+
+        A store can outlive a job and still hold that job's keys. So each rank asks for the verdict
+        under a random key, and the verdict names a random key for the next round. A stale key can
+        then make a meeting fail, but never succeed.
+        """
+        team, self.rounds = self.team, self.rounds + 1
+        failure: BaseException | None = None
+        try:
+            message = b"+" + work()
+        except BaseException as error:
+            message, failure = _report(team.rank, error), error
+        try:
+            message = self._follow(message) if team.rank else self._lead(message, decide)
+        except errors.CheckpointError:
+            if failure is None:
+                raise
+        if failure is not None:
+            raise failure
+        if message[:1] != b"+":
+            kind, text = json.loads(message)
+            raise _KINDS[kind](text)
+        return message[1:]
+
+    def _follow(self, message: bytes) -> bytes:
+        team, reply_to = self.team, random_key()
+        with self.reaching(0):
+            team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
+            if message[:1] == b"+":  # A rank that has failed need not wait for the verdict.
+                self._name, message = _split(team.get(reply_to, 2 * team.timeout))
+                team.delete(reply_to)
+                team.put(reply_to + "/heard", b"+")
+        return message
+
+    def _lead(self, own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        team, messages, listeners = self.team, [own], []
+        deadline = time.monotonic() + team.timeout
+        for rank in range(1, team.size):
+            try:
+                with self.reaching(rank):
+                    key = f"{self._name}/{rank}"
+                    reply_to, message = _split(team.get(key, deadline - time.monotonic()))
+                    team.delete(key)
+                listeners += [reply_to] if message[:1] == b"+" else []
+            except errors.StorageError as error:
+                message = _report(None, error)
+            messages.append(message)
+        verdict = next((message for message in messages if message[:1] != b"+"), b"")
+        try:
+            verdict = verdict or b"+" + decide([message[1:] for message in messages])
+        except BaseException as error:
+            verdict = _report(0, error)
+            raise
+        finally:
+            self._name = random_key()
+            with contextlib.suppress(Exception):  # A rank that misses the verdict cannot change it.
+                for key in listeners:
+                    team.put(key, self._name.encode() + verdict)
+                for key in listeners:  # The store may end with our process, so wait for them.
+                    team.get(key + "/heard", min(team.timeout, 30))
+                    team.delete(key + "/heard")
+        return verdict
+
+    @contextlib.contextmanager
+    def reaching(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise errors.StorageError(
+                f"rank {rank} did not take part ({cause}); it has died, or the ranks have not all "
+                "made the same calls"
+            ) from error
+
+    def agree(
+        self, what: str, work: Callable[[], bytes], then: Callable[[], bytes] = bytes
+    ) -> bytes:
+        """A round in which every rank must get the same result."""
+
+        def decide(results: list[bytes]) -> bytes:
+            if others := [rank for rank, result in enumerate(results) if result != results[0]]:
+                raise errors.MismatchError(f"rank {others[0]} has other {what} than rank 0")
+            return then()
+
+        return self.round(work, decide)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tell the others of a failure that comes before the first round."""
+        try:
+            yield
+        except BaseException as error:
+            if self.rounds:
+                raise
+            failure = error
+        else:
+            return
+
+        def fail() -> bytes:
+            raise failure
+
+        self.agree("state", fail)
+
+
+def random_key() -> str:
+    return f"checkpoint/{os.urandom(8).hex()}"
+
+
+_KEY_SIZE = len(random_key())
+
+
+def _split(message: bytes) -> tuple[str, bytes]:
+    return message[:_KEY_SIZE].decode(), message[_KEY_SIZE:]
+
+
+def _report(rank: int | None, error: BaseException) -> bytes:
+    kind = next((i for i, cls in enumerate(_KINDS) if isinstance(error, cls)), len(_KINDS) - 1)
+    cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
+    return json.dumps([kind, cause if rank is None else f"on rank {rank}: {cause}"]).encode()

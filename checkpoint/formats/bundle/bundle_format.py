@@ -1,0 +1,31 @@
+"""The bundle's row in the registry."""
+
+from __future__ import annotations
+
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.format_record import Candidate, Export, Format, Writer
+
+
+def _has_index(candidate: Candidate) -> bool:
+    return candidate.storage.is_file(candidate.path + INDEX_SUFFIX)
+
+
+def _check(export: Export) -> None:
+    """A bundle can hold every tensor that any format can."""
+
+
+def _write(export: Export) -> None:
+    from checkpoint.formats.bundle.writer import write_bundle  # Readers start faster without it.
+
+    write_bundle(export.storage, export.path, export.tensors, export.options)
+
+
+FORMAT = Format(
+    _has_index,
+    lambda candidate: Bundle(candidate.storage, candidate.path),
+    writers=(
+        Writer("objects", _check, _write, holds_objects=True),
+        Writer("names", _check, _write),
+    ),
+)

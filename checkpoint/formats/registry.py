@@ -1,0 +1,29 @@
+"""The one table of file formats. docs/architecture.md says how to add one."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+
+from checkpoint.formats.format_record import Format, Writer
+
+# Each module has a `FORMAT`. The first that recognizes a path opens it, and later ones are then
+# not even imported.
+MODULES = [
+    "checkpoint.formats.bundle.bundle_format",
+    "checkpoint.formats.v1",
+    "checkpoint.formats.safetensors",
+    "checkpoint.formats.npz",
+]
+
+
+def formats() -> Iterator[Format]:
+    return (importlib.import_module(name).FORMAT for name in MODULES)
+
+
+def format_of_name(path: str) -> Format | None:
+    return next((each for each in formats() if each.fits_name(path)), None)
+
+
+def writers() -> dict[str, tuple[Format, Writer]]:
+    return {writer.name: (each, writer) for each in formats() for writer in each.writers}

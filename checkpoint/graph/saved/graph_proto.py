@@ -1,0 +1,55 @@
+"""Writing and parsing the `TrackableObjectGraph` proto."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from checkpoint._proto.graph_pb2 import TrackableObjectGraph
+from checkpoint.errors import CorruptCheckpointError, UnsavableError
+from checkpoint.graph.nodes import Attribute, Edges, SlotReference, ancestors
+
+
+class Description(NamedTuple):
+    """Everything that the proto says. Equal descriptions give equal protos."""
+
+    children: Sequence[Edges]
+    attributes: dict[int, tuple[Attribute, ...]]
+    slots: Mapping[int, Sequence[SlotReference]]
+    savers: dict[int, tuple[str, str]]
+
+
+def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
+    children, attributes, slots, savers = description
+    has_values = ancestors(children, itertools.chain(attributes, slots, savers))
+    proto = TrackableObjectGraph()
+    add_node = proto.nodes.add
+    try:
+        for node_id, edges in enumerate(children):
+            node = add_node()
+            if edges:
+                add_child = node.children.add
+                for name, child_id in edges:
+                    add_child(node_id=child_id, local_name=name)
+            for name, full_name, key in attributes.get(node_id, ()):
+                node.attributes.add(name=name, full_name=full_name, checkpoint_key=key)
+            node.has_checkpoint_values.value = has_values[node_id]
+        for node_id, references in slots.items():
+            for reference in references:
+                proto.nodes[node_id].slot_variables.add(**reference._asdict())
+    except (UnicodeError, ValueError, TypeError) as error:
+        raise UnsavableError(f"a name at or near {name!r} is not valid text: {error}") from None
+    for node_id, (name, object_name) in savers.items():
+        saver = proto.nodes[node_id].registered_saver
+        saver.name, saver.object_name = name, object_name
+    return proto
+
+
+def parse_proto(serialized: bytes, subject: str) -> TrackableObjectGraph:
+    try:
+        return TrackableObjectGraph.FromString(serialized)
+    except DecodeError as error:
+        raise CorruptCheckpointError(f"{subject}: its object graph is damaged: {error}") from None

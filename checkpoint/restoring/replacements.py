@@ -1,0 +1,75 @@
+"""Putting new objects in the place of those that a restore cannot change, such as JAX arrays."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import heapq
+from collections.abc import Mapping
+from typing import Any
+
+from checkpoint.errors import MismatchError
+from checkpoint.graph import keys
+from checkpoint.graph.live.builtin import ContainerAdapter, PlainAdapter
+from checkpoint.graph.pairs import Match, Pair
+from checkpoint.restoring.steps import Undo
+
+Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
+
+
+def refusal(path: str, pair: Pair, error: Exception) -> MismatchError:
+    return MismatchError(
+        f"{path}: {keys.shown(pair.path)} did not accept its saved value: "
+        f"{type(error).__name__}: {error}"
+    )
+
+
+def is_in_a_pytree(pair: Pair) -> bool:
+    """A container there may have been made just for the walk, so changing it is not enough."""
+    while pair.parent and isinstance(pair.adapter, ContainerAdapter | PlainAdapter):
+        pair = pair.parent
+        if pair.adapter.immutable and not isinstance(pair.adapter, ContainerAdapter):
+            return True
+    return False
+
+
+def put_in_place(
+    new: Mapping[Pair, Any], replaced: Replacements, match: Match, undo: list[Undo], path: str
+) -> None:
+    """Hand `new` objects to their parents. An immutable parent is replaced in its turn.
+
+    Every replacement is added to `replaced`, and the way back from each change to `undo`.
+    """
+    changes: dict[Pair, dict[str, Any]] = {}
+    due: list[tuple[int, Pair]] = []  # A heap that gives children before their parents.
+
+    def tell_parents(pair: Pair) -> None:
+        if pair.variable:  # A slot is handed to its optimizer at the end.
+            return
+        for parent, name in [(pair.parent, pair.name), *match.other_parents.get(pair, ())]:
+            if parent and match.includes(parent):
+                if parent not in changes:
+                    heapq.heappush(due, (-parent.number, parent))
+                changes.setdefault(parent, {})[name] = replaced[pair]
+
+    replaced.update(new)
+    for pair in new:
+        tell_parents(pair)
+    while due:
+        _, pair = heapq.heappop(due)
+        adapter, children = pair.adapter, changes.pop(pair)
+        target = current = replaced.get(pair, pair.obj)
+        try:
+            if pair in match.copies and current is pair.obj:
+                target = copy.copy(pair.obj)
+            elif not adapter.immutable:
+                listed = match.lister.children(target, adapter)
+                old = {name: child for name, child, _ in listed if name in children}
+                undo.append(functools.partial(adapter.with_children, target, old))
+            result = adapter.with_children(target, children)
+        except Exception as error:
+            raise refusal(path, pair, error) from error
+        first_change = pair not in replaced and is_in_a_pytree(pair)
+        if first_change or (result is not current and result is not None):
+            replaced[pair] = target if result is None else result
+            tell_parents(pair)

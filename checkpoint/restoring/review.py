@@ -1,0 +1,100 @@
+"""Judging a plan before it runs: what makes a restore fail, and what it warns of."""
+
+from __future__ import annotations
+
+from checkpoint.errors import MismatchError
+from checkpoint.graph import keys
+from checkpoint.graph.live.values import value_nodes
+from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.pairs import Match, Pair
+from checkpoint.restoring.hints import grouped, suggest_rename
+from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.restore_plan import RestorePlan
+from checkpoint.support.phrases import bullets, some_of
+
+
+def check_fit(outcome: Outcome, plan: RestorePlan) -> None:
+    conflicts = {} if outcome.request.on_mismatch == "skip" else dict(plan.conflicts)
+    if outcome.graph.values_have_one_taker:
+        takers: dict[int, Pair] = {}
+        for pair in plan.restored:
+            first = outcome.takers.get(pair.node, takers.setdefault(pair.node, pair))
+            if first is not pair:
+                conflicts[pair] = (
+                    f"it has the same name as {first.path}, and this checkpoint is matched by name"
+                )
+    in_order = sorted(conflicts, key=lambda pair: pair.number)
+    if lines := [f"{keys.shown(p.path)}: {conflicts[p]}" for p in in_order if conflicts[p]]:
+        heading = f"{outcome.path} does not fit, so nothing was restored:"
+        raise MismatchError(bullets(heading, lines))
+
+
+def check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> None:
+    graph = outcome.graph
+    counter = graph.children[graph.root].get(keys.SAVE_COUNTER)
+    if any(pair.node != counter for pair in [*plan.restored, *plan.conflicts]):
+        return
+    saved = [graph.path(node) for node in graph.value_nodes() if node != counter]
+    paths = walk.paths()
+    values = [node for node in value_nodes(walk) if paths[node] != keys.SAVE_COUNTER]
+    if not saved or _is_not_built_yet(match, walk, values):
+        return
+    children = [name for name, _ in walk.edges[0] if name != keys.SAVE_COUNTER]
+    live = grouped([paths[node] for node in values], ()) or children
+    raise MismatchError(
+        f"nothing in {outcome.path} matches the live objects: the checkpoint has "
+        f"{some_of(grouped(saved, ()))}, but the live objects have {some_of(live)}."
+        + _hint(outcome, walk, [])
+    )
+
+
+def _is_not_built_yet(match: Match, walk: Walk, values: list[int]) -> bool:
+    """Tell whether saved values wait for an object that has no values of its own so far."""
+    built = set()
+    for node in values:
+        while node >= 0 and node not in built:
+            built.add(node)
+            node = walk.parents[node]
+    root_is_empty = all(name == keys.SAVE_COUNTER for name, _ in walk.edges[0])
+    for pair, awaited in match.waiting.items():
+        if awaited.takes_any_name:
+            return not values
+        is_empty = walk.ids.get(id(pair.obj), 0) not in built and (pair.parent or root_is_empty)
+        if is_empty and awaited.edges.keys() - {keys.SAVE_COUNTER}:
+            return True
+    return False
+
+
+def missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> list[str]:
+    """Describe the values in `walk` that get nothing, or raise if the caller asked for that."""
+    if outcome.request.on_missing == "ignore":
+        return []
+    settled, top = [*plan.restored, *plan.conflicts], match.pairs[0]
+    missing = outcome.missing(walk, [*settled, *plan.excluded], top.path)
+    missing.pop(keys.SAVE_COUNTER, None)
+    if not missing:
+        return []
+    groups = grouped(list(missing), (pair.path for pair in settled) if top.is_root else missing)
+    problem = f"{outcome.path} has no value for {some_of(groups)}"
+    hint = _hint(outcome, walk, [*settled, *plan.excluded]) if top.is_root else ""
+    if outcome.request.on_missing == "raise":
+        raise MismatchError(f"{problem}, so nothing was restored.{hint}")
+    return [f"{problem}; the live values stay as they are.{hint}"]
+
+
+def tie_warnings(outcome: Outcome, match: Match) -> list[str]:
+    graph = outcome.graph
+    tied = [
+        f"{p.path} and {graph.path(node)}" for p, node in match.tied if node in graph.attributes
+    ]
+    if not tied:
+        return []
+    return [
+        f"{outcome.path} has separate values for one live object, which got the first: "
+        f"{some_of(tied, 3)}"
+    ]
+
+
+def _hint(outcome: Outcome, walk: Walk, settled: list[Pair]) -> str:
+    proposal = suggest_rename(outcome, walk, settled)
+    return f" If the names have changed, try rename={proposal}" if proposal else ""

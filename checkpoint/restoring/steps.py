@@ -1,0 +1,150 @@
+"""`Step`: how one live object gets a value that cannot be read straight into its memory."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.source import Source, TensorInfo
+from checkpoint.graph import keys
+from checkpoint.graph.live import builtin, plain_state
+from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
+from checkpoint.graph.pairs import Pair
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.tensors import Array, Read, describe
+
+Undo = Callable[[], object]
+Attributes = dict[str, str]  # Those of a saved node: name -> key.
+
+_ATTRIBUTE_PHRASES = {
+    keys.VARIABLE_VALUE: "a variable",
+    keys.PYTHON_STATE: "a PythonState string",
+    plain_state.ATTRIBUTE: "plain Python data",
+}
+
+
+class Stage(enum.Enum):
+    """When a step runs, which follows from whether it can fail and whether it changes anything."""
+
+    BUILD = enum.auto()  # Makes a new object and changes nothing.
+    HOOK = enum.auto()  # Runs user code that may fail, so it goes first and is undone if need be.
+    COPY = enum.auto()  # Cannot fail, so its values are checked early and read only when due.
+
+
+class Step(NamedTuple):
+    pair: Pair
+    stage: Stage
+    reads: Sequence[tuple[str, Box | None]]
+    apply: Callable[[list[Array]], Any]  # Returns the object, or what takes its place.
+    remember: Callable[[], Undo] | None = None  # Notes the object's state, to go back to.
+
+
+class Conflict(Exception):
+    """The saved value does not fit the live object."""
+
+
+def describe_saved(saved: Attributes) -> str:
+    phrases = (_ATTRIBUTE_PHRASES[name] for name in saved if name in _ATTRIBUTE_PHRASES)
+    return next(phrases, f"the values {list(saved)}")
+
+
+def key_of(saved: Attributes, attribute: str) -> str:
+    if attribute not in saved:
+        raise Conflict(f"expected {_ATTRIBUTE_PHRASES[attribute]}, found {describe_saved(saved)}")
+    return saved[attribute]
+
+
+def info_of(source: Source, key: str) -> TensorInfo:
+    info = source.find(key)
+    if info is None:
+        raise CorruptCheckpointError(
+            f"{source.path} is damaged: its object graph names tensor {key!r}, "
+            "which its index lacks"
+        )
+    return info
+
+
+def expect(
+    source: Source, key: str, dtype: DType | None, shape: Shape | None, label: str = ""
+) -> None:
+    """Raise `Conflict` unless the tensor has this dtype and shape. None accepts any."""
+    info = info_of(source, key)
+    if (dtype is not None and dtype is not info.dtype) or shape not in (None, info.shape):
+        found = describe(info.dtype, info.shape)
+        raise Conflict(f"{label}expected {describe(dtype or 'any', shape)}, found {found}")
+
+
+def remembering(get: Callable[[], Any], put: Callable[[Any], object]) -> Callable[[], Undo]:
+    return lambda: functools.partial(put, get())
+
+
+def tensor_step(source: Source, pair: Pair, adapter: TensorAdapter, key: str) -> Step | Read:
+    """Return a read into the tensor's own memory if it has any, and otherwise a step."""
+    obj = pair.obj
+    given, shape = adapter.layout(obj)
+    dtype = dtypes.find_dtype(given)
+    if dtype is None and given is not None:
+        raise Conflict(f"TensorFlow's format has no dtype for {given}")
+    if dtype is dtypes.STRING and info_of(source, key).dtype is dtypes.VARIANT:
+        raise Conflict(f"expected {describe(dtype, shape)}, found a variant tensor")
+    expect(source, key, dtype, shape)
+    boxes = adapter.local_regions(obj)
+    memory = None if boxes and len(boxes) > 1 else adapter.memory(obj)
+    if memory is not None:
+        return Read(key, memory, boxes[0] if boxes else None)
+    reads = [(key, box) for box in ([None] if boxes is None else boxes)]
+    apply = functools.partial(adapter.with_parts, obj)
+    if adapter.immutable:
+        return Step(pair, Stage.BUILD, reads, apply)
+    if dtype is dtypes.STRING:  # The strings may turn out to be too long for the live array.
+        remember = remembering(lambda: [np.array(adapter.value(obj), object)], apply)
+        return Step(pair, Stage.HOOK, reads, apply, remember)
+    return Step(pair, Stage.COPY, reads, apply)
+
+
+def state_step(source: Source, pair: Pair, adapter: StateAdapter, saved: Attributes) -> Step:
+    obj, path = pair.obj, source.path
+    if isinstance(adapter, builtin.PlainAdapter) and keys.VARIABLE_VALUE in saved:
+        key = saved[keys.VARIABLE_VALUE]
+        if obj is not None:
+            expect(source, key, None, ())
+        convert = functools.partial(plain_state.from_scalar, like=obj)
+        return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
+    expect(source, key_of(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())
+
+    def apply(arrays: list[Array]) -> Any:
+        try:
+            state = plain_state.decode(dict(zip(saved, arrays, strict=True)))
+        except ValueError as error:
+            raise CorruptCheckpointError(
+                f"{path}: {saved[plain_state.ATTRIBUTE]!r}: {error}"
+            ) from None
+        return adapter.with_state(obj, state)
+
+    reads = [(key, None) for key in saved.values() if info_of(source, key)]
+    remember = remembering(
+        lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
+    )
+    # A tuple is immutable, but the lists inside it are refilled in place.
+    stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
+    return Step(pair, stage, reads, apply, remember)
+
+
+def python_state_step(source: Source, pair: Pair, key: str) -> Step:
+    expect(source, key, dtypes.STRING, ())
+    obj = pair.obj
+
+    def give(state: str | bytes) -> Any:
+        obj.deserialize(state.encode() if isinstance(state, str) else state)
+        return obj
+
+    remember = remembering(obj.serialize, give)
+    return Step(pair, Stage.HOOK, [(key, None)], lambda arrays: give(arrays[0].item()), remember)

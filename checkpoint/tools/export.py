@@ -1,0 +1,152 @@
+"""Writing a catalog in any format. Tensors are read one at a time as they are written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from checkpoint.analysis import TensorFact
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
+from checkpoint.formats import registry
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.format_record import Export, Writer
+from checkpoint.graph import keys
+from checkpoint.graph.nodes import SlotReference, node_paths
+from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
+from checkpoint.storage import storage_for
+from checkpoint.support.phrases import bullets
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.tensors import Lazy
+
+Written = dict[str, TensorFact]
+# A destination with one of these endings was hardly meant as the prefix of a TensorFlow checkpoint.
+_MISLEADING_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".bin", ".onnx", ".index")
+
+
+def writer_for(target: str, format: str | None, has_objects: bool) -> Writer:
+    """Return the writer that `format` names or, by default, that the name `target` asks for."""
+    writers, named_format = registry.writers(), registry.format_of_name(target)
+    if format is None:
+        if named_format and by_name.writers:
+            return named_format.writers[0]
+        if named_format or target.lower().endswith(_MISLEADING_SUFFIXES):
+            raise UsageError(f"{target}: expected a checkpoint prefix, .safetensors or .npz")
+        format = "objects" if has_objects else "names"
+    if format not in writers:
+        raise UsageError(f"format: expected one of {', '.join(writers)}, found {format!r}")
+    owner, writer = writers[format]
+    if named_format is not (owner if owner.suffixes else None):
+        raise UsageError(f"{target}: that name does not fit the format {format}")
+    return writer
+
+
+def export(
+    original: Catalog,
+    result: Catalog,
+    target: str,
+    writer: Writer,
+    options: CheckpointOptions | None,
+    *,
+    whole: bool = True,
+    dry_run: bool = False,
+) -> Written:
+    """Write `result`. If it is the `whole` of `original`, tensors outside the graph come too."""
+    if writer.holds_objects:
+        named = _as_objects(original, result)
+    else:
+        named = _as_names(original, result, writer.separator)
+    if whole or (result.graph.savers and writer.holds_objects):
+        named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
+    if not named.keys() - {keys.GRAPH_KEY} and not whole:
+        raise MismatchError(f"nothing of {original.source.path} is left to write")
+    return write_tensors(named, target, writer, options, dry_run)
+
+
+def write_tensors(
+    named: Mapping[str, Lazy],
+    target: str,
+    writer: Writer,
+    options: CheckpointOptions | None,
+    dry_run: bool = False,
+) -> Written:
+    job = Export(storage_for(target, options), target, named, options or DEFAULTS)
+    refuse_async(job.options)
+    writer.check(job)
+    if not dry_run:
+        writer.write(job)
+        if registry.format_of_name(target) and job.storage.is_file(target + INDEX_SUFFIX):
+            warn(
+                f"{target} was written, but reading that path gives the TensorFlow checkpoint "
+                f"{target}{INDEX_SUFFIX}; rename one of the two"
+            )
+    return {key: TensorFact(tensor.dtype, tensor.shape) for key, tensor in named.items()}
+
+
+def _lazy(catalog: Catalog, key: str) -> Lazy:
+    catalog.source.check_readable(key, None)
+    return catalog.source.lazy(key)
+
+
+def _as_names(original: Catalog, result: Catalog, separator: str) -> dict[str, Lazy]:
+    """Name each tensor by its path. A name-based key that did not move keeps its spelling."""
+    old_keys = {} if original.graph.has_objects else original.by_path()
+    named: dict[str, Lazy] = {}
+    clashes = []
+    for value in result.values():
+        path = result.path(value)
+        name = old_keys.get(path) or path.replace(keys.OPTIMIZER_SLOT, "/").replace("/", separator)
+        clashes += [name] if name in named else []
+        named[name or "value"] = _lazy(result, value.key)
+    if clashes:
+        raise UnsavableError(
+            bullets("several tensors would get each of these names:", clashes[:10])
+        )
+    return named
+
+
+def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
+    """Number and name the nodes as a save of such objects would."""
+    graph, proto = result.graph, original.source.graph_proto()
+    nodes = [*graph.origins, *graph.slot_origins]
+    number = {node: i for i, node in enumerate(nodes)}
+    slots = {
+        number[optimizer]: [
+            SlotReference(number[v], name, number[s])
+            for v, name, s in each
+            if v in number and s in number
+        ]
+        for optimizer, each in graph.slots.items()
+        if optimizer in number
+    }
+    parents, names = zip(
+        *((number.get(p, -1), name) for p, name in graph.origins.values()), strict=True
+    )
+    paths = node_paths(parents, names, len(graph.origins), slots.items(), escaped=True)
+    children = [
+        tuple((name, number[c]) for name, c in graph.children[n].items() if c in number)
+        for n in nodes
+    ]
+    savers = {number[node]: saver for node, saver in graph.savers.items() if node in number}
+    description = Description(
+        children, {}, {node: each for node, each in slots.items() if each}, savers
+    )
+    named = {}
+    for node in (node for node in nodes if node in graph.attributes):
+        base = paths[number[node]] + keys.ATTRIBUTES
+        for value in result.of_node(node):
+            named[base + value.suffix] = _lazy(result, value.key)
+        known = proto.nodes[node].attributes if proto and node < len(proto.nodes) else ()
+        full_name = next((each.full_name for each in known), graph.path(node))
+        description.attributes[number[node]] = tuple(
+            (
+                name,
+                full_name,
+                base + (name if name == keys.VARIABLE_VALUE else key.partition(keys.ATTRIBUTES)[2]),
+            )
+            for name, key in graph.attributes[node].items()
+        )
+    serialized = np.array(fill_object_graph_proto(description).SerializeToString(), object)
+    return named | {keys.GRAPH_KEY: Lazy(lambda: serialized, dtypes.STRING, ())}

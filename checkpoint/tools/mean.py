@@ -1,0 +1,77 @@
+"""`average`: the mean of several checkpoints, computed one tensor at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from checkpoint.analysis import Analyser, TensorFact, ops
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.catalog.computed_source import Computed, Stored
+from checkpoint.errors import MismatchError, UsageError
+from checkpoint.formats.opener import opened
+from checkpoint.graph import keys
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import PathArg, path_text
+from checkpoint.support.phrases import some_of
+from checkpoint.tools.export import Written, export, writer_for
+from checkpoint.tools.weights import is_counter
+
+
+def average(
+    sources: Sequence[PathArg],
+    destination: PathArg,
+    weights: Sequence[float] | None = None,
+    format: str | None = None,
+    options: CheckpointOptions | None = None,
+) -> Written:
+    """Write the mean of checkpoints of one structure. What is not a float comes from the newest.
+
+    That is the one with the highest save counter or global step, or else the last one given.
+    """
+    if not isinstance(sources, list | tuple) or not sources:
+        raise UsageError(f"expected a list of checkpoints, found {sources!r}")
+    mean = ops.Mean(weights)
+    if mean.weights is not None and len(mean.weights) != len(sources):
+        raise UsageError(f"expected {len(sources)} weights, found {len(mean.weights)}")
+    with contextlib.ExitStack() as stack:
+        catalogs = [Catalog(stack.enter_context(opened(path, options))) for path in sources]
+        paths = [each.by_path() for each in catalogs]
+        position = max(reversed(range(len(paths))), key=lambda i: _progress(catalogs[i], paths[i]))
+        newest = catalogs[position]
+        for other, its_paths in zip(catalogs, paths, strict=True):
+            if different := sorted(its_paths.keys() ^ paths[position].keys()):
+                raise MismatchError(
+                    f"only one of {other.source.path} and {newest.source.path} "
+                    f"has {some_of(different)}"
+                )
+        analyser, graph = Analyser(), newest.graph.copy()
+        inputs: dict[str, Stored] = {}
+        for value in newest.values():
+            path, info = newest.path(value), newest.source.info(value.key)
+            is_float = info.dtype.is_floating or info.dtype.is_complex
+            if value.node is None or value.suffix != keys.VARIABLE_VALUE or not is_float:
+                continue
+            if not is_counter(path, info.shape):
+                stored = {
+                    f"\0{i} {path}": Stored(c.source, paths[i][path])
+                    for i, c in enumerate(catalogs)
+                }
+                for edge, (source, key) in stored.items():
+                    analyser.hint(edge, TensorFact(source.info(key).dtype, source.info(key).shape))
+                inputs |= stored
+                analyser.add(mean, list(stored), [f"\0 {path}"], path)
+                graph.attributes[value.node] = {keys.VARIABLE_VALUE: f"\0 {path}"}
+        analyser.analyse()
+        result = Catalog(Computed(newest.source, analyser, inputs), graph)
+        target = path_text(destination)
+        writer = writer_for(target, format, newest.graph.has_objects)
+        return export(newest, result, target, writer, options)
+
+
+def _progress(catalog: Catalog, paths: dict[str, str]) -> list[int]:
+    counters = [paths[name] for name in (keys.SAVE_COUNTER, "global_step") if name in paths]
+    infos = {key: catalog.source.info(key) for key in counters}
+    return [
+        int(catalog.source.read(k)) for k, i in infos.items() if i.dtype.is_integer and not i.shape
+    ]
