@@ -73,3 +73,11 @@ if __name__ == "__main__":
     sys.stdout.flush()
     if "jax" not in sys.modules:
         os._exit(0)  # Without tearing down a group whose other members may be gone.
+
+
+@contextlib.contextmanager
+def as_the_only_rank():
+    """Yield the environment that torchrun would give one rank."""
+    store = loopback_store(*free_ports(1), 1, True)
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    yield address | {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}

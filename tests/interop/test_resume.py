@@ -12,8 +12,7 @@ from checkpoint.data import Resumable, StateReader
 from tests.data.test_data import STATE
 from tests.docs import programs
 from tests.helpers import ROOT, VALUE, bits, python
-from tests.interop.launching import loopback_store
-from tests.interop.servers import free_ports
+from tests.interop.launching import as_the_only_rank
 
 KILLED_AT_13 = """
 import builtins, os, runpy, signal, sys
@@ -106,10 +105,8 @@ def test_a_pretrained_model_gives_identical_outputs(minilm, prefix):
 
 @pytest.mark.parametrize("page", programs(need_peers=True))
 def test_the_docs_examples_that_need_peers(page, tmp_path):
-    store = loopback_store(*free_ports(1), 1, True)  # What torchrun would give one rank.
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "RANK": "0"}
-    env |= {"WORLD_SIZE": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    python("-c", programs(need_peers=True)[page], cwd=tmp_path, env=env)
+    with as_the_only_rank() as env:
+        python("-c", programs(need_peers=True)[page], cwd=tmp_path, env=env)
 
 
 def test_a_signal_to_the_whole_process_group_with_loader_workers(tmp_path):

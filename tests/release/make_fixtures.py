@@ -1,0 +1,65 @@
+"""Has the release write tests/fixtures/release: `python -m tests.release.make_fixtures`.
+
+It needs the peers' environment and the git history. The tests need neither.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RELEASE = "6a450b0"
+ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "tests" / "fixtures" / "release"
+
+
+def write_with_the_release(checkout):
+    import numpy as np
+
+    import checkpoint
+    from tests.docs import blocks
+    from tests.release import runs
+    from tests.release.surface import surface
+
+    assert Path(checkpoint.__file__).is_relative_to(checkout)
+    pages = [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
+    console = "".join(block for page in pages for block in blocks(page, "console"))
+    examples = {
+        "pages": {page.name: "\n".join(blocks(page)) for page in pages if blocks(page)},
+        "scripts": {path.name: path.read_text() for path in sorted(checkout.glob("examples/*.py"))},
+        "commands": re.findall(r"^\$ ckpt (.*)", console, re.MULTILINE),
+    }
+    for name, document in ("surface", surface()), ("examples", examples):
+        (FOLDER / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
+
+    def write(named_runs):
+        for name, run in named_runs.items():
+            root = run.make(0)
+            run.advance(root)
+            root.write(FOLDER / name)
+            np.savez(FOLDER / f"{name}-expected.npz", **run.state(root))
+
+    write(runs.RUNS)
+    runs.train_with_a_manager(FOLDER / "manager", [5, 1, 3, 4])
+    from tests.release import peer_runs  # Once torch is imported, its generator is saved too.
+
+    write(peer_runs.RUNS)
+
+
+if __name__ == "__main__" and len(sys.argv) > 1:
+    write_with_the_release(Path(sys.argv[1]))
+elif __name__ == "__main__":
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
+    with tempfile.TemporaryDirectory() as old:
+        subprocess.run(f"git archive {RELEASE} | tar -x -C {old}", shell=True, check=True, cwd=ROOT)
+        shutil.rmtree(f"{old}/tests")
+        subprocess.run(
+            [sys.executable, "-P", "-m", "tests.release.make_fixtures", old],
+            env={**os.environ, "PYTHONPATH": f"{old}{os.pathsep}{ROOT}", "JAX_PLATFORMS": "cpu"},
+            check=True,
+        )
