@@ -61,10 +61,20 @@ def test_bit_flips_and_truncations(tmp_path):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+def test_unchanged_seeds_are_accepted_and_rubbish_is_not(name, tmp_path):
+    parse, seeds = TARGETS[name]
+    assert seeds()
+    for seed in seeds():
+        parse(seed, tmp_path)
+    with pytest.raises(CheckpointError):
+        parse(b"\xff rubbish", tmp_path)
+
+
+@pytest.mark.parametrize("name", TARGETS)
 @settings(max_examples=100)
 @given(data=st.data())
 def test_mutated_input_behind_valid_checksums(name, data, tmp_path):
-    run, seeds = TARGETS[name]
+    run, seeds = TARGETS[name].run, TARGETS[name].seeds
     mutated = bytearray(data.draw(st.sampled_from(seeds())))
     for _ in range(data.draw(st.integers(0, 3))):
         at = data.draw(st.integers(0, len(mutated)))

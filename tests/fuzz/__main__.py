@@ -17,7 +17,7 @@ if len(sys.argv) < 2:
     print(*TARGETS)
     sys.exit()
 
-run, seeds = TARGETS[sys.argv[1]]
+run, seeds = TARGETS[sys.argv[1]].run, TARGETS[sys.argv[1]].seeds
 work = Path(tempfile.mkdtemp(prefix="fuzz-"))
 for folder in "corpus", "files":
     (work / folder).mkdir()

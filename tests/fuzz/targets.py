@@ -1,13 +1,18 @@
 """One function for each parser, taking arbitrary bytes. Anything but a CheckpointError is a bug.
 
+A target lets a refusal of its input through, so that a test can demand that its seeds are accepted.
+
 Inputs are wrapped in correct checksums, so that mutations reach the code behind them.
 """
 
 import contextlib
+import shutil
 import struct
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -32,17 +37,37 @@ TENSORFLOW = FIXTURES / "tensorflow"
 TARGETS = {}
 
 
+class Target(NamedTuple):
+    parse: Callable[[bytes, Path], None]  # Raises a CheckpointError if it refuses its input.
+    seeds: Callable[[], list[bytes]]
+
+    def run(self, data, folder):
+        with contextlib.suppress(CheckpointError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", checkpoint.CheckpointWarning)
+            self.parse(data, Path(folder))
+
+
 def target(seeds):
     def register(function):
-        def run(data, folder):
-            with contextlib.suppress(CheckpointError), warnings.catch_warnings():
-                warnings.simplefilter("ignore", checkpoint.CheckpointWarning)
-                function(data, Path(folder))
-
-        TARGETS[function.__name__] = run, seeds
+        TARGETS[function.__name__] = Target(function, seeds)
         return function
 
     return register
+
+
+def accepted(action, *args):
+    """Try all of several things. Returns the refusal of each, or None where there was none."""
+    try:
+        action(*args)
+    except CheckpointError as error:
+        return error
+    return None
+
+
+def refuse_unless(enough, refusals):
+    """`enough` is `any` or `all`: how many of the attempts must have been accepted."""
+    if not enough([refusal is None for refusal in refusals]):
+        raise next(filter(None, refusals))
 
 
 def records_of(path):
@@ -55,15 +80,15 @@ def as_table(fields):
 
 
 def read_everything(path):
+    def read(key, box):
+        info, value = source.info(key), source.read(key, box)
+        assert value.shape == (info.shape if box is None else regions.shape_of(box))
+        if info.dtype is dtypes.VARIANT:
+            repr(value)
+
     with open_source(path) as source:
-        for key, info in source.tensors.items():
-            corner = tuple((size // 2, size) for size in info.shape)
-            for box in None, corner:
-                with contextlib.suppress(CheckpointError):
-                    value = source.read(key, box)
-                    assert value.shape == (info.shape if box is None else regions.shape_of(box))
-                    if info.dtype is dtypes.VARIANT:
-                        repr(value)
+        corners = {k: tuple((n // 2, n) for n in i.shape) for k, i in source.tensors.items()}
+        refuse_unless(all, [accepted(read, k, box) for k in corners for box in (None, corners[k])])
 
 
 def table_seeds():
@@ -87,9 +112,8 @@ def table_blocks(data, folder):
         data += footer.ljust(40, b"\0") + table.MAGIC
     (folder / "t.index").write_bytes(data)
     (folder / "t1").write_bytes(data)
-    with contextlib.suppress(CheckpointError):
-        read_everything(folder / "t")
-    read_everything(folder / "t1")
+    shutil.copy(TENSORFLOW / "sliced.data-00000-of-00001", folder / "t.data-00000-of-00001")
+    refuse_unless(any, [accepted(read_everything, folder / name) for name in ("t", "t1")])
 
 
 def bundle_seeds():
@@ -144,17 +168,23 @@ def element_seeds():
 @target(element_seeds)
 def strings_and_variants(data, folder):
     """An element count, then stored bytes. The checksums inside them always compare equal."""
-
     count, stored = data[0] if data else 0, _Stored(data[1:])
-    if len(stored) >= count + 4:  # The reader checks this much first.
-        with contextlib.suppress(wire.Malformed):
+
+    def strings():
+        with wire.blaming("the strings"):
+            if len(stored) < count + 4:  # The reader checks this much first.
+                raise wire.Malformed("they are too short")
             wanted = np.arange(count)[count // 3 :: 2]
             found, _ = elements.decode_strings(
                 lambda at, size: stored[at : at + size], len(stored), count, wanted, "<"
             )
-            assert len(found) == len(wanted)
-    with contextlib.suppress(wire.Malformed, DecodeError):
-        assert len(repr(elements.decode_variants(stored, count, "<")[0])) >= count
+        assert len(found) == len(wanted)
+
+    def variants():
+        with wire.blaming("the variants"):
+            assert len(repr(elements.decode_variants(stored, count, "<")[0])) >= count
+
+    refuse_unless(any, [accepted(strings), accepted(variants)])
 
 
 @target(lambda: [SEPARATOR.join(records_of(TENSORFLOW / "v1"))])
@@ -170,7 +200,14 @@ def object_graph(data, folder):
     status = root.read(checkpoint.save_tensors(folder / "g", tensors, options=FAST))
     root.model.layers.append(dense(0))
     repr(status)
-    status.assert_consumed()
+    # A changed graph may leave values over. But the status must be true to the live objects, and
+    # its assertion to its lists. These are plain assertions, which `run` does not suppress.
+    layer, restored = root.model.layers[0], status.restored
+    for name in "kernel", "bias":
+        assert getattr(layer, name).any() == (f"model/layers/0/{name}" in restored)
+    refusal = accepted(status.assert_consumed)
+    assert (refusal is None) == (not status.missing and not status.unused)
+    refuse_unless(all, [refusal])
 
 
 GOLDEN = FIXTURES / "golden" / "python-value-v1"
@@ -193,8 +230,7 @@ def iterator_state(data, folder):
     reader = checkpoint.data.StateReader([Variant(data)])
     for name, key in reader.keys():  # noqa: SIM118
         repr(reader.read_tensor(name, key))
-        with contextlib.suppress(CheckpointError):
-            reader.read_elements(name)
+        accepted(reader.read_elements, name)  # Few groups are buffers.
 
 
 def other_format_seeds():
@@ -202,7 +238,7 @@ def other_format_seeds():
         checkpoint.convert(TENSORFLOW / "sliced", f"{folder}/c.safetensors", exclude="words")
         return [
             Path(folder, "c.safetensors").read_bytes()[8:],
-            b'{"weight_map": {"a": "c.safetensors"}}',
+            b'{"weight_map": {"grid": "whole.safetensors"}}',
         ]
 
 
@@ -212,9 +248,10 @@ def safetensors(data, folder):
     size = data.rfind(b"}") + 1
     (folder / "c.safetensors").write_bytes(struct.pack("<Q", size) + data)
     (folder / "c.index.json").write_bytes(data)
-    for name in "c.safetensors", "c.index.json":
-        with contextlib.suppress(CheckpointError):
-            checkpoint.diff(folder / name, folder / name)
+    if not (whole := folder / "whole.safetensors").exists():
+        checkpoint.convert(TENSORFLOW / "sliced", whole, exclude="words")
+    paths = folder / "c.safetensors", folder / "c.index.json"
+    refuse_unless(any, [accepted(checkpoint.diff, path, path) for path in paths])
 
 
 def text_seeds():
@@ -226,10 +263,16 @@ def text_seeds():
 
 @target(text_seeds)
 def state_file_and_slice_spec(data, folder):
-    with contextlib.suppress(CheckpointError):
+    def slice_spec():
         shape, extents = regions.parse_shape_and_slice(data.decode("latin-1"))
         assert regions.within(regions.box_of(extents, shape), shape)
-    if b"/" not in data and b"\\" not in data.replace(b"\\\\", b""):  # Stay in our own folder.
+
+    def state_file():
+        if b"/" in data or b"\\" in data.replace(b"\\\\", b""):
+            raise CheckpointError("it could lead out of our own folder")
         (folder / "checkpoint").write_bytes(data)
-        checkpoint.latest_checkpoint(folder)
-        checkpoint.get_checkpoint_state(folder)
+        with warnings.catch_warnings(action="ignore"):  # The saves that it names do not exist.
+            checkpoint.latest_checkpoint(folder)
+        assert checkpoint.get_checkpoint_state(folder).model_checkpoint_path
+
+    refuse_unless(any, [accepted(slice_spec), accepted(state_file)])
