@@ -20,6 +20,15 @@ def test_every_public_name_exists_and_is_documented():
             assert getattr(package, name) and re.search(rf"`{name}\b", reference), name
 
 
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    named = re.findall(r"`([\w/]+\.pyi?)`", text)
+    assert len(named) > 20
+    assert [
+        n for n in named if not ((ROOT / "checkpoint" / n).exists() or (ROOT / n).exists())
+    ] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())

@@ -109,3 +109,51 @@ def test_the_golden_rank_state_of_version_1(prefix):
     root.read(golden).assert_consumed()
     assert (root.own.value["position"], root.own.value["w"].tolist()) == (3, [1, 1])
     assert files(saved.write(prefix)) == files(golden)
+
+
+class Halves:
+    """A sharded tensor of which this process happens to hold both parts."""
+
+    def __init__(self, *parts):
+        self.parts = list(parts)
+
+
+class HalvesAdapter(checkpoint.TensorAdapter):
+    type_family = "halves"
+
+    def layout(self, obj):
+        return np.float64, (4,)
+
+    def value(self, obj):
+        return np.concatenate(obj.parts)
+
+    def with_value(self, obj, value):
+        raise AssertionError("it has regions")
+
+    def is_spread(self, obj):
+        return True
+
+    def local_regions(self, obj):
+        return [((0, 2),), ((2, 4),)]
+
+    def local_parts(self, obj):
+        return [
+            (box, part, 0, 1) for box, part in zip(self.local_regions(obj), obj.parts, strict=True)
+        ]
+
+    def with_parts(self, obj, parts):
+        obj.parts = list(parts)
+        return obj
+
+    def rebuild(self, tag, value, like):
+        return Halves(value[:2], value[2:])
+
+
+def test_a_users_tensors_restore_by_region_and_come_back_inside_plain_data(prefix):
+    checkpoint.register_adapter(Halves, HalvesAdapter())
+    saved = Halves(np.ones(2), np.full(2, 2.0))
+    Checkpoint(t=np.arange(4.0), c=Counter(t=saved)).write(prefix)
+    root = Checkpoint(t=Halves(), c=Counter())
+    root.read(prefix).assert_consumed()
+    assert [part.tolist() for part in root.t.parts] == [[0, 1], [2, 3]]
+    assert root.c.state["t"].parts[1].tolist() == [2, 2]
