@@ -30,7 +30,7 @@ def writer_for(target: str, format: str | None, has_objects: bool) -> Writer:
     """Return the writer that `format` names or, by default, that the name `target` asks for."""
     writers, named_format = registry.writers(), registry.format_of_name(target)
     if format is None:
-        if named_format and by_name.writers:
+        if named_format and named_format.writers:
             return named_format.writers[0]
         if named_format or target.lower().endswith(_MISLEADING_SUFFIXES):
             raise UsageError(f"{target}: expected a checkpoint prefix, .safetensors or .npz")
