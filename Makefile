@@ -3,6 +3,8 @@ PYTHON ?= python3
 PROTO_PYTHON ?= python3.11
 export JAX_PLATFORMS = cpu
 export AWS_EC2_METADATA_DISABLED = true
+# The tests start many interpreters, each of which would otherwise compile torch or TensorFlow anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 LIGHT = .venv/bin
 PEERS = .venv-peers/bin
