@@ -20,8 +20,7 @@ from checkpoint.formats.opener import open_source
 from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
-from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.serialization import serialize_walk
+from checkpoint.graph.serialization import serialize_live_graph
 from checkpoint.options import CheckpointOptions
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
@@ -114,9 +113,9 @@ class Session:
                 self.checkpoint.save_counter.assign_add(destination.increment)
                 on_failure.callback(self.checkpoint.save_counter.assign_sub, destination.increment)
             if options.enable_async and can_run_in_background():
-                self._start_background(live.walk(), destination, options, meeting)
+                self._start_background(live, destination, options, meeting)
             else:
-                graph = serialize_walk(live.walk(), None, self._proto_cache)
+                graph = serialize_live_graph(live, None, self._proto_cache)
                 plan = plan_save(graph, destination.prefix, options, meeting)
                 run_save(plan, destination.bookkeeping)
             on_failure.pop_all()
@@ -124,13 +123,13 @@ class Session:
 
     def _start_background(
         self,
-        walk: Walk,
+        live: LiveGraph,
         destination: Destination,
         options: CheckpointOptions,
         meeting: Meeting | None,
     ) -> None:
         snapshot = Snapshot(self._buffers)
-        graph = serialize_walk(walk, snapshot.stand_in, self._proto_cache)
+        graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         self._buffers = snapshot.buffers
         plan = plan_save(graph, absolute(destination.prefix), options, meeting)

@@ -58,26 +58,33 @@ def serialize_graph_view(
     `cache` is a dict to pass again at each call. The graph is always walked anew, and the proto
     is reused only if the walk finds exactly the same.
     """
-    return serialize_walk(LiveGraph(graph_view).walk(), object_map, cache)
+    return serialize_live_graph(LiveGraph(graph_view), object_map, cache)
 
 
-def serialize_walk(
+def serialize_live_graph(
+    live: LiveGraph, object_map: ObjectMap | None, cache: MutableMapping[Any, Any] | None
+) -> SerializedGraph:
+    # The walk's many records are freed before the pause ends, so the collector never scans them.
+    with collector_paused():
+        return _serialize(live.take_walk(), object_map, cache)
+
+
+def _serialize(
     walk: Walk, object_map: ObjectMap | None, cache: MutableMapping[Any, Any] | None
 ) -> SerializedGraph:
-    with collector_paused():
-        check_nothing_is_unseen(walk)
-        nodes = _gather_trackable_data(walk, object_map)
-        tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
-        description = Description(walk.edges, {}, walk.slots, {})
-        tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
-        registered_savers = _collect_registered_savers(registered_nodes, description)
-        if cache is not None and cache.get("description") == description:
-            proto = TrackableObjectGraph.FromString(cache["proto"])
-        else:
-            proto = fill_object_graph_proto(description)
-            if cache is not None:
-                cache.update(proto=proto.SerializeToString(), description=description)
-        return SerializedGraph(tensors, registered_savers, proto)
+    check_nothing_is_unseen(walk)
+    nodes = _gather_trackable_data(walk, object_map)
+    tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
+    description = Description(walk.edges, {}, walk.slots, {})
+    tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
+    registered_savers = _collect_registered_savers(registered_nodes, description)
+    if cache is not None and cache.get("description") == description:
+        proto = TrackableObjectGraph.FromString(cache["proto"])
+    else:
+        proto = fill_object_graph_proto(description)
+        if cache is not None:
+            cache.update(proto=proto.SerializeToString(), description=description)
+    return SerializedGraph(tensors, registered_savers, proto)
 
 
 def _gather_trackable_data(walk: Walk, object_map: ObjectMap | None) -> list[TrackableData]:

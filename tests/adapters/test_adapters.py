@@ -130,16 +130,8 @@ class HalvesAdapter(checkpoint.TensorAdapter):
     def with_value(self, obj, value):
         raise AssertionError("it has regions")
 
-    def is_spread(self, obj):
-        return True
-
     def local_regions(self, obj):
         return [((0, 2),), ((2, 4),)]
-
-    def local_parts(self, obj):
-        return [
-            (box, part, 0, 1) for box, part in zip(self.local_regions(obj), obj.parts, strict=True)
-        ]
 
     def with_parts(self, obj, parts):
         obj.parts = list(parts)

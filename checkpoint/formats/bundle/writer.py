@@ -14,6 +14,7 @@ from checkpoint.formats.bundle.shard_writer import known_size, write_shard
 from checkpoint.formats.bundle.shards import flatten, split_into_shards
 from checkpoint.formats.wire import key_bytes, slice_key
 from checkpoint.storage import Storage
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
 from checkpoint.tensor.tensors import Tensor, describe
@@ -51,7 +52,8 @@ def write_bundle(
 
 
 def publish(commit: BundleCommit, index: Index) -> None:
-    records = encode_records(index.tensors, index.pieces)
+    with collector_paused():
+        records = encode_records(index.tensors, index.pieces)
     commit.publish(functools.partial(encode_index, records, big_endian=index.big_endian))
 
 

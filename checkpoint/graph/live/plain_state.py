@@ -19,6 +19,7 @@ from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.adapter_registry import adapter_of_tag
 from checkpoint.graph.live.builtin import strings_like
 from checkpoint.graph.live.children import Lister
+from checkpoint.graph.live.stored_tensor import stored_tensor
 from checkpoint.support.phrases import is_text
 from checkpoint.tensor import tensors
 from checkpoint.tensor.tensors import Array, Tensor
@@ -129,7 +130,7 @@ class _Encoder:
         elif isinstance(value, np.ndarray) and value.dtype.kind == "U":
             tag = "text"
         elif isinstance(adapter, TensorAdapter):
-            tag, value = adapter.type_tag(value), adapter.value(value)
+            tag, value = adapter.type_tag(value), stored_tensor(value, adapter, label)
         else:
             raise UnsavableError(
                 f"{label}: {type(value).__name__} cannot be saved: expected plain data or a tensor"

@@ -13,10 +13,11 @@ from checkpoint.graph.live.adapter import Adapter, Kind, StateAdapter, TensorAda
 from checkpoint.graph.live.builtin import PLAIN_VALUE
 from checkpoint.graph.live.hooks import hooks_of
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
+from checkpoint.graph.live.stored_tensor import stored_tensor
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import Attribute
-from checkpoint.tensor import regions, tensors
-from checkpoint.tensor.tensors import Sliced, Tensor
+from checkpoint.tensor import tensors
+from checkpoint.tensor.tensors import Tensor
 from trackable.variable import DEFAULT_NAME
 
 
@@ -55,7 +56,7 @@ def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Valu
         named = {keys.PYTHON_STATE: np.array(state, object)}
     elif isinstance(adapter, TensorAdapter):
         full_name = adapter.variable_name(obj) or DEFAULT_NAME
-        named = {keys.VARIABLE_VALUE: _tensor_of(obj, adapter, label)}
+        named = {keys.VARIABLE_VALUE: stored_tensor(obj, adapter, label)}
     elif adapter is PLAIN_VALUE and (scalar := plain_state.as_scalar(obj)) is not None:
         full_name = DEFAULT_NAME
         named = {keys.VARIABLE_VALUE: scalar}
@@ -66,22 +67,6 @@ def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Valu
         tuple((name, full_name, prefix + name) for name in named),
         {prefix + name: tensor for name, tensor in named.items()},
     )
-
-
-def _tensor_of(obj: Any, adapter: TensorAdapter, label: str) -> Tensor:
-    if not adapter.is_spread(obj):
-        return tensors.as_tensor(adapter.value(obj), label)
-    dtype, shape = adapter.layout(obj)
-    assert shape is not None
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    parts, replicas = [], []
-    for box, value, copy, copies in adapter.local_parts(obj):
-        if regions.volume(box):
-            part = tensors.as_part(value, regions.shape_of(box), label)
-            parts.append((regions.extents_of(box), part))
-            replicas.append((copy, copies))
-    return Sliced(shape, parts, replicas)
 
 
 def value_nodes(walk: Walk) -> list[int]:

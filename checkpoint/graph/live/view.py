@@ -75,6 +75,11 @@ class LiveGraph:
         walk.check_savable()
         return walk
 
+    def take_walk(self) -> Walk:
+        """Like `walk`, for the last use of it."""
+        walk, self._walk = self.walk(), None
+        return walk
+
     def unchecked_walk(self) -> Walk:
         # A container that a restore has since itemized has nodes that the earlier walk lacks.
         if self._walk is None or self._itemized_then != len(self.lister.itemized):
