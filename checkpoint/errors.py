@@ -12,14 +12,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from checkpoint.support.phrases import printable
+from checkpoint.support.phrases import as_message
 
 
 class CheckpointError(Exception):
     """Base of every error that the library raises for bad input."""
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, str(self.args[0] if self.args else "").split("\n")))
+        return as_message(self.args[0] if self.args else "")
 
 
 class StorageError(CheckpointError, OSError):
@@ -90,7 +90,7 @@ def warn(message: str) -> None:
     ours = ("checkpoint.", "trackable.", "contextlib")
     while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame, level = frame.f_back, level + 1
-    warnings.warn(str(CheckpointError(message)), CheckpointWarning, stacklevel=level)
+    warnings.warn(as_message(message), CheckpointWarning, stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from checkpoint import errors
 from checkpoint.distributed.teams import Team
+from checkpoint.support.phrases import Lines, printable
 
 _KINDS = (
     errors.CheckpointNotFoundError,
@@ -57,7 +58,7 @@ class Meeting:
             raise failure
         if message[:1] != b"+":
             kind, text = json.loads(message)
-            raise _KINDS[kind](text)
+            raise _KINDS[kind](Lines("\n".join(map(printable, text.split("\n")))))
         return message[1:]
 
     def _follow(self, message: bytes) -> bytes:

@@ -15,6 +15,7 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.restoring.replacements import Replacements, is_in_a_pytree, put_in_place, refusal
 from checkpoint.restoring.restore_plan import RestorePlan
 from checkpoint.restoring.steps import Stage, Step, Undo
+from checkpoint.support.phrases import Lines
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
 from checkpoint.tensor.tensors import Array, Read
@@ -107,7 +108,7 @@ def _admitting_changes() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        error.args = (f"{error}. {changed}",)
+        error.args = (Lines(f"{error}. {changed}"),)
         raise
     except BaseException as error:
         error.add_note(changed + ".")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from checkpoint.graph import keys
@@ -12,12 +12,13 @@ from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, Tenso
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.pairs import Pair
 from checkpoint.restoring.outcome import Outcome
-from checkpoint.support.phrases import natural
 from checkpoint.tensor import dtypes
+from trackable.base import Trackable
 
 _MAX_SUFFIX = 12  # Steps compared at the end of a path.
 
 Steps = tuple[str, ...]
+Forms = dict[Steps, object]  # The dtype and shape at each path.
 
 
 def _steps(path: str) -> Steps:
@@ -55,7 +56,7 @@ def grouped(paths: Sequence[str], others: Iterable[str]) -> list[str]:
 
 
 def suggest_rename(outcome: Outcome, walk: Walk, settled: list[Pair]) -> dict[str, str]:
-    """Return a `rename` that would probably match more, the one that was given included."""
+    """Return a `rename` that would match more, the one that was given included, or none."""
     if outcome.request.recipe is not None:
         return {}
     graph, taken = outcome.unedited, outcome.taken_nodes(settled)
@@ -105,9 +106,17 @@ def _rules_for_empty_objects(outcome: Outcome, walk: Walk, rules: dict[str, str]
             if name not in filled
             and walk.adapters[node].value_kind is Kind.NONE
             and isinstance(walk.adapters[node], OptimizerAdapter) == optimizers
-            and (optimizers or not walk.edges[node])
+            and (optimizers or _is_unbuilt(walk, node))
         ]
-        if len(old) == len(new) == 1 and (optimizers or not rules):
+        # An object without values gives no evidence, so no other may be a candidate.
+        rivals = [
+            name
+            for name, node in saved.items()
+            if graph.has_values[node]
+            and (node in graph.slots) == optimizers
+            and (optimizers or graph.children[node])
+        ]
+        if len(new) == 1 and len(old) == 1 and old == rivals and (optimizers or not rules):
             found[old[0]] = new[0]
     if "" in rules:  # When the root moves, what both roots have by one name must stay where it is.
         staying = saved.keys() & live.keys() - {keys.SAVE_COUNTER, rules[""]}
@@ -115,48 +124,75 @@ def _rules_for_empty_objects(outcome: Outcome, walk: Walk, rules: dict[str, str]
     return found
 
 
+def _is_unbuilt(walk: Walk, node: int) -> bool:
+    return isinstance(walk.objects[node], Trackable) and not walk.edges[node]
+
+
 def _rules_for_values(
     unused: Mapping[str, object], missing: Mapping[str, object], used: Iterable[str]
 ) -> dict[str, str]:
-    """Guess renames from the saved `unused` to the live `missing` paths, each with its form.
+    """Find renames from the saved `unused` to the live `missing` paths, each with its form.
 
-    Values of one form whose paths end alike are paired, longest ending first. What is left of two
-    such paths is a rule, as short as it can be without moving a saved path in `used`.
+    Two values are paired if no others have their form and the ending of their paths. What is left
+    of the two paths is a rule, as short as it can be without moving a saved path in `used`. A rule
+    stands if it matches most of the values on both of its sides.
     """
-    saved = {
-        _steps(p): unused[p] for p in sorted(unused, key=natural) if keys.OPTIMIZER_SLOT not in p
-    }
-    live = {
-        _steps(p): missing[p] for p in sorted(missing, key=natural) if keys.OPTIMIZER_SLOT not in p
-    }
+    saved = {_steps(p): form for p, form in unused.items() if keys.OPTIMIZER_SLOT not in p}
+    live = {_steps(p): form for p, form in missing.items() if keys.OPTIMIZER_SLOT not in p}
     fixed = _prefixes(used)
     fixed |= {()} if fixed else set()
-    votes: collections.Counter[tuple[Steps, Steps]] = collections.Counter()
-    for size in range(min(max(map(len, live), default=0), _MAX_SUFFIX), -1, -1):
-        theirs, ours = _by_ending(saved, size), _by_ending(live, size)
-        for ending, targets in ours.items():
+    candidates: dict[tuple[Steps, Steps], None] = {}
+    for source, target in _unique_pairs(dict(saved), dict(live)):
+        pairs = zip(reversed(source), reversed(target), strict=False)
+        common = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        while common and source[: len(source) - common] in fixed:
+            common -= 1
+        candidates[source[: len(source) - common], target[: len(target) - common]] = None
+    theirs = _beneath(saved, {source for source, _ in candidates})
+    ours = _beneath(live, {target for _, target in candidates})
+    rules = [
+        (source, target)
+        for source, target in candidates
+        if source != target and _mostly_alike(theirs[source], ours[target])
+    ]
+    sources = collections.Counter(source for source, _ in rules)
+    targets = collections.Counter(target for _, target in rules)
+    return {"/".join(s): "/".join(t) for s, t in sorted(rules) if sources[s] == targets[t] == 1}
+
+
+def _unique_pairs(saved: Forms, live: Forms) -> Iterator[tuple[Steps, Steps]]:
+    """Pair paths by their longest endings first, and remove them from the two dicts."""
+    for size in range(min(max(map(len, live), default=0), _MAX_SUFFIX), 0, -1):
+        theirs = _by_ending(saved, size)
+        for ending, targets in _by_ending(live, size).items():
             sources = theirs.get(ending, [])
-            if len(sources) != len(targets):
-                continue
-            for source, target in zip(sources, targets, strict=True):
-                del saved[source], live[target]
-                pairs = zip(reversed(source), reversed(target), strict=False)
-                common = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-                while common and source[: len(source) - common] in fixed:
-                    common -= 1
-                votes[source[: len(source) - common], target[: len(target) - common]] += 1
-    rules: dict[Steps, Steps] = {}
-    targets_taken = set()
-    for (source, target), _ in votes.most_common():
-        if source not in rules and target not in targets_taken and source != target:
-            rules[source] = target
-            targets_taken.add(target)
-    return {"/".join(source): "/".join(target) for source, target in sorted(rules.items())}
+            if len(sources) == len(targets) == 1:
+                del saved[sources[0]], live[targets[0]]
+                yield sources[0], targets[0]
 
 
-def _by_ending(forms: Mapping[Steps, object], size: int) -> dict[object, list[Steps]]:
+def _by_ending(forms: Forms, size: int) -> dict[object, list[Steps]]:
     groups: dict[object, list[Steps]] = collections.defaultdict(list)
     for steps, form in forms.items():
-        if len(steps) >= size:
-            groups[steps[len(steps) - size :], form].append(steps)
+        # A position in a list says nothing of what a value is.
+        if len(steps) >= size and not all(step.isdigit() for step in steps[-size:]):
+            groups[steps[-size:], form].append(steps)
     return groups
+
+
+def _beneath(forms: Forms, prefixes: set[Steps]) -> dict[Steps, Forms]:
+    """Return the forms under each prefix, by their paths from there."""
+    found: dict[Steps, Forms] = {prefix: {} for prefix in prefixes}
+    sizes = set(map(len, prefixes))
+    for steps, form in forms.items():
+        for size in sizes:
+            if size <= len(steps) and steps[:size] in found:
+                found[steps[:size]][steps[size:]] = form
+    return found
+
+
+def _mostly_alike(saved: Forms, live: Forms) -> bool:
+    if 2 * min(len(saved), len(live)) <= max(len(saved), len(live)):
+        return False
+    alike = sum(steps in saved and saved[steps] == form for steps, form in live.items())
+    return 2 * alike > max(len(saved), len(live))

@@ -12,6 +12,9 @@ from checkpoint.restoring.outcome import Outcome
 from checkpoint.restoring.restore_plan import RestorePlan
 from checkpoint.support.phrases import bullets, some_of
 
+_WHERE_ALL_ARE = ', which check(path, on_mismatch="skip").skipped lists'
+_MAX_PROPOSAL = 600  # Characters. Half of a rename is of no use, so a longer one is not shown.
+
 
 def check_fit(outcome: Outcome, plan: RestorePlan) -> None:
     conflicts = {} if outcome.request.on_mismatch == "skip" else dict(plan.conflicts)
@@ -26,7 +29,7 @@ def check_fit(outcome: Outcome, plan: RestorePlan) -> None:
     in_order = sorted(conflicts, key=lambda pair: pair.number)
     if lines := [f"{keys.shown(p.path)}: {conflicts[p]}" for p in in_order if conflicts[p]]:
         heading = f"{outcome.path} does not fit, so nothing was restored:"
-        raise MismatchError(bullets(heading, lines))
+        raise MismatchError(bullets(heading, lines, _WHERE_ALL_ARE))
 
 
 def check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> None:
@@ -97,4 +100,6 @@ def tie_warnings(outcome: Outcome, match: Match) -> list[str]:
 
 def _hint(outcome: Outcome, walk: Walk, settled: list[Pair]) -> str:
     proposal = suggest_rename(outcome, walk, settled)
+    if len(repr(proposal)) > _MAX_PROPOSAL:
+        return " If the names have changed, see status.suggested_rename" if settled else ""
     return f" If the names have changed, try rename={proposal}" if proposal else ""

@@ -13,10 +13,11 @@ from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
 from checkpoint.restoring.hints import grouped, suggest_rename
 from checkpoint.restoring.outcome import Outcome
-from checkpoint.support.phrases import printable, some_of
+from checkpoint.support.phrases import clipped, printable, some_of
 from checkpoint.support.summary import Summary
 
-_MAX_LINES = 8  # For each list in the summary.
+_MAX_LINES = 8  # For each list in the summary,
+_ROOM = 1400  # and the characters that all their lines share.
 
 
 class RestoreStatus:
@@ -54,7 +55,7 @@ class RestoreStatus:
 
     @property
     def suggested_rename(self) -> dict[str, str]:
-        """A guess, from names and shapes, at the `rename` that would restore what is missing."""
+        """The `rename` that would restore what is missing, if names and shapes leave no doubt."""
         done = self._outcome
         return suggest_rename(done, self._walk(), done.settled()) if done else {}
 
@@ -120,9 +121,13 @@ class RestoreStatus:
                 if label == "skipped"
                 else grouped(paths, restored)
             )
-            more = [f"and {len(lines) - _MAX_LINES:,} more"] * (len(lines) > _MAX_LINES)
-            rows += [(label, printable(line)) for line in lines[:_MAX_LINES] + more]
+            shown = [clipped(printable(line)) for line in lines[:_MAX_LINES]]
+            while sum(len(line) + 12 for line in shown) > _ROOM // max(len(counts), 1):
+                shown.pop()
+            more = [f"and {len(lines) - len(shown):,} more"] * (len(lines) > len(shown))
+            rows += [(label, line) for line in shown + more]
         if lists["unused"] and (proposal := self.suggested_rename):
-            rows.append(("try", f"rename={proposal}"))
+            fits = len(repr(proposal)) < 300
+            rows.append(("try", f"rename={proposal if fits else 'status.suggested_rename'}"))
         heading = f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
-        return Summary(printable(heading), rows)
+        return Summary(clipped(printable(heading), 200), rows)

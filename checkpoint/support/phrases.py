@@ -5,6 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+MAX_MESSAGE = 2000  # Characters. A status has the whole lists.
+_MAX_NAME = 160
+
+
+class Lines(str):
+    """Text whose line breaks are ours. In any other message they are spelled out."""
+
 
 def is_text(text: str) -> bool:
     """Tell whether UTF-8 can hold a string, which it cannot if that has lone surrogates."""
@@ -18,14 +25,36 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def clipped(text: str, limit: int = _MAX_NAME) -> str:
+    """Shorten a text in the middle, since a path's or message's end says as much as its start."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit * 2 // 3 - 3]} … {text[-(limit // 3) :]}"
+
+
+def as_message(text: object) -> Lines:
+    """Return the text of an error or warning as it may be shown."""
+    return Lines(clipped(text if isinstance(text, Lines) else printable(str(text)), MAX_MESSAGE))
+
+
 def some_of(items: Sequence[str], limit: int = 5) -> str:
     """Join the first few items and count the rest."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
+    return ", ".join(map(clipped, items[:limit])) + rest
 
 
-def bullets(heading: str, lines: Iterable[str]) -> str:
-    return "\n  ".join([heading, *lines])
+def bullets(heading: str, lines: Sequence[str], where_all_are: str = "") -> Lines:
+    """List as many lines as a message has room for, and count the rest."""
+    shown = [clipped(printable(heading), 400)] if heading else []
+    room = MAX_MESSAGE - sum(map(len, shown)) - len(where_all_are) - 30
+    for position, line in enumerate(lines):
+        text = clipped(printable(line), 600)
+        room -= len(text) + 3
+        if room < 0:
+            shown.append(f"and {len(lines) - position:,} more{where_all_are}")
+            break
+        shown.append(text)
+    return Lines(("\n  " if heading else "\n").join(shown))
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:

@@ -101,9 +101,7 @@ def _as_names(original: Catalog, result: Catalog, separator: str) -> dict[str, L
         clashes += [name] if name in named else []
         named[name or "value"] = _lazy(result, value.key)
     if clashes:
-        raise UnsavableError(
-            bullets("several tensors would get each of these names:", clashes[:10])
-        )
+        raise UnsavableError(bullets("several tensors would get each of these names:", clashes))
     return named
 
 

@@ -11,6 +11,7 @@ from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.graph.live.builtin import VARIABLE, Refusal
 from checkpoint.graph.live.children import CONTAINERS, Child, Lister
 from checkpoint.graph.nodes import Edges, SlotReference, node_paths
+from checkpoint.support.phrases import bullets
 from trackable import Variable
 
 
@@ -99,4 +100,4 @@ class Walk:
         if Refusal in set(map(type, self.adapters)):
             pairs = zip(self.paths(), self.adapters, strict=True)
             lines = [f"{keys.shown(p)}: {a.reason}" for p, a in pairs if isinstance(a, Refusal)]
-            raise UnsavableError("\n".join(lines[:20]))
+            raise UnsavableError(bullets("", lines))
