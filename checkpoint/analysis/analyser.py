@@ -12,6 +12,7 @@ import numpy as np
 
 from checkpoint.analysis.facts import UNKNOWN, FactConflict, TensorFact, unify
 from checkpoint.analysis.ops import Constant, Input, Op
+from checkpoint.analysis.overflow import computing
 from checkpoint.errors import CheckpointError, MismatchError, UsageError
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor import regions, tensors
@@ -237,7 +238,8 @@ class Analyser:
         self.check_resolved(edge)
         outputs = [self.facts[each] for each in node.outputs]
         try:
-            return np.asarray(node.op.compute(inputs, outputs, node.outputs.index(edge)))
+            with computing(node.name):
+                return np.asarray(node.op.compute(inputs, outputs, node.outputs.index(edge)))
         except CheckpointError:
             raise
         except (ValueError, TypeError, OverflowError) as error:

@@ -135,9 +135,10 @@ class Application:
             used.update(inputs)
             made += zip(targets, outputs, strict=True)
         graph.remove(used)
+        displaced: dict[int, int] = {}
         for target, node in made:
-            graph.link(graph.make_path(target[:-1]), target[-1], node)
-        graph.changed()
+            edits.put(graph, target, node, displaced)
+        edits.redirect_lists(graph, displaced)
 
     def _add_with_slots(self, op: ops.Op, inputs: list[int], outputs: list[int], name: str) -> None:
         graph = self._graph

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from checkpoint.analysis.facts import UNKNOWN, Dims, FactConflict, TensorFact, unify
+from checkpoint.analysis.overflow import count_overflows, report_overflow
 from checkpoint.errors import UsageError
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Box, Shape
@@ -174,14 +175,17 @@ class Cast(Op):
         return [TensorFact(None, outputs[0].shape)], [TensorFact(self.dtype, inputs[0].shape)]
 
     def compute(self, inputs: Sequence[Input], outputs: Facts, which: int) -> Array:
-        result, start = _blank(outputs[0]), 0
+        result, start, lost = _blank(outputs[0]), 0, 0
         for chunk in inputs[0].chunks():
             # Some of ml_dtypes' types can be cast to each other only by way of float32.
             castable = np.can_cast(chunk.dtype, result.dtype, "unsafe")
-            result.reshape(-1)[start : start + chunk.size] = (
-                chunk if castable else chunk.astype("f4")
-            )
+            cast = result.reshape(-1)[start : start + chunk.size]
+            with np.errstate(over="ignore", invalid="ignore"):
+                cast[...] = chunk if castable else chunk.astype("f4")
+            lost += count_overflows(chunk, cast)
             start += chunk.size
+        if lost:
+            report_overflow(lost, result.dtype)
         return result
 
 

@@ -21,6 +21,7 @@ from checkpoint.api.session import (
     view_of,
 )
 from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.formats.opener import warn_of_hidden_folder
 from checkpoint.formats.state_file import write_state
 from checkpoint.graph.keys import SAVE_COUNTER
 from checkpoint.graph.live.adapter_registry import register_builtin
@@ -80,8 +81,13 @@ class Checkpoint(Trackable):
 
     def write(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix.index` and its data, and return the prefix."""
-        prefix = path_text(file_prefix)
-        return session_of(self).save(options or DEFAULTS, lambda: Destination(prefix)).prefix
+        prefix, chosen = path_text(file_prefix), options or DEFAULTS
+
+        def choose() -> Destination:
+            warn_of_hidden_folder(storage_for(prefix, chosen), prefix)
+            return Destination(prefix)
+
+        return session_of(self).save(chosen, choose).prefix
 
     def save(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix-<save_counter>` and name it in the folder's state file."""

@@ -18,7 +18,7 @@ from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
-from checkpoint.formats.opener import opened
+from checkpoint.formats.opener import opened, warn_of_hidden_folder
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
@@ -56,7 +56,9 @@ def save_tensors(
     if format not in ("v2", "v1"):
         raise UsageError(f'expected format "v2" or "v1", found {format!r}')
     write = write_bundle if format == "v2" else write_v1
-    write(storage_for(path, options), path, named, options)
+    storage = storage_for(path, options)
+    warn_of_hidden_folder(storage, path)
+    write(storage, path, named, options)
     return path
 
 
@@ -190,6 +192,7 @@ def merge_checkpoints(
             bundles.append(source)
         if not bundles:
             raise CheckpointNotFoundError(f"there is no checkpoint to merge into {destination}")
+        warn_of_hidden_folder(storage, destination)
         write_bundle(storage, destination, {}, options or DEFAULTS, bundles)
     with storage_errors(f"delete the parts of {destination}"):
         for bundle in bundles:

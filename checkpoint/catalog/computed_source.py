@@ -69,7 +69,7 @@ class Computed(Source):
     """The tensors of `base` and the edges of an analyser, which are computed when they are read."""
 
     def __init__(self, base: Source, analyser: Analyser, inputs: Mapping[str, Stored]) -> None:
-        self.path, self.threads = base.path, base.threads
+        self.path, self.threads, self.metadata = base.path, base.threads, base.metadata
         self._base = base
         self._analyser = analyser
         self._inputs = inputs

@@ -42,6 +42,7 @@ class Export(NamedTuple):
     path: str
     tensors: Mapping[str, Lazy]
     options: CheckpointOptions
+    metadata: Mapping[str, str]
 
 
 class Writer(NamedTuple):
@@ -50,6 +51,7 @@ class Writer(NamedTuple):
     write: Callable[[Export], None]
     separator: str = "/"  # Joins the steps of a path into a name.
     holds_objects: bool = False  # Whether the object graph is written, and keys follow from it.
+    holds_metadata: bool = False
 
 
 class Format(NamedTuple):

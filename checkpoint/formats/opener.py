@@ -7,7 +7,14 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError, storage_errors
+from checkpoint.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    silenced,
+    storage_errors,
+    warn,
+)
 from checkpoint.formats import mishaps, registry, run_folder
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
 from checkpoint.formats.format_record import Candidate
@@ -82,6 +89,19 @@ def resolve(storage: Storage, path: str) -> str:
         if run_folder.v1_files(storage, pattern):
             return pattern
     raise CheckpointNotFoundError(run_folder.explain_absence(storage, path))
+
+
+def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:
+    """Call this before writing `prefix`, which would then come before a folder of that name."""
+    hidden = None
+    with contextlib.suppress(OSError, CheckpointError), silenced():
+        hidden = _resolve_folder(storage, prefix) if storage.is_folder(prefix) else None
+    if hidden:
+        warn(
+            f"{prefix} is a folder that holds {hidden}, which this save does not change. The save "
+            "is written beside the folder, and reading that path will give it instead. To write "
+            "into the folder, name a prefix inside it"
+        )
 
 
 def _resolve_file(storage: Storage, path: str) -> str:

@@ -65,6 +65,8 @@ class Safetensors(WholeTensors):
         self.path = path
         self._tensors: dict[str, Stored] = {}
         self._files: list[ReadFile] = []
+        metadata: dict[str, str] = {}
+        self.metadata = metadata
         weight_map = (
             _read_weight_map(storage, path) if path.lower().endswith(INDEX_SUFFIX) else None
         )
@@ -72,7 +74,7 @@ class Safetensors(WholeTensors):
         for each in [path] if shards is None else [_beside(path, name) for name in shards]:
             with storage_errors(f"read {each}"):
                 self._files.append(storage.open(each))
-            self._tensors |= _read_header(self._files[-1])
+            self._tensors |= _read_header(self._files[-1], metadata)
         if absent := [name for name in weight_map or () if name not in self._tensors]:
             raise CorruptCheckpointError(
                 f"{path} lists {absent[0]!r}, which is in none of its shards"
@@ -121,7 +123,8 @@ def _read_weight_map(storage: Storage, path: str) -> dict[str, str]:
     return weight_map
 
 
-def _read_header(file: ReadFile) -> dict[str, Stored]:
+def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
+    """Return the file's tensors, and add its metadata to `metadata`."""
     size = int.from_bytes(file.read(0, min(8, file.size)), "little")
     if size > min(file.size - 8, _MAX_HEADER):
         what = mishaps.identify(file)
@@ -133,6 +136,8 @@ def _read_header(file: ReadFile) -> dict[str, Stored]:
     try:
         for name, entry in json.loads(file.read(8, size)).items():
             if name == "__metadata__":
+                texts = entry.items() if isinstance(entry, dict) else ()
+                metadata |= {key: text for key, text in texts if isinstance(text, str)}
                 continue
             if entry["dtype"] not in _NAMES:
                 raise ValueError(f"tensor {name!r} has the unsupported dtype {entry['dtype']!r}")
@@ -168,7 +173,7 @@ def _write(export: Export) -> None:
     limit, workers = export.options.max_shard_size, Workers(export.options)
     workers.expect(sum(map(_size, named.values())))
     if not path.lower().endswith(INDEX_SUFFIX):
-        return _write_file(storage, path, list(named.items()), workers)
+        return _write_file(export, path, list(named.items()), workers)
     shards: list[list[tuple[str, Lazy]]] = [[]]
     used = 0
     for name, tensor in named.items():
@@ -190,7 +195,7 @@ def _write(export: Export) -> None:
     unwanted = set(names)
     try:
         for name, shard in zip(names, shards, strict=True):
-            _write_file(storage, _beside(path, name), shard, workers)
+            _write_file(export, _beside(path, name), shard, workers)
         if storage.puts_can_arrive_late:  # An index that arrives after all needs its shards.
             unwanted.clear()
         with committing_file(storage, path) as file:
@@ -208,11 +213,11 @@ def _size(tensor: Lazy) -> int:
 
 
 def _write_file(
-    storage: Storage, path: str, items: Sequence[tuple[str, Lazy]], workers: Workers
+    export: Export, path: str, items: Sequence[tuple[str, Lazy]], workers: Workers
 ) -> None:
     # The widest types go first, so that every tensor is aligned for readers that map the file.
     items = sorted(items, key=lambda item: -(item[1].dtype or dtypes.BOOL).size)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **export.metadata}}
     offset = 0
     for name, tensor in items:
         bounds = [offset, offset := offset + _size(tensor)]
@@ -223,7 +228,7 @@ def _write_file(
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with committing_file(storage, path) as file:
+    with committing_file(export.storage, path) as file:
         file.reserve(0, 8 + len(text) + offset)
         file.write(0, len(text).to_bytes(8, "little"), text)
         offset = 8 + len(text)
@@ -243,5 +248,5 @@ FORMAT = Format(
     lambda candidate: mishaps.is_safetensors(candidate.head),
     lambda candidate: Safetensors(candidate.storage, candidate.path),
     suffixes=(INDEX_SUFFIX, ".safetensors"),
-    writers=(Writer("safetensors", _check, _write, separator="."),),
+    writers=(Writer("safetensors", _check, _write, separator=".", holds_metadata=True),),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
@@ -47,6 +48,7 @@ class Source(abc.ABC):
     path: str
     threads: int | None = None
     has_checksums = True
+    metadata: Mapping[str, str] = types.MappingProxyType({})  # Text that is about the whole file.
 
     @property
     @abc.abstractmethod

@@ -55,8 +55,8 @@ def convert(
             _select(graph, Selection(include, exclude))
             if weights_only:
                 keep_only_weights(result.source, graph)
-                if not writer.holds_objects and not rename and recipe is None:
-                    without_common_root(graph)
+                if not writer.holds_objects:
+                    without_common_root(original.graph, graph)
             if float_type:
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
         whole = not (weights_only or include or exclude)

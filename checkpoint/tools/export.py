@@ -12,14 +12,17 @@ from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.format_record import Export, Writer
+from checkpoint.formats.opener import warn_of_hidden_folder
+from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
 from checkpoint.storage import storage_for
-from checkpoint.support.phrases import bullets
+from checkpoint.support.phrases import bullets, some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Lazy
+from checkpoint.tools.weights import first_names_of_ties
 
 Written = dict[str, TensorFact]
 # A destination with one of these endings was hardly meant as the prefix of a TensorFlow checkpoint.
@@ -62,19 +65,24 @@ def export(
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
-    return write_tensors(named, target, writer, options, dry_run)
+    return write_tensors(named, original.source, target, writer, options, dry_run)
 
 
 def write_tensors(
     named: Mapping[str, Lazy],
+    origin: Source,
     target: str,
     writer: Writer,
     options: CheckpointOptions | None,
     dry_run: bool = False,
 ) -> Written:
-    job = Export(storage_for(target, options), target, named, options or DEFAULTS)
+    job = Export(storage_for(target, options), target, named, options or DEFAULTS, origin.metadata)
     refuse_async(job.options)
     writer.check(job)
+    # Every safetensors file names its framework under "format", which is no loss elsewhere.
+    if not writer.holds_metadata and (lost := sorted(origin.metadata.keys() - {"format"})):
+        warn(f"{target} cannot hold the metadata of {origin.path}, so it lacks {some_of(lost)}")
+    warn_of_hidden_folder(job.storage, target)
     if not dry_run:
         writer.write(job)
         if registry.format_of_name(target) and job.storage.is_file(target + INDEX_SUFFIX):
@@ -94,9 +102,9 @@ def _as_names(original: Catalog, result: Catalog, separator: str) -> dict[str, L
     """Name each tensor by its path. A name-based key that did not move keeps its spelling."""
     old_keys = {} if original.graph.has_objects else original.by_path()
     named: dict[str, Lazy] = {}
-    clashes = []
+    clashes, tied = [], first_names_of_ties(result.graph)
     for value in result.values():
-        path = result.path(value)
+        path = (value.node in tied and tied[value.node]) or result.path(value)
         name = old_keys.get(path) or path.replace(keys.OPTIMIZER_SLOT, "/").replace("/", separator)
         clashes += [name] if name in named else []
         named[name or "value"] = _lazy(result, value.key)

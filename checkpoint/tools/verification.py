@@ -53,7 +53,7 @@ def salvage(source: Source, damage: list[Damage], target: str, options: Checkpoi
         whole = {key: source.lazy(key) for key in source.tensors if key not in lost}
         writer = writer_for(target, "names", has_objects=False)
         if whole:
-            write_tensors(whole, target, writer, options)
+            write_tensors(whole, source, target, writer, options)
         return len(whole)
     original = Catalog(source)
     graph = original.graph.copy()

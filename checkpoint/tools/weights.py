@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 
 from checkpoint.formats.source import Source
@@ -13,8 +14,9 @@ from checkpoint.graph.saved.saved_graph import SavedGraph
 NOT_THE_MODEL = re.compile(r"_?(opt|optim|optimizer)s?(_state)?|keras_api|_?metrics|save_counter")
 # TensorFlow 1 names a slot after its variable and its optimizer's class.
 _TF1_TRAINING = re.compile(
-    r"(.*/)?((Adam|AdamW|Adamax|Adagrad|Adadelta|Momentum|RMSProp|Ftrl|SGD)(_[0-9]+)?(/.*)?"
-    r"|adam_[mv]|beta[12]_power(_[0-9]+)?|global_step)"
+    r"(.*/)?((Adam|AdamW|Adamax|Adagrad|Adadelta|Momentum|RMSProp|Ftrl|SGD|LAMB|LAMBOptimizer"
+    r"|AdamWeightDecay|AdamWeightDecayOptimizer)(_[0-9]+)?(/.*)?"
+    r"|(adam|lamb)_[mv]|beta[12]_power(_[0-9]+)?|global_step)"
 )
 _PROGRESS = re.compile("epoch|step|loss|best|metric|accuracy|lr$|learning_rate")
 _COUNTER = re.compile(
@@ -52,12 +54,45 @@ def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
     return is_clear and NOT_THE_MODEL.fullmatch(name) is not None
 
 
-def without_common_root(graph: SavedGraph) -> None:
-    """Turn model/dense/kernel into dense/kernel, if all values lie in `model`."""
-    holders = [node for node in graph.children[graph.root].values() if graph.has_values[node]]
-    if graph.has_objects and len(holders) == 1 and holders[0] not in graph.attributes:
-        graph.root = holders[0]
+def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
+    """Turn model/dense/kernel into dense/kernel, if all the values come from `model`.
+
+    `graph` is `original` after edits. What those moved out of `model` keeps the name they gave it.
+    """
+    top, old_top = graph.children[graph.root], original.children[original.root]
+    holders = {name: node for name, node in top.items() if graph.has_values[node]}
+    unmoved = [name for name, node in holders.items() if old_top.get(name) == node]
+    if not graph.has_objects or len({holders[name] for name in unmoved}) != 1:
+        return
+    model = holders[unmoved[0]]
+    moved = {name: node for name, node in holders.items() if node != model}
+    values = graph.attributes.keys() & graph.origins.keys() & original.origins.keys()
+    is_common = values <= set(original.descendants([model]))
+    if is_common and model not in graph.attributes and not moved.keys() & graph.children[model]:
+        for name, node in moved.items():
+            graph.link(model, name, node)
+        graph.root = model
         graph.changed()
+
+
+def first_names_of_ties(graph: SavedGraph) -> dict[int, str]:
+    """Return the path of each tied weight that comes first in a `state_dict`.
+
+    transformers keeps that name, and a model that it loads from another is left without the weight.
+    """
+    names = collections.defaultdict(list)
+    for parent in graph.origins:
+        for name, child in graph.children[parent].items():
+            if child in graph.attributes:
+                names[child].append(name)
+    tied = {n for n, each in names.items() if len(each) > 1 and {*each} <= {"weight", "bias"}}
+    paths: dict[int, Found] = {}
+    stack = [Found(None, "", graph.root)] if tied else []
+    while stack:
+        at = stack.pop()
+        if paths.setdefault(at.node, at) is at:
+            stack += (Found(at, *edge) for edge in reversed(graph.children[at.node].items()))
+    return {node: paths[node].path for node in tied}
 
 
 def is_counter(path: str, shape: tuple[int, ...]) -> bool:

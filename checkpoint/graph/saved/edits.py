@@ -37,16 +37,41 @@ def rename(graph: SavedGraph, rules: Mapping[str, str]) -> None:
             graph.link(
                 graph.root, keys.SAVE_COUNTER, graph.children[old_root].pop(keys.SAVE_COUNTER)
             )
+    displaced: dict[int, int] = {}
     for target in sorted(moves, key=len):
         node = moves[target].node
         if target:
-            graph.link(graph.make_path(target[:-1]), target[-1], node)
+            put(graph, target, node, displaced)
         else:  # What else the root had, such as an optimizer, stays beside the subtree's children.
             for name, child in graph.children[graph.root].items():
                 if name not in graph.children[node] and child != graph.root:
                     graph.link(node, name, child)
             graph.root = node
+    redirect_lists(graph, displaced)
+
+
+def put(graph: SavedGraph, path: Sequence[str], node: int, displaced: dict[int, int]) -> None:
+    """Make `path` lead to `node`. If a value was there, note in `displaced` what replaces it."""
+    parent = graph.make_path(path[:-1])
+    old = graph.children[parent].get(path[-1], node)
+    if old != node and old in graph.attributes and not path[-1].isdigit():
+        displaced[old] = node
+    graph.link(parent, path[-1], node)
+
+
+def redirect_lists(graph: SavedGraph, displaced: Mapping[int, int]) -> None:
+    """Have lists refer to the new values, unless an object still holds the old one by name.
+
+    An optimizer lists its model's weights, and the old value would win when the file is restored.
+    """
     graph.changed()
+    if displaced:
+        edges = [(p, *edge) for p in graph.origins for edge in graph.children[p].items()]
+        held = {child for _, name, child in edges if not name.isdigit()}
+        for parent, name, child in edges:
+            if child in displaced and child not in held:
+                graph.link(parent, name, displaced[child])
+        graph.changed()
 
 
 def drop(graph: SavedGraph, excluded: Sequence[Found]) -> None:
