@@ -10,8 +10,8 @@ from typing import Any
 from checkpoint.graph import keys
 from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.pairs import Pair
 from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.report import Settled
 from checkpoint.tensor import dtypes
 from trackable.base import Trackable
 
@@ -55,18 +55,18 @@ def grouped(paths: Sequence[str], others: Iterable[str]) -> list[str]:
     ]
 
 
-def suggest_rename(outcome: Outcome, walk: Walk, settled: list[Pair]) -> dict[str, str]:
+def suggest_rename(outcome: Outcome, walk: Walk, settled: Settled) -> dict[str, str]:
     """Return a `rename` that would match more, the one that was given included, or none."""
     if outcome.request.recipe is not None:
         return {}
-    graph, taken = outcome.unedited, outcome.taken_nodes(settled)
+    graph, taken = outcome.unedited, outcome.claims.taken_with(settled)
     counter = graph.children[graph.root].get(keys.SAVE_COUNTER)
     values = [node for node in graph.value_nodes() if node != counter]
     unused = {graph.path(node): _saved_form(outcome, node) for node in values if node not in taken}
     missing = {
         path: _live_form(walk.objects[node], walk.adapters[node])
         for path, node in outcome.missing(walk, settled).items()
-        if path != keys.SAVE_COUNTER
+        if path != keys.SAVE_COUNTER and node is not None
     }
     rules = _rules_for_values(unused, missing, (graph.path(n) for n in values if n in taken))
     rules |= _rules_for_empty_objects(outcome, walk, rules)

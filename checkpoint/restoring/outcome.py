@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
@@ -11,7 +10,9 @@ from checkpoint.graph.live.values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
+from checkpoint.restoring.claims import Claims
 from checkpoint.restoring.exclusion import Exclusion
+from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore_plan import RestorePlan
 
@@ -33,26 +34,30 @@ class Outcome:
         self.takers: dict[int, Pair] = {}  # By node, if the graph's values have only one each.
         self.itemized: dict[int, Any] = {}  # As in `Lister`.
         self.matched_below_root = False
-        self._excluded_nodes = set(exclusion.saved_nodes if exclusion else ())
-        self._leftovers: dict[int, Iterable[str]] = {}
+        self.reports: list[Report] = []
+        self.claims = Claims(self.path, self.graph, exclusion.saved_nodes if exclusion else ())
 
     def record(self, match: Match, plan: RestorePlan) -> None:
         self.restored += plan.restored
         self.mismatched |= plan.conflicts
         self.excluded |= dict.fromkeys(pair.path for pair in plan.excluded)
-        self._excluded_nodes.update(pair.node for pair in plan.excluded)
-        self._leftovers |= plan.leftovers
+        self.reports += plan.reports
+        self.claims.record(plan)
         if self.graph.values_have_one_taker:
             self.takers |= {pair.node: pair for pair in plan.restored}
         trivial = self.graph.root, NOWHERE
         self.matched_below_root |= any(pair.node not in trivial for pair in match.pairs)
 
-    def settled(self) -> list[Pair]:
-        return [*self.restored, *self.mismatched]
+    def settled(self) -> Settled:
+        return Settled([*self.restored, *self.mismatched], self.reports)
 
-    def missing(self, walk: Walk, settled: list[Pair], base: str = "") -> dict[str, int]:
-        """Return the values in `walk` that are not among the pairs `settled`: path -> node."""
-        objects = {id(pair.obj) for pair in settled if pair.obj is not None}
+    def missing(self, walk: Walk, settled: Settled, base: str = "") -> dict[str, int | None]:
+        """Return the values in `walk` that `settled` lacks: path -> node, if it is one."""
+        reported = (keys.join_path(r.pair.path, p) for r in settled.reports for p in r.missing)
+        return self._unpaired(walk, settled, base) | dict.fromkeys(reported)
+
+    def _unpaired(self, walk: Walk, settled: Settled, base: str) -> dict[str, int]:
+        objects = {id(pair.obj) for pair in settled.pairs if pair.obj is not None}
         nodes = [
             node
             for node in value_nodes(walk)
@@ -63,23 +68,14 @@ class Outcome:
         # An object that is replaced rather than filled is known by its path.
         places = self.excluded.keys() | {
             pair.path
-            for pair in settled
+            for pair in settled.pairs
             if pair.obj is None or pair.adapter.immutable or not pair.adapter.has_identity
         }
         paths = walk.paths()
-        found = {keys.join_path(base, paths[node]): node for node in nodes}
+        # So is all that lies beneath an object that took its values at once.
+        whole = {report.pair.path for report in settled.known()}
+        beneath: list[bool] = []
+        for path, parent in zip(paths, walk.parents, strict=True) if whole else ():
+            beneath.append(keys.join_path(base, path) in whole or (parent >= 0 and beneath[parent]))
+        found = {keys.join_path(base, paths[n]): n for n in nodes if not (whole and beneath[n])}
         return {path: node for path, node in found.items() if path not in places}
-
-    def taken_nodes(self, settled: Iterable[Pair]) -> set[int]:
-        return {pair.node for pair in settled} | self._excluded_nodes
-
-    def unused(self) -> list[str]:
-        """Return the saved paths of the values that no live object has taken."""
-        taken = self.taken_nodes(self.settled())
-        paths = []
-        for node in self.graph.value_nodes():
-            if node not in taken:
-                paths.append(self.graph.path(node))
-            for name in self._leftovers.get(node, ()):
-                paths.append(self.graph.path(node) + keys.ATTRIBUTES + name)
-        return paths

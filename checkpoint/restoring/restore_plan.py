@@ -15,6 +15,7 @@ from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.restoring import hook_steps, steps
 from checkpoint.restoring.exclusion import Exclusion
+from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.steps import Attributes, Conflict, Step
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Read
@@ -32,6 +33,13 @@ class RestorePlan:
     conflicts: Mapping[Pair, str]  # Why each does not fit. A slot of such a variable has "".
     leftovers: Mapping[int, Sequence[str]]  # Node -> the attributes that its object did not take.
     incomplete: bool  # Some live value may get nothing.
+
+    @property
+    def reports(self) -> list[Report]:
+        return [step.report for step in self.steps if step.report]
+
+    def settled(self) -> Settled:
+        return Settled([*self.restored, *self.conflicts, *self.excluded], self.reports)
 
 
 def plan_restore(

@@ -9,6 +9,7 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.restoring.hints import grouped, suggest_rename
 from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.report import Settled
 from checkpoint.restoring.restore_plan import RestorePlan
 from checkpoint.support.phrases import bullets, some_of
 
@@ -47,7 +48,7 @@ def check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, w
     raise MismatchError(
         f"nothing in {outcome.path} matches the live objects: the checkpoint has "
         f"{some_of(grouped(saved, ()))}, but the live objects have {some_of(live)}."
-        + _hint(outcome, walk, [])
+        + _hint(outcome, walk, Settled([], []))
     )
 
 
@@ -73,13 +74,13 @@ def missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: Wa
     if outcome.request.on_missing == "ignore":
         return []
     settled, top = [*plan.restored, *plan.conflicts], match.pairs[0]
-    missing = outcome.missing(walk, [*settled, *plan.excluded], top.path)
+    missing = outcome.missing(walk, plan.settled(), top.path)
     missing.pop(keys.SAVE_COUNTER, None)
     if not missing:
         return []
     groups = grouped(list(missing), (pair.path for pair in settled) if top.is_root else missing)
     problem = f"{outcome.path} has no value for {some_of(groups)}"
-    hint = _hint(outcome, walk, [*settled, *plan.excluded]) if top.is_root else ""
+    hint = _hint(outcome, walk, plan.settled()) if top.is_root else ""
     if outcome.request.on_missing == "raise":
         raise MismatchError(f"{problem}, so nothing was restored.{hint}")
     return [f"{problem}; the live values stay as they are.{hint}"]
@@ -98,8 +99,8 @@ def tie_warnings(outcome: Outcome, match: Match) -> list[str]:
     ]
 
 
-def _hint(outcome: Outcome, walk: Walk, settled: list[Pair]) -> str:
+def _hint(outcome: Outcome, walk: Walk, settled: Settled) -> str:
     proposal = suggest_rename(outcome, walk, settled)
     if len(repr(proposal)) > _MAX_PROPOSAL:
-        return " If the names have changed, see status.suggested_rename" if settled else ""
+        return " If the names have changed, see status.suggested_rename" if settled.pairs else ""
     return f" If the names have changed, try rename={proposal}" if proposal else ""

@@ -51,7 +51,7 @@ class RestoreStatus:
     @property
     def unused(self) -> list[str]:
         """The saved values that no live object has taken so far."""
-        return self._outcome.unused() if self._outcome else []
+        return self._outcome.claims.unused() if self._outcome else []
 
     @property
     def suggested_rename(self) -> dict[str, str]:

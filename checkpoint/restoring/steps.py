@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import CorruptCheckpointError, silenced
 from checkpoint.formats.source import Source, TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
+from checkpoint.graph.live.plain_decoder import Decoded, decode
 from checkpoint.graph.pairs import Pair
+from checkpoint.restoring.report import Report
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
@@ -45,6 +48,7 @@ class Step(NamedTuple):
     reads: Sequence[tuple[str, Box | None]]
     apply: Callable[[list[Array]], Any]  # Returns the object, or what takes its place.
     remember: Callable[[], Undo] | None = None  # Notes the object's state, to go back to.
+    report: Report | None = None
 
 
 class Conflict(Exception):
@@ -111,7 +115,7 @@ def tensor_step(source: Source, pair: Pair, adapter: TensorAdapter, key: str) ->
 
 
 def state_step(source: Source, pair: Pair, adapter: StateAdapter, saved: Attributes) -> Step:
-    obj, path = pair.obj, source.path
+    obj = pair.obj
     if isinstance(adapter, builtin.PlainAdapter) and keys.VARIABLE_VALUE in saved:
         key = saved[keys.VARIABLE_VALUE]
         if obj is not None:
@@ -120,22 +124,48 @@ def state_step(source: Source, pair: Pair, adapter: StateAdapter, saved: Attribu
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
     expect(source, key_of(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())
 
+    report = Report(pair)
+
     def apply(arrays: list[Array]) -> Any:
-        try:
-            state = plain_state.decode(dict(zip(saved, arrays, strict=True)))
-        except ValueError as error:
-            raise CorruptCheckpointError(
-                f"{path}: {saved[plain_state.ATTRIBUTE]!r}: {error}"
-            ) from None
+        live = functools.partial(live_state, pair, adapter)
+        state, report.missing, report.unused = decoded(source, saved, arrays, live)
+        report.is_known = True
         return adapter.with_state(obj, state)
 
     reads = [(key, None) for key in saved.values() if info_of(source, key)]
+    return state_giving_step(pair, adapter, reads, apply, report)
+
+
+def decoded(
+    source: Source, saved: Attributes, arrays: Sequence[Array], live: Callable[[], Any]
+) -> Decoded:
+    try:
+        return decode(dict(zip(saved, arrays, strict=True)), live)
+    except ValueError as error:
+        key = saved[plain_state.ATTRIBUTE]
+        raise CorruptCheckpointError(f"{source.path}: {key!r}: {error}") from None
+
+
+def live_state(pair: Pair, adapter: StateAdapter) -> Any:
+    # An object may be unable to tell its state before it has been given one.
+    with contextlib.suppress(Exception), silenced():
+        return adapter.state(pair.obj)
+
+
+def state_giving_step(
+    pair: Pair,
+    adapter: StateAdapter,
+    reads: Sequence[tuple[str, Box | None]],
+    apply: Callable[[list[Array]], Any],
+    report: Report,
+) -> Step:
+    obj = pair.obj
     remember = remembering(
         lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
     )
     # A tuple is immutable, but the lists inside it are refilled in place.
     stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
-    return Step(pair, stage, reads, apply, remember)
+    return Step(pair, stage, reads, apply, remember, report)
 
 
 def python_state_step(source: Source, pair: Pair, key: str) -> Step:

@@ -105,7 +105,7 @@ def test_data_that_contains_itself_is_refused():
     [
         "{",
         "[" * 100_000,
-        *map(json.dumps, [{"version": 2}, {"version": 1, "value": {"os.system": 0}}]),
+        *map(json.dumps, [{"version": 3}, {"version": 1, "value": {"os.system": 0}}]),
     ],
 )
 def test_an_invalid_document_is_refused(document, prefix):

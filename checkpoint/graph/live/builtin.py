@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -16,6 +15,8 @@ from checkpoint.graph.live.adapter import (
     StateAdapter,
     TensorAdapter,
 )
+from checkpoint.graph.live.config_types import Record, record_of
+from checkpoint.graph.live.refill import fields_of, refilled, tuple_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array
@@ -161,18 +162,37 @@ class TupleAdapter(ContainerAdapter):
     immutable = True
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
-        by_position = {} if self.keeps_plain_values and _fields(obj) else dict(enumerate(obj))
-        return dict(zip(_fields(obj), obj, strict=False)) | by_position
+        by_position = {} if self.keeps_plain_values and fields_of(obj) else dict(enumerate(obj))
+        return dict(zip(fields_of(obj), obj, strict=False)) | by_position
 
     def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
-        items, fields = list(obj), _fields(obj)
+        items, fields = list(obj), fields_of(obj)
         for name, child in replacements.items():
             items[fields.index(name) if name in fields else int(name)] = child
-        return tuple.__new__(type(obj), items)
+        return tuple_of(type(obj), items)
 
 
-def _fields(obj: tuple[Any, ...]) -> tuple[str, ...]:
-    return tuple(getattr(obj, "_fields", ()))
+class RecordAdapter(ContainerAdapter):
+    """For a dataclass or the like that holds tensors or objects. Any other is plain data."""
+
+    def __init__(self, immutable: bool) -> None:
+        super().__init__("keep")
+        self.immutable = immutable
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return _record(obj).fields(obj)
+
+    def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
+        if self.immutable:
+            return _record(obj).with_fields(obj, replacements)
+        _record(obj).assign(obj, replacements)
+        return obj
+
+
+def _record(obj: Any) -> Record:
+    record = record_of(type(obj))
+    assert record is not None
+    return record
 
 
 class PlainAdapter(StateAdapter):
@@ -186,42 +206,7 @@ class PlainAdapter(StateAdapter):
         return obj
 
     def with_state(self, obj: Any, state: Any) -> Any:
-        return state if self is PLAIN_SLOT else _refilled(obj, state, set())
-
-
-def _refilled(live: Any, saved: Any, used: set[int]) -> Any:
-    """Return `saved`, made of the containers, arrays and record types of `live` that fit."""
-    live = unwrap(live)
-    if id(live) in used:
-        return saved
-    if isinstance(saved, tuple) and isinstance(live, tuple):
-        items = [_refilled(old, new, used) for old, new in zip(live, saved, strict=False)]
-        kind = type(live) if _fields(live) == _fields(saved) else type(saved)
-        return tuple.__new__(kind, [*items, *saved[len(items) :]])
-    if type(live) is not type(saved):
-        return saved
-    if isinstance(saved, np.ndarray):
-        if (live.dtype, live.shape) != (saved.dtype, saved.shape) or not live.flags.writeable:
-            return saved
-        live[...] = saved
-    elif isinstance(saved, dict):
-        used.add(id(live))
-        pairs = {key: _refilled(live.get(key), item, used) for key, item in saved.items()}
-        live.clear()
-        live.update(pairs)
-    elif isinstance(saved, set):
-        live.clear()
-        live.update(saved)
-    elif type(saved) is list or (type(saved) is collections.deque and live.maxlen == saved.maxlen):
-        used.add(id(live))
-        olds = itertools.chain(live, itertools.repeat(None))
-        items = [_refilled(old, new, used) for new, old in zip(saved, olds, strict=False)]
-        live.clear()
-        live.extend(items)
-    else:
-        return saved
-    used.add(id(live))
-    return live
+        return state if self is PLAIN_SLOT else refilled(obj, state, set())
 
 
 class Refusal(Adapter):
@@ -238,6 +223,7 @@ _MODES: tuple[Mode, ...] = ("ignore", "keep", "warn")
 LISTS = {mode: ListAdapter(mode) for mode in _MODES}
 DICTS = {mode: DictAdapter(mode) for mode in _MODES}
 TUPLES = {mode: TupleAdapter(mode) for mode in _MODES}
+RECORDS = {frozen: RecordAdapter(frozen) for frozen in (False, True)}
 TRACKABLE = TrackableAdapter()
 HOOKED = TrackableAdapter(Kind.HOOKS)
 VARIABLE = VariableAdapter(Kind.TENSOR)
@@ -248,7 +234,15 @@ PLAIN_CONTAINER = PlainAdapter(immutable=False)
 PLAIN_SLOT = PlainAdapter(immutable=True)
 
 
+def plain_adapter(container: Any) -> PlainAdapter:
+    record = record_of(type(container))
+    frozen = record.is_frozen(container) if record else isinstance(container, tuple | frozenset)
+    return PLAIN_VALUE if frozen else PLAIN_CONTAINER
+
+
 def container_adapter(container: Any, mode: Mode) -> ContainerAdapter:
+    if record := record_of(type(container)):
+        return RECORDS[record.is_frozen(container)]
     if isinstance(container, tuple):
         return TUPLES[mode]
     return DICTS[mode] if isinstance(container, dict) else LISTS[mode]

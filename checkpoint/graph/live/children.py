@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from checkpoint.graph.live import builtin
 from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.adapter_registry import registered_adapter
 from checkpoint.graph.live.builtin import Mode, Refusal
+from checkpoint.graph.live.config_types import atom_of, by_class_name, record_of
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap
@@ -23,6 +25,10 @@ PLAIN_CONTAINERS = frozenset(
 )
 CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
 _NODE_TYPES = (list, dict, collections.OrderedDict)
+
+_ADVICE = {
+    "torch.DataLoader": ". It does not know its position; use torchdata's StatefulDataLoader",
+}
 
 Child = tuple[str, Any, Adapter]
 
@@ -108,11 +114,15 @@ class Lister:
             return value, None
         if _is_plain_scalar(self, value):
             return value, builtin.PLAIN_VALUE
+        if record_of(type(value)):
+            is_plain = id(value) not in self.itemized and not self.holds(value, _is_not_plain)
+            found = builtin.plain_adapter(value) if is_plain else None
+            return value, found or builtin.container_adapter(value, "keep")
         return value, Refusal(
             "a set has no order to save its items in; use a list"
             if isinstance(value, set | frozenset)
             else f"{type(value).__name__} has no saved form: expected a Trackable, an array, plain "
-            "data or a type with an adapter"
+            f"data or a type with an adapter{by_class_name(_ADVICE, type(value)) or ''}"
         )
 
     def adapter_of(self, cls: type) -> Adapter | None:
@@ -134,8 +144,7 @@ class Lister:
         if mode == "keep" and id(value) not in self.itemized and self.is_plain(value):
             like_a_node = isinstance(value, tuple) or type(value) in _NODE_TYPES
             if not like_a_node or self.has_plain_values(value):
-                frozen = isinstance(value, tuple | frozenset)
-                return builtin.PLAIN_VALUE if frozen else builtin.PLAIN_CONTAINER
+                return builtin.plain_adapter(value)
         if isinstance(value, set | frozenset):
             return None
         if isinstance(value, tuple):
@@ -148,6 +157,8 @@ class Lister:
     def holds(self, value: Any, test: Callable[[Lister, Any], bool]) -> bool:
         """Tell whether `value`, or anything nested in its containers, passes `test`."""
         known, name = self._holds, test.__name__
+        # A record is opened only as data. Elsewhere it is configuration, as in TensorFlow.
+        opens_records = test in (_is_not_plain, _is_not_data)
         seen: dict[int, object] = {}
         trail: list[tuple[object, Iterator[Any]]] = [(None, iter([value]))]
         while trail:
@@ -157,9 +168,11 @@ class Lister:
                     known.update({(id(c), name): (c, True) for c, _ in trail[1:]})
                     return True
                 is_container = isinstance(item, CONTAINERS) and not self.adapter_of(type(item))
-                if is_container and not answer and id(item) not in seen:
+                record = record_of(type(item)) if opens_records and not is_container else None
+                if (is_container or record) and not answer and id(item) not in seen:
                     seen[id(item)] = item
-                    trail.append((item, iter(item.values() if isinstance(item, dict) else item)))
+                    held = record.fields(item) if record else item
+                    trail.append((item, iter(held.values() if isinstance(held, dict) else held)))
                     break
             else:
                 trail.pop()
@@ -175,7 +188,7 @@ class Lister:
         return is_list and not self.holds(value, _is_not_data) and self.has_plain_values(value)
 
     def has_plain_values(self, value: Any) -> bool:
-        return self.holds(value, _is_plain_scalar)
+        return self.holds(value, _is_plain_scalar_or_record)
 
     def has_trackables(self, value: Any) -> bool:
         return self.holds(value, _is_trackable)
@@ -222,13 +235,22 @@ def _makes_a_tuple_a_node(lister: Lister, value: Any) -> bool:
     return _is_always_a_node(value) or type(value) is Untracked or _has_adapter(lister, value)
 
 
-def _is_plain_scalar(_: Lister, value: Any) -> bool:
-    return type(value) in PLAIN_SCALARS or isinstance(value, np.generic)
+def _is_plain_scalar(lister: Lister, value: Any) -> bool:
+    if type(value) in PLAIN_SCALARS or isinstance(value, np.generic):
+        return True
+    is_atom = isinstance(value, enum.Enum) or atom_of(type(value)) is not None
+    return is_atom and not _has_adapter(lister, value)
+
+
+def _is_plain_scalar_or_record(lister: Lister, value: Any) -> bool:
+    is_record = record_of(type(value)) is not None and not _has_adapter(lister, value)
+    return is_record or _is_plain_scalar(lister, value)
 
 
 def _is_not_plain(lister: Lister, value: Any) -> bool:
-    is_record = isinstance(value, tuple) and not _has_adapter(lister, value)
-    return not (type(value) in PLAIN_CONTAINERS or is_record or _is_plain_scalar(lister, value))
+    if type(value) in PLAIN_CONTAINERS or _is_plain_scalar_or_record(lister, value):
+        return False
+    return not isinstance(value, tuple) or _has_adapter(lister, value)
 
 
 def _is_not_data(lister: Lister, value: Any) -> bool:

@@ -4,46 +4,39 @@ from __future__ import annotations
 
 import base64
 import collections
-import functools
+import enum
 import json
 import math
-import operator
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from checkpoint.errors import UnsavableError
 from checkpoint.graph.live.adapter import TensorAdapter
-from checkpoint.graph.live.adapter_registry import adapter_of_tag
-from checkpoint.graph.live.builtin import strings_like
 from checkpoint.graph.live.children import Lister
+from checkpoint.graph.live.config_types import atom_of, record_of
+from checkpoint.graph.live.negotiation import Composite
 from checkpoint.graph.live.stored_tensor import stored_tensor
+from checkpoint.graph.live.tensor_tags import tag_of
 from checkpoint.support.phrases import is_text
 from checkpoint.tensor import tensors
 from checkpoint.tensor.tensors import Array, Tensor
 from trackable.watchers import unwrap
 
 ATTRIBUTE = "PYTHON_VALUE"  # The JSON. Tensor number i in it is the attribute PYTHON_VALUE_i.
-VERSION = 1
+VERSION = 2  # A document that needs nothing new says 1, so that the first release reads it.
 MAX_DEPTH = 100
 
-_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, type] = {
+SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+MAPPINGS: dict[str, type] = {
     "dict": dict,
     "OrderedDict": collections.OrderedDict,
     "Counter": collections.Counter,
 }
-_DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-
-# How to rebuild each kind of numpy value. Other tags belong to adapters.
-_NUMPY_MAKERS: dict[str, Callable[[Array], Any]] = {
-    "array": lambda array: array,
-    "scalar": lambda array: array[()],
-    "text": lambda array: strings_like(np.empty(0, str), array),
-}
+FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+_TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 
 
 def as_scalar(value: Any) -> Array | None:
@@ -65,10 +58,15 @@ def from_scalar(array: Array, like: Any) -> Any:
     return value
 
 
+def factory_name(mapping: collections.defaultdict[Any, Any]) -> str | None:
+    return next((name for name, kind in FACTORIES.items() if mapping.default_factory is kind), None)
+
+
 def encode(state: Any, label: str) -> dict[str, Tensor]:
     """Return the attributes that hold `state`."""
     encoder = _Encoder(label)
-    document = {"version": VERSION, "value": encoder.encode(state, ())}
+    value = encoder.encode(state, ())
+    document = {"version": encoder.version, "value": value}
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     return {ATTRIBUTE: np.array(text.encode(), object), **encoder.tensors}
 
@@ -78,6 +76,7 @@ class _Encoder:
         self._label = label
         self._lister = Lister()
         self.tensors: dict[str, Tensor] = {}
+        self.version = 1
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         value = unwrap(value)
@@ -103,11 +102,12 @@ class _Encoder:
         if kind is collections.deque:
             return {"deque": [value.maxlen, self._items(value, path)]}
         if kind is collections.defaultdict:
-            default = value.default_factory
-            name = default.__name__ if default in _DEFAULTS.values() else None
-            return {"defaultdict": [name, self._pairs(value, path)]}
+            return {"defaultdict": [factory_name(value), self._pairs(value, path)]}
         if kind in (set, frozenset):  # Sorted, so that equal state gives equal files.
             return {_TAGS[kind]: sorted(self._items(value, path), key=repr)}
+        if encoded := self._configuration(value, path):
+            self.version = VERSION
+            return encoded
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return {"namedtuple": [kind.__name__, list(value._fields), self._items(value, path)]}
         if isinstance(value, tuple):
@@ -115,6 +115,22 @@ class _Encoder:
         if kind in _TAGS:
             return {_TAGS[kind]: self._pairs(value, path)}
         return self._tensor(value, path)
+
+    def _configuration(self, value: Any, path: tuple[Any, ...]) -> dict[str, Any] | None:
+        kind = type(value)
+        if isinstance(value, enum.Enum):
+            # A member whose value is no plain data is still known by its name.
+            is_plain = self._lister.is_plain((value.value,))
+            held = self.encode(value.value, (*path, "value")) if is_plain else value.name
+            return {"enum": [kind.__name__, value.name, held]}
+        if atom := atom_of(kind):
+            return {atom.tag: self._items([atom.to_data(value)], path)}
+        adapter = self._lister.adapter_of(kind)
+        if isinstance(adapter, Composite) and (found := adapter.parts(value)):
+            return {"parts": [found[0], self._pairs(found[1], path)]}
+        if (record := record_of(kind)) and not isinstance(adapter, TensorAdapter):
+            return {"record": [kind.__name__, self._pairs(record.fields(value), path)]}
+        return None
 
     def _items(self, items: Any, path: tuple[Any, ...]) -> list[Any]:
         return [self.encode(item, (*path, i)) for i, item in enumerate(items)]
@@ -127,10 +143,9 @@ class _Encoder:
         adapter = self._lister.adapter_of(type(value))
         if isinstance(value, np.generic):
             tag = "scalar"
-        elif isinstance(value, np.ndarray) and value.dtype.kind == "U":
-            tag = "text"
         elif isinstance(adapter, TensorAdapter):
-            tag, value = adapter.type_tag(value), stored_tensor(value, adapter, label)
+            tag, value = tag_of(value, adapter), stored_tensor(value, adapter, label)
+            self.version = VERSION if tag.startswith("torch:") else self.version
         else:
             raise UnsavableError(
                 f"{label}: {type(value).__name__} cannot be saved: expected plain data or a tensor"
@@ -138,68 +153,3 @@ class _Encoder:
         number = len(self.tensors)
         self.tensors[f"{ATTRIBUTE}_{number}"] = tensors.as_tensor(value, label)
         return {tag: number}
-
-
-def decode(attributes: Mapping[str, Array]) -> Any:
-    """Return the state in `attributes`. Raises ValueError if they are not what `encode` gives."""
-    try:
-        document = json.loads(attributes[ATTRIBUTE].item())
-        if document["version"] != VERSION:
-            raise ValueError(
-                f"expected version {VERSION}, found {document['version']!r:.20}; "
-                "a newer release may read it"
-            )
-        return _decode(document["value"], attributes)
-    except (
-        *(ValueError, TypeError, LookupError, AttributeError),
-        *(OverflowError, RecursionError, struct.error),
-    ) as error:
-        raise ValueError(f"its Python value is invalid: {error!s:.200}") from None
-
-
-def _decode(encoded: Any, attributes: Mapping[str, Array]) -> Any:
-    if isinstance(encoded, list):
-        return [_decode(item, attributes) for item in encoded]
-    if not isinstance(encoded, dict):
-        return encoded
-    [(tag, content)] = encoded.items()
-    if tag == "int":
-        return int(content, 16)
-    if tag == "float":
-        return struct.unpack(">d", bytes.fromhex(content))[0]
-    if tag in ("bytes", "bytearray"):
-        data = base64.b64decode(content, validate=True)
-        return data if tag == "bytes" else bytearray(data)
-    if isinstance(content, int):
-        array = attributes[f"{ATTRIBUTE}_{content}"]
-        if tag in _NUMPY_MAKERS:
-            return _NUMPY_MAKERS[tag](array)
-        return adapter_of_tag(tag).rebuild(tag, array, None)
-    items = _decode(list(content), attributes)
-    if tag in _SEQUENCES:
-        return _SEQUENCES[tag](items)
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(items))
-    if tag == "namedtuple":
-        return _record(items[0], tuple(items[1]), items[2])
-    if tag == "deque":
-        return collections.deque(list(items[1]), items[0])
-    if tag == "defaultdict":
-        return collections.defaultdict(_DEFAULTS.get(items[0]), items[1])
-    return {"complex": complex, "range": range}[tag](*items)
-
-
-@functools.lru_cache(maxsize=256)
-def _record_type(name: str, fields: tuple[str, ...]) -> type:
-    """Return a tuple type with these fields. Importing the original could run a file's code."""
-    if not all(field.isidentifier() and not field.startswith("_") for field in fields):
-        raise ValueError(f"invalid field names {fields}")
-    members: dict[str, Any] = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields)}
-    members["_fields"] = fields
-    members["_asdict"] = lambda self: dict(zip(fields, self, strict=False))
-    members["__reduce__"] = lambda self: (_record, (name, fields, tuple(self)))
-    return type(name, (tuple,), members)
-
-
-def _record(name: str, fields: tuple[str, ...], values: Any) -> Any:
-    return _record_type(name, fields)(values)

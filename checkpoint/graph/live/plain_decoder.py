@@ -1,0 +1,190 @@
+"""From what `plain_state` wrote back to Python data, in the types of the live value."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import enum
+import functools
+import json
+import operator
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from checkpoint.graph import keys
+from checkpoint.graph.live.adapter_registry import adapter_of_tag
+from checkpoint.graph.live.config_types import ATOMS_BY_TAG, record_of
+from checkpoint.graph.live.negotiation import Composite
+from checkpoint.graph.live.plain_state import ATTRIBUTE, FACTORIES, MAPPINGS, SEQUENCES, VERSION
+from checkpoint.graph.live.tensor_tags import rebuilt
+from checkpoint.tensor.tensors import Array
+from trackable.watchers import unwrap
+
+_SEQUENCE_TYPES = (list, tuple, collections.deque)
+
+
+class Decoded(NamedTuple):
+    value: Any
+    missing: list[str]  # The fields of live records that were not saved, by relative path.
+    unused: list[str]  # The saved fields that live records have no place for.
+
+
+def decode(attributes: Mapping[str, Array], live: Callable[[], Any]) -> Decoded:
+    """Return the state in `attributes`. Raises ValueError if they are not what `encode` gives.
+
+    `live` gives the value that the state will replace. That is not changed.
+    """
+    try:
+        document = json.loads(attributes[ATTRIBUTE].item())
+        if document["version"] not in range(1, VERSION + 1):
+            raise ValueError(
+                f"expected version 1 to {VERSION}, found {document['version']!r:.20}; "
+                "a newer release may read it"
+            )
+        needs_live = document["version"] > 1 or len(attributes) > 1
+        decoder = _Decoder(attributes, live() if needs_live else None)
+        value = decoder.decode(document["value"], decoder.live, "")
+    except (
+        *(ValueError, TypeError, LookupError, AttributeError),
+        *(OverflowError, RecursionError, struct.error),
+    ) as error:
+        raise ValueError(f"its Python value is invalid: {error!s:.200}") from None
+    return Decoded(value, decoder.missing, decoder.unused)
+
+
+class Unfit(Exception):
+    """The document is valid, but the live value's type cannot take it."""
+
+
+class _Decoder:
+    def __init__(self, attributes: Mapping[str, Array], live: Any) -> None:
+        self._attributes = attributes
+        self.live = live
+        self.missing: list[str] = []
+        self.unused: list[str] = []
+
+    def decode(self, encoded: Any, like: Any, path: str) -> Any:
+        if isinstance(encoded, list):
+            return self._items(encoded, like, path)
+        if not isinstance(encoded, dict):
+            return encoded
+        [(tag, content)] = encoded.items()
+        if tag == "int":
+            return int(content, 16)
+        if tag == "float":
+            return struct.unpack(">d", bytes.fromhex(content))[0]
+        if tag in ("bytes", "bytearray"):
+            data = base64.b64decode(content, validate=True)
+            return data if tag == "bytes" else bytearray(data)
+        if isinstance(content, int):
+            return rebuilt(tag, self._attributes[f"{ATTRIBUTE}_{content}"], like)
+        if tag in SEQUENCES:
+            return SEQUENCES[tag](self._items(content, like, path))
+        if tag in MAPPINGS:
+            return MAPPINGS[tag](self._pairs(content, like, path))
+        if tag == "namedtuple":
+            return named_tuple(content[0], tuple(content[1]), self._items(content[2], like, path))
+        if tag == "deque":
+            return collections.deque(self._items(content[1], like, path), content[0])
+        if tag == "defaultdict":
+            pairs = self._pairs(content[1], like, path)
+            return collections.defaultdict(FACTORIES.get(content[0]), pairs)
+        if tag in ("complex", "range"):
+            return (complex if tag == "complex" else range)(*self._items(content, None, path))
+        if tag == "record":
+            return self._record(content[0], content[1], like, path)
+        if tag == "enum":
+            return self._member(content[0], content[1], self.decode(content[2], None, path), like)
+        if tag == "parts":
+            return _assembled(content[0], self._pairs(content[1], None, path), like)
+        data = self.decode(content[0], None, path)
+        try:
+            return ATOMS_BY_TAG[tag].from_data(data, like)
+        except RuntimeError as error:  # torch's answer to a device that it does not know.
+            raise ValueError(error) from None
+
+    def _items(self, items: Any, like: Any, path: str) -> list[Any]:
+        likes = dict(enumerate(like)) if isinstance(like, _SEQUENCE_TYPES) else {}
+        return [
+            self.decode(item, likes.get(i), keys.join_path(path, str(i)))
+            if isinstance(item, list | dict)
+            else item
+            for i, item in enumerate(items)
+        ]
+
+    def _pairs(self, pairs: Any, like: Any, path: str) -> dict[Any, Any]:
+        likes = like if isinstance(like, dict) else {}
+        found = {}
+        for encoded_key, item in pairs:
+            key = self.decode(encoded_key, None, path)
+            found[key] = self.decode(item, likes.get(key), keys.join_path(path, str(key)))
+        return found
+
+    def _record(self, name: str, pairs: Any, like: Any, path: str) -> Any:
+        like = like if record_of(type(like)) else self._examples.get(name, like)
+        record = record_of(type(like))
+        ours = record.fields(like) if record else like
+        theirs = self._pairs(pairs, ours, path)
+        if record is None:
+            return theirs
+        self.missing += (keys.join_path(path, str(n)) for n in ours if n not in theirs)
+        if not record.takes_new_fields:
+            self.unused += (keys.join_path(path, str(n)) for n in theirs if n not in ours)
+            theirs = {n: value for n, value in theirs.items() if n in ours}
+        try:
+            return record.with_fields(like, theirs)
+        except Exception as error:
+            raise Unfit(str(error)) from error
+
+    def _member(self, enum_name: str, name: str, value: Any, like: Any) -> Any:
+        like = like if isinstance(like, enum.Enum) else self._examples.get(enum_name)
+        if not isinstance(like, enum.Enum):
+            return value
+        try:
+            members = type(like).__members__
+            return members[name] if name in members else type(like)(value)
+        except ValueError:
+            raise Unfit(f"{type(like).__name__} has no member {name}") from None
+
+    @functools.cached_property
+    def _examples(self) -> dict[str, Any]:
+        """By class name, the records and enums anywhere in the live value, as for a longer list."""
+        found: dict[str, Any] = {}
+        seen, queue = {id(self.live)}, [self.live]
+        for item in map(unwrap, queue):
+            record = record_of(type(item))
+            if record or isinstance(item, enum.Enum):
+                found.setdefault(type(item).__name__, item)
+            held = record.fields(item) if record else item
+            if isinstance(held, (dict, set, frozenset, *_SEQUENCE_TYPES)):
+                inside = [*held, *(held.values() if isinstance(held, dict) else ())]
+                queue += (each for each in inside if id(each) not in seen)
+                seen.update(map(id, inside))
+        return found
+
+
+def _assembled(tag: str, parts: dict[str, Any], like: Any) -> Any:
+    adapter = adapter_of_tag(tag)
+    if not isinstance(adapter, Composite):
+        raise ValueError(f"tensors of the type {tag!r:.60} have no parts")
+    try:
+        return adapter.from_parts(tag, parts, like)
+    except Exception as error:
+        raise Unfit(str(error)) from error
+
+
+@functools.lru_cache(maxsize=256)
+def _tuple_type(name: str, fields: tuple[str, ...]) -> type:
+    """Return a tuple type with these fields. Importing the original could run a file's code."""
+    if not all(field.isidentifier() and not field.startswith("_") for field in fields):
+        raise ValueError(f"invalid field names {fields}")
+    members: dict[str, Any] = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields)}
+    members["_fields"] = fields
+    members["_asdict"] = lambda self: dict(zip(fields, self, strict=False))
+    members["__reduce__"] = lambda self: (named_tuple, (name, fields, tuple(self)))
+    return type(name, (tuple,), members)
+
+
+def named_tuple(name: str, fields: tuple[str, ...], values: Any) -> Any:
+    return _tuple_type(name, fields)(values)

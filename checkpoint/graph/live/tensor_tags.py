@@ -1,0 +1,33 @@
+"""Tags that say what type a saved tensor had, and the way back from an array to that type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from checkpoint.graph.live.adapter import TensorAdapter
+from checkpoint.graph.live.adapter_registry import adapter_of_tag
+from checkpoint.graph.live.builtin import strings_like
+from checkpoint.tensor.tensors import Array
+
+# How to rebuild each kind of numpy value. Other tags belong to adapters.
+_NUMPY_MAKERS: dict[str, Callable[[Array], Any]] = {
+    "array": lambda array: array,
+    "scalar": lambda array: array[()],
+    "text": lambda array: strings_like(np.empty(0, str), array),
+}
+
+
+def tag_of(value: Any, adapter: TensorAdapter) -> str:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UTO":
+        holds_text = value.dtype.kind != "O" or (value.size and isinstance(value.flat[0], str))
+        return "text" if holds_text else "array"
+    return adapter.type_tag(value)
+
+
+def rebuilt(tag: str, array: Array, like: Any = None) -> Any:
+    if tag in _NUMPY_MAKERS:
+        return _NUMPY_MAKERS[tag](array)
+    return adapter_of_tag(tag).rebuild(tag, array, like)
