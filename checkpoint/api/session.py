@@ -103,7 +103,7 @@ class Session:
 
     def save(self, options: CheckpointOptions, choose: Callable[[], Destination]) -> Destination:
         """`choose` is called once the last save has ended. If it raises, all ranks hear of it."""
-        self.sync()
+        self.checkpoint.sync()  # A subclass may wait for more than we do.
         live = LiveGraph(view_of(self.checkpoint))
         with self.meeting(options, live) as meeting, contextlib.ExitStack() as on_failure:
             destination = choose()
@@ -145,8 +145,8 @@ class Session:
     def restore(
         self, path: PathArg | None, request: Request, live: LiveGraph | None = None
     ) -> RestoreStatus:
-        self.sync()
         checkpoint = self.checkpoint
+        checkpoint.sync()
         view = functools.partial(view_of, checkpoint)
         if path is None:
             return RestoreStatus(None, view)

@@ -128,6 +128,7 @@ def _resolve_folder(storage: Storage, folder: str) -> str:
     for each in registry.formats():
         by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
         files += next(filter(None, by_suffix), [])
+    files = [name for name in files if name.lower().endswith(".json")] or files  # Lists of shards.
     if len(files) == 1:
         return os.path.join(folder, files[0])
     holds = f"it holds {some_of(names)}" if names else "it is empty"

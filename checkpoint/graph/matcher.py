@@ -15,7 +15,7 @@ from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, Tenso
 from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.pairs import Match, Pair, RootPair
-from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
+from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
 from trackable import Variable
 
 # A saved slot whose variable has been matched: the variable's pair, the slot's name and its node.
@@ -60,12 +60,14 @@ class Matcher:
                 match.waiting |= {} if ours.is_over else dict.fromkeys(roots, ours)
         return match
 
-    def match_child(self, parent: Pair, name: str, value: Any, keep: bool, lister: Lister) -> Match:
+    def match_child(
+        self, parent: Pair, awaited: Awaited, name: str, value: Any, keep: bool, lister: Lister
+    ) -> Match:
         """Pair an object that is being attached to `parent`. With `keep`, plain values count."""
         match = Match(self._count, lister)
         value, adapter = lister.classify(Handed(value) if keep else value, "ignore")
         if adapter is not None:
-            [node] = self._counterparts(parent.node, [(name, value, adapter)])
+            [node] = self._counterparts(awaited.edges, [(name, value, adapter)])
             assert node is not None
             try:
                 self._pair(match, (name, value, adapter), node, parent)
@@ -99,14 +101,15 @@ class Matcher:
                 self._match_edges(match, pair, list_children(obj, adapter))
         self._match_slots(match)
 
-    def _counterparts(self, node: int, children: list[Child]) -> list[int | None]:
+    def _counterparts(self, edges: dict[str, int], children: list[Child]) -> list[int | None]:
         return self.graph.counterparts(
-            node, map(itemgetter(0), children), map(_variable_name, children)
+            edges, map(itemgetter(0), children), map(_variable_name, children)
         )
 
     def _match_edges(self, match: Match, parent: Pair, children: list[Child]) -> None:
         first_pair, add = self.first_pair, match.pairs.append
-        for child, node in zip(children, self._counterparts(parent.node, children), strict=True):
+        nodes = self._counterparts(self.graph.edges_of(parent.node), children)
+        for child, node in zip(children, nodes, strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:
                 match.incomplete = True
@@ -216,13 +219,11 @@ class Matcher:
             if (id(variable), name) not in saved:
                 match.incomplete = True
                 child = name, slot, match.lister.slot_adapter(slot)
-                [node] = self._counterparts(NOWHERE, [child])
+                [node] = self._counterparts({}, [child])
                 if node is not None and id(variable) in self.first_pair:
                     self._pair(match, child, node, optimizer, self.first_pair[id(variable)])
 
 
 def _variable_name(child: Child) -> str | None:
     _, obj, adapter = child
-    if isinstance(adapter, TensorAdapter):
-        return adapter.variable_name(obj) or ""
-    return "" if adapter is builtin.PLAIN_VALUE else None
+    return adapter.variable_name(obj) if isinstance(adapter, TensorAdapter) else None

@@ -13,6 +13,7 @@ from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import Matcher
 from checkpoint.graph.pairs import Match, Pair
+from checkpoint.graph.saved.saved_graph import Awaited
 from checkpoint.restoring import review
 from checkpoint.restoring.execution import execute
 from checkpoint.restoring.outcome import Outcome
@@ -65,7 +66,7 @@ class Deferred:
         all_claimed = len(outcome.takers) == len(graph.attributes)
         return graph.values_have_one_taker and (all_claimed or bool(outcome.excluded))
 
-    def _attach(self, parent: Pair, name: str, child: Any) -> Attached:
+    def _attach(self, parent: Pair, awaited: Awaited, name: str, child: Any) -> Attached:
         lister, adapter = RememberingLister(self._outcome.itemized), parent.adapter
         is_data = adapter.keeps_plain_values and lister.has_plain_values(child)
         if is_data and not lister.has_trackables(child):
@@ -80,7 +81,7 @@ class Deferred:
         if isinstance(adapter, TrackableAdapter):
             keep = adapter.hands_over(holder, name)
         with collector_paused():
-            match = self._matcher.match_child(parent, name, child, keep, lister)
+            match = self._matcher.match_child(parent, awaited, name, child, keep, lister)
         if not match.pairs:  # The child is no node, or has been restored under another name.
             for warning in review.tie_warnings(self._outcome, match):
                 warn(warning)

@@ -13,6 +13,7 @@ from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, StateAdapter, TensorAdapter
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.pairs import Match, Pair
+from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.restoring import hook_steps, steps
 from checkpoint.restoring.exclusion import Exclusion
 from checkpoint.restoring.report import Report, Settled
@@ -138,8 +139,9 @@ class _Draft:
         self.incomplete = True
         graph = self._graph
         is_leaf = pair.adapter.value_kind is Kind.TENSOR or pair.adapter is builtin.PLAIN_VALUE
-        has_only_children = graph.edges_of(pair.node) and pair.node not in graph.attributes
-        if is_leaf and has_only_children and graph.has_values[pair.node]:
+        # Among names, a group such as a/b may have nothing to do with a variable called a.
+        is_object = graph.has_objects and pair.node != NOWHERE and pair.node not in graph.attributes
+        if is_leaf and is_object and graph.has_values[pair.node]:
             self.conflicts[pair] = "expected a value, found an object with children"
 
     def _add(self, pair: Pair, saved: Attributes) -> bool:

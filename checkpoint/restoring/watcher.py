@@ -27,7 +27,8 @@ class Attached(NamedTuple):
     ends_wait: bool  # False if the saved value is still there for a later child of that name.
 
 
-Attach = Callable[[Pair, str, Any], Attached]  # Takes the parent, the name and the child.
+# Takes the parent, what waits for it, and the new child's name and value.
+Attach = Callable[[Pair, Awaited, str, Any], Attached]
 
 
 class Watcher:
@@ -44,7 +45,7 @@ class Watcher:
     def __call__(self, name: str, child: Any) -> Any:
         if self._attach is None or not self.awaited.wants(name):
             return child
-        child, ends_wait = self._attach(self._pair, name, child)
+        child, ends_wait = self._attach(self._pair, self.awaited, name, child)
         if ends_wait:
             self.awaited.edges.pop(name, None)
             self.finish_if_idle()

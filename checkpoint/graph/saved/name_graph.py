@@ -31,20 +31,16 @@ class NameGraph(SavedGraph):
         self.nodes_by_name = {self.path(n): n for n in self.attributes if n in self.origins}
 
     def counterparts(
-        self, node: int, names: Iterable[str], variable_names: Iterable[str | None]
+        self, edges: dict[str, int], names: Iterable[str], variable_names: Iterable[str | None]
     ) -> list[int | None]:
-        edges = self.edges_of(node)
         return [
             self._counterpart(edges.get(name, NOWHERE), own_name)
             for name, own_name in zip(names, variable_names, strict=True)
         ]
 
     def _counterpart(self, by_path: int, own_name: str | None) -> int:
-        if own_name is None:
-            return by_path
-        if by_path not in self.attributes:  # A group of names is not this value's counterpart.
-            by_path = NOWHERE
-        elif own_name == DEFAULT_NAME:  # The user chose the path, but not this name.
+        # The user chose the path, but not the default name.
+        if own_name is None or (own_name == DEFAULT_NAME and by_path in self.attributes):
             return by_path
         return self.nodes_by_name.get(own_name, by_path)
 

@@ -92,13 +92,13 @@ class SavedGraph:
         return graph
 
     def counterparts(
-        self, node: int, names: Iterable[str], variable_names: Iterable[str | None]
+        self, edges: dict[str, int], names: Iterable[str], variable_names: Iterable[str | None]
     ) -> list[int | None]:
-        """Return the node for each live child of the object at `node`. None: do not follow it.
+        """Return the node that `edges` have for each live child. None: do not follow it.
 
-        `variable_names` has a variable's own name, "" for another single value, and else None.
+        `variable_names` has the name of each child that is a variable with a name of its own.
         """
-        return list(map(self.edges_of(node).get, names))
+        return list(map(edges.get, names))
 
     def edges_of(self, node: int) -> dict[str, int]:
         return NO_CHILDREN if node == NOWHERE else self.children[node]
