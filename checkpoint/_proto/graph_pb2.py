@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/graph.proto\x12\x14trackable_checkpoint\"\x92\x06\n\x14TrackableObjectGraph\x12I\n\x05nodes\x18\x01 \x03(\x0b\x32:.trackable_checkpoint.TrackableObjectGraph.TrackableObject\x1a\xae\x05\n\x0fTrackableObject\x12\\\n\x08\x63hildren\x18\x01 \x03(\x0b\x32J.trackable_checkpoint.TrackableObjectGraph.TrackableObject.ObjectReference\x12_\n\nattributes\x18\x02 \x03(\x0b\x32K.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SerializedTensor\x12h\n\x0eslot_variables\x18\x03 \x03(\x0b\x32P.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SlotVariableReference\x12?\n\x10registered_saver\x18\x04 \x01(\x0b\x32%.trackable_checkpoint.RegisteredSaver\x12>\n\x15has_checkpoint_values\x18\x05 \x01(\x0b\x32\x1f.trackable_checkpoint.BoolValue\x1a\x36\n\x0fObjectReference\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\x12\n\nlocal_name\x18\x02 \x01(\t\x1aK\n\x10SerializedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfull_name\x18\x02 \x01(\t\x12\x16\n\x0e\x63heckpoint_key\x18\x03 \x01(\t\x1al\n\x15SlotVariableReference\x12!\n\x19original_variable_node_id\x18\x01 \x01(\x05\x12\x11\n\tslot_name\x18\x02 \x01(\t\x12\x1d\n\x15slot_variable_node_id\x18\x03 \x01(\x05\"4\n\x0fRegisteredSaver\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bobject_name\x18\x02 \x01(\t\"\x1a\n\tBoolValue\x12\r\n\x05value\x18\x01 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/graph.proto\x12\x14trackable_checkpoint\"\xb9\x06\n\x14TrackableObjectGraph\x12I\n\x05nodes\x18\x01 \x03(\x0b\x32:.trackable_checkpoint.TrackableObjectGraph.TrackableObject\x12\x16\n\rforms_version\x18\xe8\x07 \x01(\r\x1a\xbd\x05\n\x0fTrackableObject\x12\\\n\x08\x63hildren\x18\x01 \x03(\x0b\x32J.trackable_checkpoint.TrackableObjectGraph.TrackableObject.ObjectReference\x12_\n\nattributes\x18\x02 \x03(\x0b\x32K.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SerializedTensor\x12h\n\x0eslot_variables\x18\x03 \x03(\x0b\x32P.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SlotVariableReference\x12?\n\x10registered_saver\x18\x04 \x01(\x0b\x32%.trackable_checkpoint.RegisteredSaver\x12>\n\x15has_checkpoint_values\x18\x05 \x01(\x0b\x32\x1f.trackable_checkpoint.BoolValue\x12\r\n\x04\x66orm\x18\xe8\x07 \x01(\t\x1a\x36\n\x0fObjectReference\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\x12\n\nlocal_name\x18\x02 \x01(\t\x1aK\n\x10SerializedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfull_name\x18\x02 \x01(\t\x12\x16\n\x0e\x63heckpoint_key\x18\x03 \x01(\t\x1al\n\x15SlotVariableReference\x12!\n\x19original_variable_node_id\x18\x01 \x01(\x05\x12\x11\n\tslot_name\x18\x02 \x01(\t\x12\x1d\n\x15slot_variable_node_id\x18\x03 \x01(\x05\"4\n\x0fRegisteredSaver\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bobject_name\x18\x02 \x01(\t\"\x1a\n\tBoolValue\x12\r\n\x05value\x18\x01 \x01(\x08\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'checkpoint._proto.graph_pb2', globals())
@@ -21,17 +21,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _TRACKABLEOBJECTGRAPH._serialized_start=56
-  _TRACKABLEOBJECTGRAPH._serialized_end=842
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT._serialized_start=156
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT._serialized_end=842
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_OBJECTREFERENCE._serialized_start=601
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_OBJECTREFERENCE._serialized_end=655
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SERIALIZEDTENSOR._serialized_start=657
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SERIALIZEDTENSOR._serialized_end=732
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SLOTVARIABLEREFERENCE._serialized_start=734
-  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SLOTVARIABLEREFERENCE._serialized_end=842
-  _REGISTEREDSAVER._serialized_start=844
-  _REGISTEREDSAVER._serialized_end=896
-  _BOOLVALUE._serialized_start=898
-  _BOOLVALUE._serialized_end=924
+  _TRACKABLEOBJECTGRAPH._serialized_end=881
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT._serialized_start=180
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT._serialized_end=881
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_OBJECTREFERENCE._serialized_start=640
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_OBJECTREFERENCE._serialized_end=694
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SERIALIZEDTENSOR._serialized_start=696
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SERIALIZEDTENSOR._serialized_end=771
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SLOTVARIABLEREFERENCE._serialized_start=773
+  _TRACKABLEOBJECTGRAPH_TRACKABLEOBJECT_SLOTVARIABLEREFERENCE._serialized_end=881
+  _REGISTEREDSAVER._serialized_start=883
+  _REGISTEREDSAVER._serialized_end=935
+  _BOOLVALUE._serialized_start=937
+  _BOOLVALUE._serialized_end=963
 # @@protoc_insertion_point(module_scope)

@@ -20,9 +20,9 @@ class RegisteredSaver(_message.Message):
     def __init__(self, name: _Optional[str] = ..., object_name: _Optional[str] = ...) -> None: ...
 
 class TrackableObjectGraph(_message.Message):
-    __slots__ = ["nodes"]
+    __slots__ = ["forms_version", "nodes"]
     class TrackableObject(_message.Message):
-        __slots__ = ["attributes", "children", "has_checkpoint_values", "registered_saver", "slot_variables"]
+        __slots__ = ["attributes", "children", "form", "has_checkpoint_values", "registered_saver", "slot_variables"]
         class ObjectReference(_message.Message):
             __slots__ = ["local_name", "node_id"]
             LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -50,15 +50,19 @@ class TrackableObjectGraph(_message.Message):
             def __init__(self, original_variable_node_id: _Optional[int] = ..., slot_name: _Optional[str] = ..., slot_variable_node_id: _Optional[int] = ...) -> None: ...
         ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
         CHILDREN_FIELD_NUMBER: _ClassVar[int]
+        FORM_FIELD_NUMBER: _ClassVar[int]
         HAS_CHECKPOINT_VALUES_FIELD_NUMBER: _ClassVar[int]
         REGISTERED_SAVER_FIELD_NUMBER: _ClassVar[int]
         SLOT_VARIABLES_FIELD_NUMBER: _ClassVar[int]
         attributes: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.TrackableObject.SerializedTensor]
         children: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.TrackableObject.ObjectReference]
+        form: str
         has_checkpoint_values: BoolValue
         registered_saver: RegisteredSaver
         slot_variables: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.TrackableObject.SlotVariableReference]
-        def __init__(self, children: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.ObjectReference, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.SerializedTensor, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.SlotVariableReference, _Mapping]]] = ..., registered_saver: _Optional[_Union[RegisteredSaver, _Mapping]] = ..., has_checkpoint_values: _Optional[_Union[BoolValue, _Mapping]] = ...) -> None: ...
+        def __init__(self, children: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.ObjectReference, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.SerializedTensor, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject.SlotVariableReference, _Mapping]]] = ..., registered_saver: _Optional[_Union[RegisteredSaver, _Mapping]] = ..., has_checkpoint_values: _Optional[_Union[BoolValue, _Mapping]] = ..., form: _Optional[str] = ...) -> None: ...
+    FORMS_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    forms_version: int
     nodes: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.TrackableObject]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject, _Mapping]]] = ...) -> None: ...
+    def __init__(self, nodes: _Optional[_Iterable[_Union[TrackableObjectGraph.TrackableObject, _Mapping]]] = ..., forms_version: _Optional[int] = ...) -> None: ...

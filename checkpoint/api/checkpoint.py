@@ -116,7 +116,8 @@ class Checkpoint(Trackable):
     ) -> RestoreStatus:
         """Restore what `write` wrote: every matched value, or none. None restores nothing.
 
-        The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch` and `on_missing`.
+        The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch`, `on_missing` and
+        `on_unused`.
         """
         return session_of(self).restore(
             save_path, Request(options or DEFAULTS, False, False, **how)

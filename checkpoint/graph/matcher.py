@@ -10,10 +10,12 @@ from typing import Any
 
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
+from checkpoint.graph.counterpart import adapter_for
 from checkpoint.graph.live import builtin, plain_state
-from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
+from checkpoint.graph.live.negotiation import Negotiator
 from checkpoint.graph.pairs import Match, Pair, RootPair
 from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
 from trackable import Variable
@@ -125,6 +127,10 @@ class Matcher:
                 self._pair(match, child, node, parent)
         if awaited := self.graph.awaited(parent.node, set(map(itemgetter(0), children))):
             match.waiting[parent] = awaited
+            if isinstance(parent.adapter, Negotiator):
+                for name, adapter in parent.adapter.vacancies(parent.obj).items():
+                    if awaited.edges.get(name) in self.graph.attributes:
+                        self._pair(match, (name, None, adapter), awaited.edges.pop(name), parent)
 
     def _pair(
         self,
@@ -137,8 +143,9 @@ class Matcher:
     ) -> Pair | None:
         """Add a pair, unless the object has been met in a way that settles this edge too."""
         name, obj, adapter = child
-        if adapter.keeps_plain_values or isinstance(adapter, builtin.PlainAdapter):
-            adapter = self._as_saved(match, obj, adapter, node)
+        if type(adapter) is not builtin.TrackableAdapter:
+            match.negotiated |= isinstance(adapter, Negotiator)
+            adapter = adapter_for(obj, adapter, self.graph, node, match.lister)
         pair = kind(self._count, obj, adapter, node, parent, name, variable)
         first = self.first_pair.setdefault(id(obj), pair) if adapter.has_identity else pair
         if first is not pair:
@@ -147,7 +154,8 @@ class Matcher:
             if same := self._later_pairs.get((id(obj), node), same):
                 match.other_parents.setdefault(same, []).append((parent, name))
                 return None
-            taken = first.node in self.graph.attributes and adapter.value_kind is not Kind.NONE
+            has_value = first.node in self.graph.attributes or self.graph.is_data(first.node)
+            taken = has_value and adapter.value_kind is not Kind.NONE
             if taken and not adapter.immutable:
                 match.tied.append((first, node))
                 return None
@@ -157,19 +165,6 @@ class Matcher:
         match.pairs.append(pair)
         self._count += 1
         return pair
-
-    def _as_saved(self, match: Match, obj: Any, adapter: Adapter, node: int) -> Adapter:
-        """A container with no tensors in it may have been saved as plain data or item by item."""
-        if node == NOWHERE or not isinstance(obj, list | dict | tuple):
-            return adapter
-        plain = builtin.PLAIN_VALUE if isinstance(obj, tuple) else builtin.PLAIN_CONTAINER
-        if plain_state.ATTRIBUTE in self.graph.attributes.get(node, ()):
-            is_data = isinstance(adapter, ContainerAdapter) and match.lister.is_plain(obj)
-            return plain if is_data else adapter
-        if adapter is plain and self.graph.children[node]:
-            match.lister.itemized[id(obj)] = obj
-            return builtin.container_adapter(obj, "keep")
-        return adapter
 
     def _match_slots(self, match: Match) -> None:
         """Pair each slot whose variable and optimizer have now both been met."""

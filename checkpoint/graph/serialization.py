@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
+from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
+from checkpoint.graph.live.live_forms import forms_of
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.live.values import Values, values_of
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
@@ -75,7 +77,9 @@ def _serialize(
     check_nothing_is_unseen(walk)
     nodes = _gather_trackable_data(walk, object_map)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
-    description = Description(walk.edges, {}, walk.slots, {})
+    numbers = plain_numbers.numbers_in(walk)
+    plain_numbers.warn_of_changes(walk, numbers)
+    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, numbers))
     tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
     registered_savers = _collect_registered_savers(registered_nodes, description)
     if cache is not None and cache.get("description") == description:

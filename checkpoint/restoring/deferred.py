@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -14,11 +15,11 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import Matcher
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import Awaited
-from checkpoint.restoring import review
 from checkpoint.restoring.execution import execute
 from checkpoint.restoring.outcome import Outcome
 from checkpoint.restoring.replacements import Replacements, put_in_place
 from checkpoint.restoring.restore_plan import plan_restore
+from checkpoint.restoring.review import Review, tie_warnings
 from checkpoint.restoring.watcher import Attached, Watcher, watch
 from checkpoint.support.collector import collector_paused
 
@@ -46,6 +47,7 @@ class Deferred:
             match.waiting.clear()
             for watcher in list(self._watchers):
                 watcher.finish()
+        self._end_waits_for_data(match)
         stale = set(replaced)
         if match.waiting:
             watchers, stand_ins = watch(match, replaced, self._attach, holder)
@@ -56,6 +58,17 @@ class Deferred:
             holds_values = isinstance(pair.adapter, ContainerAdapter) and pair not in match.waiting
             if pair in stale or holds_values or pair.adapter.immutable:
                 self._matcher.release(pair)
+
+    def _end_waits_for_data(self, match: Match) -> None:
+        """What is added to a handed container later is the user's own, unless it is an object."""
+        graph = self._catalog.graph
+        for pair, awaited in list(match.waiting.items()) if graph.has_forms else ():
+            if pair.adapter.keeps_plain_values or pair.adapter.warns_of_plain_values:
+                for name, node in list(awaited.edges.items()):
+                    if graph.kind_of(node) in (None, "tensor") or graph.is_data(node):
+                        del awaited.edges[name]
+                if awaited.is_over:
+                    del match.waiting[pair]
 
     def _nothing_can_follow(self) -> bool:
         """Values that any variable may claim by name wait everywhere, until all are claimed.
@@ -68,13 +81,14 @@ class Deferred:
 
     def _attach(self, parent: Pair, awaited: Awaited, name: str, child: Any) -> Attached:
         lister, adapter = RememberingLister(self._outcome.itemized), parent.adapter
-        is_data = adapter.keeps_plain_values and lister.has_plain_values(child)
-        if is_data and not lister.has_trackables(child):
+        is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
+        if is_handed and lister.has_only_data(child):
             # A child that holds only data is the user's new value, so no saved one may replace it.
-            warn(
-                f"{keys.join_path(parent.path, name)} did not exist when {self._outcome.path} was "
-                "read, so its saved value is not used"
-            )
+            if name in awaited.edges:
+                warn(
+                    f"{keys.join_path(parent.path, name)} did not exist when {self._outcome.path} "
+                    "was read, so its saved value is not used"
+                )
             return Attached(child, ends_wait=True)
         holder = parent.obj if parent.parent else self._owner()
         keep = adapter.keeps_plain_values
@@ -83,11 +97,12 @@ class Deferred:
         with collector_paused():
             match = self._matcher.match_child(parent, awaited, name, child, keep, lister)
         if not match.pairs:  # The child is no node, or has been restored under another name.
-            for warning in review.tie_warnings(self._outcome, match):
+            for warning in tie_warnings(self._outcome, match):
                 warn(warning)
             return Attached(child, ends_wait=bool(match.other_parents or match.tied))
         top = match.pairs[0]
-        if top.obj is None and top.node not in self._catalog.graph.attributes:
+        graph = self._catalog.graph
+        if top.obj is None and top.node not in graph.attributes and not graph.is_data(top.node):
             self._matcher.retract(match)  # `ckpt.model = None` only holds the place for a model.
             return Attached(child, ends_wait=False)
         try:
@@ -100,13 +115,12 @@ class Deferred:
         outcome = self._outcome
         with collector_paused():
             plan = plan_restore(self._catalog, match)
-            review.check_fit(outcome, plan)
-            warnings = review.tie_warnings(outcome, match)
-            if plan.incomplete:
-                top, lister, earlier = match.pairs[0], match.lister, _Earlier(self._matcher, match)
-                walk = Walk(top.obj, top.adapter, lister.children, lister, skip=earlier)
-                warnings += review.missing_warnings(outcome, match, plan, walk)
-        replaced = execute(plan, match, self._catalog.source, outcome.request.options, warnings)
+            top, lister, earlier = match.pairs[0], match.lister, _Earlier(self._matcher, match)
+            walk = functools.partial(Walk, top.obj, top.adapter, lister.children, lister, earlier)
+            review = Review(outcome, match, plan, walk)
+            warnings = review.before_changes()
+        options = outcome.request.options
+        replaced = execute(plan, match, self._catalog.source, options, warnings, review.after_hooks)
         outcome.record(match, plan)
         self.take_over(match, replaced, holder)
         return replaced

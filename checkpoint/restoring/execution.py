@@ -36,6 +36,7 @@ def execute(
     source: Source,
     options: CheckpointOptions,
     warnings: Sequence[str],
+    late_warnings: Callable[[], Sequence[str]],
     meeting: Meeting | None = None,
 ) -> Replacements:
     """Verify, then make the changes that can be undone, and last those that cannot."""
@@ -60,6 +61,8 @@ def execute(
     with _undone_on_failure(hooks) as undo:
         for step, arrays in hooks_with_arrays:
             _apply(step, arrays, replaced, source.path)
+        for warning in late_warnings():
+            warn(warning)
         put_in_place(dict(replaced), replaced, match, undo, source.path)
         if meeting:  # No rank overwrites anything until all are ready, with the same save.
             meeting.agree("saved values", source.identity)

@@ -64,7 +64,8 @@ def put_in_place(
                 target = copy.copy(pair.obj)
             elif not adapter.immutable:
                 listed = match.lister.children(target, adapter)
-                old = {name: child for name, child, _ in listed if name in children}
+                old = dict.fromkeys(children)  # A vacancy is not listed, and held None.
+                old |= {name: child for name, child, _ in listed if name in children}
                 undo.append(functools.partial(adapter.with_children, target, old))
             result = adapter.with_children(target, children)
         except Exception as error:

@@ -23,6 +23,7 @@ class Keywords(TypedDict, total=False):
     recipe: Recipe | PathArg | None
     on_mismatch: Literal["raise", "skip"]
     on_missing: Literal["warn", "raise", "ignore"]
+    on_unused: Literal["warn", "raise", "ignore"]
 
 
 @attrs.frozen
@@ -36,9 +37,11 @@ class Request:
     recipe: Recipe | PathArg | None = None
     on_mismatch: str = "raise"
     on_missing: str = "warn"
+    on_unused: str = "warn"
 
     def __attrs_post_init__(self) -> None:
-        choices = {"on_mismatch": ("raise", "skip"), "on_missing": ("warn", "raise", "ignore")}
+        choices: dict[str, tuple[str, ...]] = {"on_mismatch": ("raise", "skip")}
+        choices |= dict.fromkeys(["on_missing", "on_unused"], ("warn", "raise", "ignore"))
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise UsageError(

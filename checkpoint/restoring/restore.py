@@ -10,13 +10,13 @@ from checkpoint.formats.source import Source
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.matcher import Matcher
 from checkpoint.graph.saved.selection import Selection
-from checkpoint.restoring import review
 from checkpoint.restoring.deferred import Deferred
 from checkpoint.restoring.exclusion import exclude
 from checkpoint.restoring.execution import check_files, execute
 from checkpoint.restoring.outcome import Outcome
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore_plan import plan_restore
+from checkpoint.restoring.review import Review
 from checkpoint.support.collector import collector_paused
 
 
@@ -42,18 +42,16 @@ def restore(
 
         outcome = Outcome(catalog, unedited.graph, request, exclusion)
         outcome.itemized = live.lister.itemized
-        review.check_fit(outcome, plan)
-        warnings = review.tie_warnings(outcome, match)
-        # If every live value is restored, and more than the save counter, no walk is needed.
-        if plan.incomplete or len(plan.restored) <= 1:
-            review.check_something_matched(outcome, match, plan, live.walk())
-            warnings += review.missing_warnings(outcome, match, plan, live.walk())
+        review = Review(outcome, match, plan, live.walk)
+        warnings = review.before_changes()
 
     if request.dry_run:
         check_files(plan, catalog.source)
         outcome.record(match, plan)
         return Restored(outcome, needs_source=False)
-    replaced = execute(plan, match, catalog.source, request.options, warnings, meeting)
+    replaced = execute(
+        plan, match, catalog.source, request.options, warnings, review.after_hooks, meeting
+    )
     outcome.record(match, plan)
 
     deferred = Deferred(catalog, matcher, outcome, owner)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -14,7 +16,7 @@ from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, StateAdapter, 
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
-from checkpoint.restoring import hook_steps, steps
+from checkpoint.restoring import hook_steps, steps, subtree_steps
 from checkpoint.restoring.exclusion import Exclusion
 from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.steps import Attributes, Conflict, Step
@@ -34,6 +36,8 @@ class RestorePlan:
     conflicts: Mapping[Pair, str]  # Why each does not fit. A slot of such a variable has "".
     leftovers: Mapping[int, Sequence[str]]  # Node -> the attributes that its object did not take.
     incomplete: bool  # Some live value may get nothing.
+
+    has_loaders: bool = False  # What some object takes is known only once it has run.
 
     @property
     def reports(self) -> list[Report]:
@@ -83,7 +87,8 @@ class _Draft:
     """A plan while it grows."""
 
     def __init__(self, catalog: Catalog, match: Match) -> None:
-        self._source, self._graph, self._match = catalog.source, catalog.graph, match
+        self._catalog, self._match = catalog, match
+        self._source, self._graph = catalog.source, catalog.graph
         self.direct: list[Read] = []
         self.filled: list[Pair] = []
         self.steps: list[Step] = []
@@ -111,9 +116,7 @@ class _Draft:
         has_savers, as_is, new = self._graph.savers or SAVERS, dtypes.stored_as_is, tuple.__new__
         for pair in [p for p in pairs if p not in self.conflicts] if self.conflicts else pairs:
             saved = attributes.get(pair.node)
-            if saved is None and not has_savers:
-                if pair.adapter.value_kind is not Kind.NONE:
-                    self._add_without_value(pair)
+            if saved is None and not has_savers and pair.adapter.value_kind is Kind.NONE:
                 continue
             if pair.adapter is builtin.VARIABLE and saved and len(saved) == 1 and not pair.variable:
                 # Most pairs are variables that fit. This does what `_add` would, in less time.
@@ -152,10 +155,12 @@ class _Draft:
         if pair.node in self._graph.savers:
             return self._add_registered(pair)
         if not saved:
-            return False
+            if takes := subtree_steps.takes_data(pair) and self._graph.is_data(pair.node):
+                self.steps.append(subtree_steps.data_step(self._catalog, pair, self._live_tensors))
+            return takes
         if pair in self._match.new_slots:
             self._make_slot(pair, steps.key_of(saved, keys.VARIABLE_VALUE))
-        adapter = pair.adapter
+        adapter, form = pair.adapter, self._graph.forms.get(pair.node)
         if adapter.value_kind is Kind.HOOKS:
             return self._add_hooks(pair, saved)
         if adapter.value_kind is Kind.PYTHON_STATE:
@@ -171,7 +176,7 @@ class _Draft:
             else:
                 self.steps.append(step)
         elif isinstance(adapter, StateAdapter):
-            self.steps.append(steps.state_step(source, pair, adapter, saved))
+            self.steps.append(steps.state_step(source, pair, adapter, saved, form))
         elif adapter.keeps_plain_values and plain_state.ATTRIBUTE in saved:
             raise Conflict("expected tensors or objects, found plain Python data")
         elif SAVERS and (name := registered_saver_of(pair.obj)):
@@ -180,6 +185,15 @@ class _Draft:
         else:
             return False
         return True
+
+    @functools.cached_property
+    def _live_tensors(self) -> dict[int, Any]:
+        """By node, the tensors that are restored in place. Data that shared one does so again."""
+        return {
+            pair.node: pair.obj
+            for pair in self._match.pairs
+            if pair.adapter.value_kind is Kind.TENSOR and not pair.adapter.immutable
+        }
 
     def _make_slot(self, pair: Pair, key: str) -> None:
         """Give the pair a new slot to fill. Its optimizer gets it only once all has gone well."""

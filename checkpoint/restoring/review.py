@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from checkpoint.errors import MismatchError
 from checkpoint.graph import keys
+from checkpoint.graph.live import plain_numbers
+from checkpoint.graph.live.negotiation import Negotiator
 from checkpoint.graph.live.values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.pairs import Match, Pair
+from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.restoring.hints import grouped, suggest_rename
+from checkpoint.restoring.leftovers import leftovers
 from checkpoint.restoring.outcome import Outcome
 from checkpoint.restoring.report import Settled
 from checkpoint.restoring.restore_plan import RestorePlan
@@ -17,7 +23,41 @@ _WHERE_ALL_ARE = ', which check(path, on_mismatch="skip").skipped lists'
 _MAX_PROPOSAL = 600  # Characters. Half of a rename is of no use, so a longer one is not shown.
 
 
-def check_fit(outcome: Outcome, plan: RestorePlan) -> None:
+class Review:
+    """Raises what the caller asked to be an error, and words the rest as warnings."""
+
+    def __init__(
+        self, outcome: Outcome, match: Match, plan: RestorePlan, walk: Callable[[], Walk]
+    ) -> None:
+        self._outcome, self._match, self._plan, self._walk = outcome, match, plan, walk
+        self._said: list[str] = []
+
+    def before_changes(self) -> list[str]:
+        outcome, match, plan = self._outcome, self._match, self._plan
+        _check_fit(outcome, plan)
+        # If every live value is restored, and more than the save counter, no walk is needed.
+        if match.pairs[0].is_root and (plan.incomplete or len(plan.restored) <= 1):
+            _check_something_matched(outcome, match, plan, self._walk())
+        self._said = tie_warnings(outcome, match) + _unrestorable_warnings(outcome, match)
+        if outcome.request.dry_run or not plan.has_loaders:
+            self._said += self._gaps()
+        return self._said
+
+    def after_hooks(self) -> list[str]:
+        """Objects that load themselves have now said what they lack and what they left."""
+        plan = self._plan
+        if not (plan.has_loaders or any(each.missing or each.unused for each in plan.reports)):
+            return []
+        return [warning for warning in self._gaps() if warning not in self._said]
+
+    def _gaps(self) -> list[str]:
+        outcome, match, plan = self._outcome, self._match, self._plan
+        may_lack = plan.incomplete or any(report.missing for report in plan.reports)
+        warnings = _missing_warnings(outcome, match, plan, self._walk()) if may_lack else []
+        return warnings + _unused_warnings(outcome, match, plan)
+
+
+def _check_fit(outcome: Outcome, plan: RestorePlan) -> None:
     conflicts = {} if outcome.request.on_mismatch == "skip" else dict(plan.conflicts)
     if outcome.graph.values_have_one_taker:
         takers: dict[int, Pair] = {}
@@ -33,7 +73,7 @@ def check_fit(outcome: Outcome, plan: RestorePlan) -> None:
         raise MismatchError(bullets(heading, lines, _WHERE_ALL_ARE))
 
 
-def check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> None:
+def _check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> None:
     graph = outcome.graph
     counter = graph.children[graph.root].get(keys.SAVE_COUNTER)
     if any(pair.node != counter for pair in [*plan.restored, *plan.conflicts]):
@@ -69,7 +109,7 @@ def _is_not_built_yet(match: Match, walk: Walk, values: list[int]) -> bool:
     return False
 
 
-def missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> list[str]:
+def _missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: Walk) -> list[str]:
     """Describe the values in `walk` that get nothing, or raise if the caller asked for that."""
     if outcome.request.on_missing == "ignore":
         return []
@@ -86,10 +126,58 @@ def missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: Wa
     return [f"{problem}; the live values stay as they are.{hint}"]
 
 
+def _unused_warnings(outcome: Outcome, match: Match, plan: RestorePlan) -> list[str]:
+    if outcome.request.on_unused == "ignore" or not (paths := leftovers(outcome, match, plan)):
+        return []
+    graph = outcome.graph
+    groups = grouped(paths, (graph.path(p.node) for p in match.pairs if p.node != NOWHERE))
+    problem = f"{outcome.path} has {some_of(groups)}, for which the live objects have no place"
+    if outcome.request.on_unused == "raise":
+        raise MismatchError(f"{problem}, so nothing was restored")
+    cause = ""
+    if graph.has_objects and not graph.has_forms and any(map(_is_empty_container, match.pairs)):
+        cause = ". The file does not record types, so it cannot fill an empty list or dict"
+    return [f"{problem}{cause}. If that is meant, exclude it or pass on_unused='ignore'"]
+
+
+def _is_empty_container(pair: Pair) -> bool:
+    return isinstance(pair.obj, list | dict) and not pair.obj
+
+
+def _unrestorable_warnings(outcome: Outcome, match: Match) -> list[str]:
+    """Name the live state that is in no checkpoint."""
+    if outcome.request.on_missing == "ignore":
+        return []
+    warnings, forms = [], outcome.graph.forms
+    pairs = match.pairs if outcome.graph.has_forms or match.negotiated else ()
+    if empty := [
+        keys.join_path(pair.path, path)
+        for pair in pairs
+        if isinstance(pair.adapter, Negotiator)
+        for path in pair.adapter.left_without_data(pair.obj)
+    ]:
+        warnings.append(
+            f"{some_of(empty)}: still on the meta device, because buffers that are not persistent "
+            "are not saved. Compute them again"
+        )
+    if changed := [
+        f"{keys.join_path(pair.path, name)} (then {saved}, now {live})"
+        for pair in pairs
+        if (form := forms.get(pair.node)) and form.numbers
+        for name, saved, live in plain_numbers.differences(pair.obj, form.numbers)
+    ]:
+        warnings.append(
+            f"{outcome.path} does not restore {some_of(changed)}. {plain_numbers.ADVICE}"
+        )
+    return warnings
+
+
 def tie_warnings(outcome: Outcome, match: Match) -> list[str]:
     graph = outcome.graph
     tied = [
-        f"{p.path} and {graph.path(node)}" for p, node in match.tied if node in graph.attributes
+        f"{pair.path} and {graph.path(node)}"
+        for pair, node in match.tied
+        if node in graph.attributes or graph.is_data(node)
     ]
     if not tied:
         return []

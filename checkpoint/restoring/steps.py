@@ -14,9 +14,11 @@ import numpy as np
 from checkpoint.errors import CorruptCheckpointError, silenced
 from checkpoint.formats.source import Source, TensorInfo
 from checkpoint.graph import keys
+from checkpoint.graph.form import Form
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
 from checkpoint.graph.live.plain_decoder import Decoded, decode
+from checkpoint.graph.live.tensor_tags import rebuilt
 from checkpoint.graph.pairs import Pair
 from checkpoint.restoring.report import Report
 from checkpoint.tensor import dtypes
@@ -114,13 +116,17 @@ def tensor_step(source: Source, pair: Pair, adapter: TensorAdapter, key: str) ->
     return Step(pair, Stage.COPY, reads, apply)
 
 
-def state_step(source: Source, pair: Pair, adapter: StateAdapter, saved: Attributes) -> Step:
+def state_step(
+    source: Source, pair: Pair, adapter: StateAdapter, saved: Attributes, form: Form | None
+) -> Step:
     obj = pair.obj
     if isinstance(adapter, builtin.PlainAdapter) and keys.VARIABLE_VALUE in saved:
         key = saved[keys.VARIABLE_VALUE]
+        convert: Callable[[Array], Any] = functools.partial(plain_state.from_scalar, like=obj)
         if obj is not None:
             expect(source, key, None, ())
-        convert = functools.partial(plain_state.from_scalar, like=obj)
+        elif form and form.kind == "tensor":
+            convert = functools.partial(rebuilt, form.type)
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
     expect(source, key_of(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())
 

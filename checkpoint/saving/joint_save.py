@@ -19,6 +19,7 @@ from checkpoint.formats.bundle.shard_writer import known_size, write_shard
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.writer import join_indexes, publish
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK, VARIABLE_SUFFIX
+from checkpoint.graph.saved.graph_proto import without_forms
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import Storage, absolute
 from checkpoint.storage.interface import BytesFile
@@ -46,7 +47,7 @@ def write_together(
     def fingerprint() -> bytes:
         if options.max_shard_size:
             raise UsageError("each rank writes one data file, so max_shard_size cannot apply")
-        graph = tensors[GRAPH_KEY].item()  # type: ignore[union-attr]
+        graph = without_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
         return hashlib.sha256(os.fsencode(place) + graph).digest()
 
     def begin(fingerprints: list[bytes]) -> bytes:

@@ -136,9 +136,9 @@ def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
         for n in nodes
     ]
     savers = {number[node]: saver for node, saver in graph.savers.items() if node in number}
-    description = Description(
-        children, {}, {node: each for node, each in slots.items() if each}, savers
-    )
+    forms = {number[node]: form.text() for node, form in graph.forms.items() if node in number}
+    slots = {node: each for node, each in slots.items() if each}
+    description = Description(children, {}, slots, savers, forms if graph.has_forms else None)
     named = {}
     for node in (node for node in nodes if node in graph.attributes):
         base = paths[number[node]] + keys.ATTRIBUTES

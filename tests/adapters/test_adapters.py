@@ -108,7 +108,8 @@ def test_the_golden_rank_state_of_version_1(prefix):
     root = Checkpoint(own=checkpoint.PerRank({"position": 0, "w": np.zeros(2)}))
     root.read(golden).assert_consumed()
     assert (root.own.value["position"], root.own.value["w"].tolist()) == (3, [1, 1])
-    assert files(saved.write(prefix)) == files(golden)
+    # The small checkpoint inside has forms since those exist.
+    assert files(saved.write(prefix)) == files(FIXTURES / "golden" / "per-rank-v1-with-forms")
 
 
 class Halves:

@@ -101,8 +101,14 @@ def test_a_record_changes_in_place_unless_it_is_frozen(prefix):
 def test_fields_on_one_side_only_are_listed(prefix):
     Checkpoint(c=argparse.Namespace(lr=1, old=2, color=Color.RED, inner=None)).write(prefix)
     root = Checkpoint(c=Config())
-    status = root.read(prefix, on_missing="ignore")
+    status = root.read(prefix, on_missing="ignore", on_unused="ignore")
     assert (status.missing, status.unused, root.c) == (["c/out"], ["c/old"], Config(lr=1))
+    root = Checkpoint(c=Config())
+    with pytest.raises(MismatchError, match="no value for c/out"):
+        root.read(prefix, on_missing="raise")
+    with pytest.raises(MismatchError, match="has c/old, for which"):
+        root.read(prefix, on_missing="ignore", on_unused="raise")
+    assert root.c == Config()
 
 
 @pytest.mark.parametrize("kind", [Frozen, Defined])

@@ -150,11 +150,10 @@ def test_nested_containers_keep_their_aliases_and_factories(prefix):
 def test_a_dict_that_lacks_some_saved_items(prefix):
     Checkpoint(s={"step": 3, "best": 0.9, "w": np.ones(1)}).write(prefix)
     root = Checkpoint(s={"step": 0})
-    assert root.read(prefix).assert_existing_objects_matched().unused == ["s/best", "s/w"]
-    root.s["w"] = np.zeros(1)
-    with pytest.warns(checkpoint.CheckpointWarning, match="s/best did not exist"):
-        root.s["best"] = 0.1
-    assert root.s == {"step": 3, "w": 1, "best": 0.1}
+    with pytest.warns(checkpoint.CheckpointWarning, match="has s/best, s/w, for which"):
+        assert root.read(prefix).assert_existing_objects_matched().unused == ["s/best", "s/w"]
+    root.s["w"], root.s["best"] = np.zeros(1), 0.1
+    assert root.s == {"step": 3, "w": 0, "best": 0.1} and type(root.s) is dict
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ class Lister:
         # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
         self.opaque: list[tuple[Any, str, Any]] = []
         self.dropped: list[tuple[Any, str, Any]] = []
+        self.numbers: list[tuple[Any, str, Any]] = []  # Those on a `Trackable`.
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
         mode: Mode = "warn" if adapter.warns_of_plain_values else "ignore"
@@ -61,7 +62,10 @@ class Lister:
         for name, value in candidates.items():
             found = settled.get(type(value))
             if found is None:
-                if mode == "ignore" and type(value) in PLAIN_SCALARS:
+                if mode == "ignore" and (type(value) in PLAIN_SCALARS or is_number(value)):
+                    # An object with hooks may well save its numbers through those.
+                    if is_number(value) and _is_trackable_without_hooks(adapter):
+                        self.numbers.append((obj, name, value))
                     continue
                 value, found = self.classify(value, mode)
                 if found is None:
@@ -190,6 +194,10 @@ class Lister:
     def has_plain_values(self, value: Any) -> bool:
         return self.holds(value, _is_plain_scalar_or_record)
 
+    def has_only_data(self, value: Any) -> bool:
+        """Tell whether there are tensors or plain values in `value`, and no objects."""
+        return self.holds(value, _is_value) and not self.holds(value, _is_object)
+
     def has_trackables(self, value: Any) -> bool:
         return self.holds(value, _is_trackable)
 
@@ -219,12 +227,30 @@ class RememberingLister(Lister):
         return child
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+
+
+def _is_trackable_without_hooks(adapter: Adapter) -> bool:
+    return isinstance(adapter, builtin.TrackableAdapter) and adapter.value_kind is Kind.NONE
+
+
 def _is_always_a_node(value: Any) -> bool:
     return isinstance(value, list) or type(value) in _NODE_TYPES
 
 
 def _is_trackable(_: Lister, value: Any) -> bool:
     return isinstance(value, Trackable)
+
+
+def _is_object(lister: Lister, value: Any) -> bool:
+    adapter = lister.adapter_of(type(value))
+    is_tensor = adapter is not None and adapter.value_kind is Kind.TENSOR
+    return isinstance(value, Trackable) or not (adapter is None or is_tensor)
+
+
+def _is_value(lister: Lister, value: Any) -> bool:
+    return _has_adapter(lister, value) or _is_plain_scalar_or_record(lister, value)
 
 
 def _has_adapter(lister: Lister, value: Any) -> bool:

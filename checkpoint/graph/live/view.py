@@ -48,7 +48,7 @@ class ObjectGraphView:
         """Return the edges of `obj` in the order they are saved. A subclass may change them."""
         lister = Lister()
         obj, adapter = lister.classify(Handed(obj) if obj is self.root else obj, "ignore")
-        listed = _with_attached(self, lister, obj, adapter) if adapter else []
+        listed = _with_attached(self, lister, obj, adapter, []) if adapter else []
         return [TrackableReference(name, child) for name, child, _ in listed]
 
     def children(self, obj: Any) -> dict[str, Any]:
@@ -100,13 +100,18 @@ class LiveGraph:
         if type(view).list_children is not ObjectGraphView.list_children:
             return Walk(root, adapter, overridden, lister)
         if view.attached_dependencies:
-            return Walk(root, adapter, functools.partial(_with_attached, view, lister), lister)
+            attached: list[str] = []
+            children = functools.partial(_with_attached, view, lister, added=attached)
+            walk = Walk(root, adapter, children, lister)
+            walk.attached = attached
+            return walk
         return Walk(root, adapter, lister.children, lister)
 
 
 def _with_attached(
-    view: ObjectGraphView, lister: Lister, obj: Any, adapter: Adapter
+    view: ObjectGraphView, lister: Lister, obj: Any, adapter: Adapter, added: list[str]
 ) -> list[Child]:
+    """The names that the root does not have itself go into `added`."""
     listed = lister.children(obj, adapter)
     if obj is not view.root:
         return listed
@@ -122,6 +127,7 @@ def _with_attached(
             listed = [(name, child, found) if each[0] == name else each for each in listed]
         elif found:
             listed = [*listed, (name, child, found)]
+            added.append(name)
     return listed
 
 

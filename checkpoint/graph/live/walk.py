@@ -37,6 +37,7 @@ class Walk:
         self.slots: dict[int, list[SlotReference]] = {}
         # (optimizer, variable) of the slots whose variable is not in the graph.
         self.stray_slots: list[tuple[int, Any]] = []
+        self.attached: list[str] = []  # The names of the root's children that are not its own.
         optimizers = []
         for node, obj in enumerate(objects):  # It grows as we go.
             adapter = adapters[node]

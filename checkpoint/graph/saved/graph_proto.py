@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError, UnsavableError
+from checkpoint.graph import form
 from checkpoint.graph.nodes import Attribute, Edges, SlotReference, ancestors
 
 
@@ -20,10 +21,11 @@ class Description(NamedTuple):
     attributes: dict[int, tuple[Attribute, ...]]
     slots: Mapping[int, Sequence[SlotReference]]
     savers: dict[int, tuple[str, str]]
+    forms: Mapping[int, str] | None = None
 
 
 def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
-    children, attributes, slots, savers = description
+    children, attributes, slots, savers, forms = description
     has_values = ancestors(children, itertools.chain(attributes, slots, savers))
     proto = TrackableObjectGraph()
     add_node = proto.nodes.add
@@ -45,7 +47,20 @@ def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
     for node_id, (name, object_name) in savers.items():
         saver = proto.nodes[node_id].registered_saver
         saver.name, saver.object_name = name, object_name
+    if forms is not None:
+        proto.forms_version, nodes = form.VERSION, proto.nodes
+        for node_id, text in forms.items():
+            nodes[node_id].form = text
     return proto
+
+
+def without_forms(serialized: bytes) -> bytes:
+    """Return a graph as ranks compare it. Their forms differ, as in the device of a tensor."""
+    proto = TrackableObjectGraph.FromString(serialized)
+    for node in proto.nodes if proto.forms_version else ():
+        node.ClearField("form")
+    proto.ClearField("forms_version")
+    return proto.SerializeToString()
 
 
 def parse_proto(serialized: bytes, subject: str) -> TrackableObjectGraph:

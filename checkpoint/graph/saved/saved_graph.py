@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Self
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.graph import keys
+from checkpoint.graph import form, keys
+from checkpoint.graph.form import Form, parse_form
 from checkpoint.graph.nodes import SlotReference, ancestors
 
 # Early Keras stored each layer's configuration, for information only.
@@ -55,11 +56,15 @@ class SavedGraph:
         self.slots: dict[int, list[SlotReference]] = {}
         self.savers: dict[int, tuple[str, str]] = {}  # Node -> saver name, object name.
         self.root = 0
+        # False for TensorFlow's files, ours that it could have written, and those of version 0.1.
+        self.has_forms = False
+        self.forms: dict[int, Form] = {}
 
     @classmethod
     def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
         graph = cls()
         children, attributes = graph.children, graph.attributes
+        form_texts = {}
         for node_id, node in enumerate(proto.nodes):
             edges = NO_CHILDREN
             # Asking for the fields that are set is much cheaper than looking at each.
@@ -72,6 +77,8 @@ class SavedGraph:
                         attributes[node_id] = named
                 elif number == 1:
                     edges = {edge.local_name: edge.node_id for edge in value[:]}
+                elif number == 1000:
+                    form_texts[node_id] = value
                 elif number == 3:
                     graph.slots[node_id] = [
                         SlotReference(
@@ -89,6 +96,9 @@ class SavedGraph:
                 f"{subject}: its object graph is damaged: it has {len(children)} nodes "
                 f"but refers to node {min(used) if min(used) < 0 else max(used)}"
             )
+        if proto.forms_version:
+            graph.has_forms = True
+            graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
         return graph
 
     def counterparts(
@@ -117,6 +127,7 @@ class SavedGraph:
         graph = copy.copy(self)
         graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
         graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
+        graph.forms = dict(self.forms)
         graph.slots = {node: list(references) for node, references in self.slots.items()}
         return graph
 
@@ -130,6 +141,7 @@ class SavedGraph:
         for node in nodes:
             self.attributes.pop(node, None)
             self.savers.pop(node, None)
+            self.forms.pop(node, None)
         slots = {n: [s for s in each if s[2] not in nodes] for n, each in self.slots.items()}
         self.slots = {node: each for node, each in slots.items() if each and node not in nodes}
         self.changed()
@@ -229,6 +241,46 @@ class SavedGraph:
                     seen[child] = None
                     queue.append(child)
 
+    def reach(
+        self, starts: Iterable[int], barred: Container[int], cut: Container[tuple[int, str]] = ()
+    ) -> set[int]:
+        """Like `descendants`, but enter no node in `barred` and follow no edge in `cut`."""
+        reached = set(starts)
+        queue = list(reached)
+        for node in queue:
+            for name, child in self.children[node].items():
+                if child not in reached and child not in barred and (node, name) not in cut:
+                    reached.add(child)
+                    queue.append(child)
+        return reached
+
+    def kind_of(self, node: int) -> str | None:
+        form = self.forms.get(node)
+        return form.kind if form else None
+
+    def own_edges(self, node: int) -> dict[str, int]:
+        """Return a node's edges, but not those that a `Checkpoint` attached to it as its root."""
+        form, edges = self.forms.get(node), self.children[node]
+        if not (form and form.attached):
+            return edges
+        return {name: child for name, child in edges.items() if name not in form.attached}
+
+    def is_data(self, node: int) -> bool:
+        """Tell whether a node is known to be a container of nothing but tensors and plain data."""
+        if not self.has_forms or node == NOWHERE or node in self.attributes:
+            return False
+        # A node that a rename made up has no form.
+        if node not in self.forms and not self.has_values[node]:
+            return False
+        seen, queue = {node}, [node]
+        for each in queue:
+            if self.kind_of(each) in ("object", "trackable"):
+                return False
+            children = set(self.own_edges(each).values()) - seen
+            queue += children
+            seen |= children
+        return True
+
     def covers(self, node: int, other: SavedGraph, other_node: int) -> bool:
         """Tell whether we have a value at each path under `node` where `other` has one."""
         pairs = [(node, other_node)]
@@ -245,3 +297,18 @@ class SavedGraph:
                     seen.add(child)
                     pairs.append((self.children[ours][name], child))
         return True
+
+
+def _parsed_forms(version: int, texts: dict[int, str], subject: str) -> dict[int, Form]:
+    if version != form.VERSION:
+        raise CorruptCheckpointError(
+            f"{subject}: expected forms of version {form.VERSION}, found {version}; "
+            "a newer release may read it"
+        )
+    try:
+        parsed = {text: parse_form(text) for text in set(texts.values())}
+    except ValueError as error:
+        raise CorruptCheckpointError(
+            f"{subject}: its object graph is damaged: a form is invalid: {error!s:.200}"
+        ) from None
+    return {node: parsed[text] for node, text in texts.items()}

@@ -40,7 +40,7 @@ class Selection:
             starts = [each.node for each in found]
             # A child's reference back to its parent must not bring in the parent.
             above = {at.node for each in found for at in each.trail()} - set(starts)
-            kept = remaining & _reach(graph, starts, above, set())
+            kept = remaining & graph.reach(starts, above)
         slots = {
             slot
             for optimizer, references in graph.slots.items()
@@ -64,7 +64,7 @@ def not_excluded(graph: SavedGraph, excluded: Sequence[Found]) -> set[int]:
         return set()
     objects = {found.node for found in excluded if found.node not in graph.attributes}
     edges = {(found.parent.node, found.name) for found in excluded if found.parent}
-    reached = _reach(graph, [graph.root], objects - {graph.root}, edges)
+    reached = graph.reach([graph.root], objects - {graph.root}, edges)
     owned, still_owned = set(), set()
     for parent in graph.origins if excluded else ():
         for name, child in graph.children[parent].items():
@@ -73,16 +73,3 @@ def not_excluded(graph: SavedGraph, excluded: Sequence[Found]) -> set[int]:
                 if parent in reached and (parent, name) not in edges:
                     still_owned.add(child)
     return reached - (owned - still_owned)
-
-
-def _reach(
-    graph: SavedGraph, starts: list[int], barred: set[int], cut: set[tuple[int, str]]
-) -> set[int]:
-    reached = set(starts)
-    queue = list(reached)
-    for node in queue:
-        for name, child in graph.children[node].items():
-            if child not in reached and child not in barred and (node, name) not in cut:
-                reached.add(child)
-                queue.append(child)
-    return reached

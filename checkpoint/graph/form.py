@@ -1,0 +1,56 @@
+"""`Form`: what a saved node says of its object's type. docs/formats.md specifies the encoding."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any, Literal, get_args
+
+import attrs
+from attrs.validators import deep_iterable, deep_mapping, in_, instance_of
+
+VERSION = 1
+
+# "trackable" also stands for a container that holds one, and "object" for all that is not data.
+FormKind = Literal["tensor", "container", "object", "trackable"]
+_NAMES: Any = deep_iterable(instance_of(str), instance_of(list | tuple))
+
+
+@attrs.frozen
+class Form:
+    kind: FormKind = attrs.field(validator=in_(get_args(FormKind)))
+    # A tensor's tag, or a container's class.
+    type: str = attrs.field(default="", validator=instance_of(str))
+    # A named tuple's name, a deque's `maxlen` or a defaultdict's factory.
+    detail: str | int | None = attrs.field(default=None, validator=instance_of(str | int | None))
+    integer_keys: list[str] = attrs.field(factory=list, validator=_NAMES)
+    # The position of each empty tuple among a container's items, by its name. They are no nodes.
+    empty_tuples: dict[str, int] = attrs.field(
+        factory=dict, validator=deep_mapping(instance_of(str), instance_of(int), instance_of(dict))
+    )
+    # The root's children that were attached to it, and are not its own.
+    attached: list[str] = attrs.field(factory=list, validator=_NAMES)
+    # The `_metadata` of a PyTorch state dict, by the path from this node.
+    metadata: dict[str, dict[str, Any]] = attrs.field(
+        factory=dict, validator=deep_mapping(instance_of(str), instance_of(dict), instance_of(dict))
+    )
+    # The `repr` of each plain number on a `Trackable`. They are never restored, only compared.
+    numbers: dict[str, str] = attrs.field(
+        factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))
+    )
+
+    def text(self) -> str:
+        given = attrs.asdict(self, recurse=False, filter=lambda _, value: value or value == 0)
+        return json.dumps(given, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def simple_text(kind: FormKind, type: str = "") -> str:
+    return Form(kind, type).text()
+
+
+def parse_form(text: str) -> Form:
+    try:
+        return Form(**json.loads(text))
+    except (TypeError, RecursionError) as error:
+        raise ValueError(error) from None

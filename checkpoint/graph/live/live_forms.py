@@ -1,0 +1,125 @@
+"""The forms that a save records, so that data can come back without a live value to fill."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from checkpoint.graph.form import Form, simple_text
+from checkpoint.graph.live import builtin
+from checkpoint.graph.live.adapter import Adapter, Kind, TensorAdapter
+from checkpoint.graph.live.negotiation import Negotiator
+from checkpoint.graph.live.plain_state import factory_name
+from checkpoint.graph.live.refill import fields_of
+from checkpoint.graph.live.tensor_tags import tag_of
+from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.nodes import ancestors
+
+_CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
+
+
+def forms_of(walk: Walk, numbers: Mapping[int, dict[str, str]]) -> dict[int, str] | None:
+    """Return the text of each node's form, or None if the file must be just TensorFlow's."""
+    if not _needs_forms(walk):
+        return None
+    forms = {}
+    for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
+        if text := _form_text(walk, node, obj, adapter):
+            forms[node] = text
+    for node, each in numbers.items():
+        forms[node] = Form("trackable", numbers=each).text()
+    if walk.attached and 0 in forms:
+        forms[0] = attrs.evolve(Form(**json.loads(forms[0])), attached=walk.attached).text()
+    return forms
+
+
+def _needs_forms(walk: Walk) -> bool:
+    """Tell whether the graph has something that TensorFlow has no word for."""
+    adapters = dict(zip(map(id, walk.adapters), walk.adapters, strict=True)).values()
+    if any(isinstance(a, Negotiator) or getattr(a, "type_family", None) for a in adapters):
+        return True
+    if any(_holds_data(adapter) for adapter in adapters):
+        values = (n for n, a in enumerate(walk.adapters) if a.value_kind is not Kind.NONE)
+        has_values = ancestors(walk.edges, values)
+        for node, adapter in enumerate(walk.adapters):
+            if _holds_data(adapter) and has_values[node] and not _has_trackables(walk, node):
+                return True
+    # A handed array that could be taken for a number or for bytes.
+    handed = [(walk.objects[node], walk.adapters[node]) for _, node in walk.edges[0]]
+    return any(isinstance(a, builtin.ArrayAdapter) and _array_tag(obj, a) for obj, a in handed)
+
+
+def _holds_data(adapter: Adapter) -> bool:
+    is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
+    return is_handed and isinstance(adapter, builtin.ContainerAdapter)
+
+
+def _has_trackables(walk: Walk, node: int) -> bool:
+    return walk.lister.has_trackables(walk.objects[node])
+
+
+def _array_tag(array: Any, adapter: TensorAdapter) -> str | None:
+    tag = tag_of(array, adapter)
+    return tag if tag != "array" or not array.ndim else None
+
+
+def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
+    """Plain values and ordinary numpy arrays need none."""
+    if isinstance(adapter, builtin.TrackableAdapter):
+        return simple_text("trackable")
+    if isinstance(adapter, builtin.ArrayAdapter):
+        tag = _array_tag(obj, adapter)
+        return tag and simple_text("tensor", tag)
+    if isinstance(adapter, TensorAdapter):
+        with contextlib.suppress(TypeError):  # It cannot be rebuilt from its values alone.
+            return simple_text("tensor", adapter.type_tag(obj))
+    elif isinstance(adapter, Negotiator):
+        return adapter.form(obj)
+    elif isinstance(adapter, builtin.PlainAdapter):
+        return None
+    elif isinstance(adapter, builtin.ContainerAdapter):
+        if _has_trackables(walk, node):
+            return simple_text("trackable")
+        names = [name for name, _ in walk.edges[node] if node or name not in walk.attached]
+        if _holds_data(adapter) and (form := _container_form(obj, adapter, names)):
+            return form.text()
+    return simple_text("object")
+
+
+def _container_form(obj: Any, adapter: Adapter, saved_names: list[str]) -> Form | None:
+    items = adapter.children(obj).items()
+    empty = {str(n): i for i, (n, item) in enumerate(items) if isinstance(item, tuple) and not item}
+    is_sequence = isinstance(obj, list | tuple | collections.deque)
+    if is_sequence and len(saved_names) + len(empty) != len(obj):
+        return None  # Some items are not saved, so the others would move.
+    if empty.keys() & saved_names:
+        return None  # It has both 0 and "0" as keys.
+    return attrs.evolve(_bare_form(obj), empty_tuples=empty)
+
+
+def _bare_form(obj: Any) -> Form:
+    if not isinstance(obj, dict | list | tuple | collections.deque):
+        return Form("container", "dict")  # A record.
+    if isinstance(obj, collections.deque):
+        return Form("container", "deque", obj.maxlen)
+    if isinstance(obj, tuple) and fields_of(obj):
+        return Form("container", "namedtuple", type(obj).__name__)
+    name, factory = next(kind.__name__ for kind in _CLASSES if isinstance(obj, kind)), None
+    if isinstance(obj, collections.defaultdict):
+        name, factory = "defaultdict", factory_name(obj)
+    integers = [str(key) for key in obj if type(key) is int] if isinstance(obj, dict) else []
+    return Form("container", name, factory, integers, metadata=metadata_of(obj))
+
+
+def metadata_of(state_dict: Any) -> dict[str, dict[str, Any]]:
+    """Return the entries of a state dict's `_metadata` that JSON can hold."""
+    found = {}
+    for path, entry in getattr(state_dict, "_metadata", {}).items():
+        with contextlib.suppress(TypeError, ValueError):
+            found[str(path)] = json.loads(json.dumps(dict(entry)))
+    return found
