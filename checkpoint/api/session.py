@@ -22,6 +22,7 @@ from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.serialization import serialize_live_graph
 from checkpoint.options import CheckpointOptions
+from checkpoint.restoring.claims import Claims
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
@@ -82,6 +83,8 @@ class Session:
         self._buffers: Buffers = {}
         self._background: BackgroundSave | None = None
         self._undo_background: Callable[[], None] | None = None
+        # The last restore that left values in its file. A manager must not delete that file.
+        self.partly_restored: Claims | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A deep copy or a pickle of a checkpoint has no session yet.
@@ -159,6 +162,11 @@ class Session:
             outcome, needs_source = restore(source, checkpoint, live, request, meeting)
             if needs_source:
                 files.pop_all()
+        if not request.dry_run and outcome.claims.is_partial():
+            self.partly_restored = outcome.claims
+        elif not request.dry_run and self.partly_restored:
+            is_same_file = self.partly_restored.path == outcome.claims.path
+            self.partly_restored = None if is_same_file else self.partly_restored
         return RestoreStatus(outcome, view)
 
     @contextlib.contextmanager

@@ -150,6 +150,16 @@ class Ledger:
         names, times = [save.name for save in saves], [save.time for save in saves]
         write_state(self.storage, self.folder, names, times, self.last_preserved)
 
+    def preserve(self, name: str) -> None:
+        """Take a save out of every manager's rotation. It stays listed until the next one is.
+
+        That is what a time before `last_preserved` means, to TensorFlow as well.
+        """
+        if any(save.name == name for save in self.saves):
+            self.write_state([Save(name, 0.0) if s.name == name else s for s in self.saves])
+            self.saves = [save for save in self.saves if save.name != name]
+        self.write_notes([note for note in self.notes if note.name != name])
+
     def settled_notes(self, finished: Save) -> list[Save]:
         """Return the notes that are still of use once `saves` is in the state file."""
         under_way = [

@@ -10,7 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import attrs
 
@@ -31,9 +31,11 @@ from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.ledger import Ledger, Save, is_inside, ranked
 from checkpoint.options import DEFAULTS, CheckpointOptions
-from checkpoint.restoring.request import Request
+from checkpoint.restoring.hints import grouped
+from checkpoint.restoring.request import Keywords, Request
+from checkpoint.restoring.status import RestoreStatus
 from checkpoint.storage import PathArg, Storage, absolute, path_text, storage_for
-from checkpoint.support.phrases import bullets
+from checkpoint.support.phrases import bullets, some_of
 
 
 class _FirstRun(Exception):
@@ -102,6 +104,8 @@ class CheckpointManager(HoldsNoState):
         self._init_fn = init_fn
         self._first_preserved = time.time() - 1
         self._damaged: set[str] = set()
+        self._kept_for_good: set[str] = set()
+        self._restore_status: RestoreStatus | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -114,6 +118,11 @@ class CheckpointManager(HoldsNoState):
     @property
     def checkpoint_interval(self) -> int | None:
         return self._interval
+
+    @property
+    def restore_status(self) -> RestoreStatus | None:
+        """The status of the last `restore_or_initialize`, or None if that restored nothing."""
+        return self._restore_status
 
     @property
     def checkpoints(self) -> list[str]:
@@ -175,18 +184,21 @@ class CheckpointManager(HoldsNoState):
             raise UsageError(
                 f"expected numbers, found metric {metric!r} and number {checkpoint_number!r}"
             ) from None
-        chosen = options or self._options
-        for field in "process_group", "storage_options":  # They say where the run is, not how.
-            if getattr(chosen, field) is None:
-                chosen = attrs.evolve(chosen, **{field: getattr(self._options, field)})
+        chosen = self._with_defaults(options)
         counter, name = self._checkpoint.save_counter, ""
 
         def choose() -> Destination:
             nonlocal name
+            self._keep_what_was_partly_restored()
             free = wanted = int(counter) + 1 if number is None else number
             if number is None or not may_replace:
-                free = self._number_without_metric(wanted)
+                free = self._free_number(wanted)
             name, damaged = f"{self._name}-{free}", self._damaged
+            if name in self._kept_for_good:
+                raise UsageError(
+                    f"{self._shown(name)} has values that were not restored, which this save "
+                    "would overwrite; give it another number"
+                )
 
             def undo() -> None:  # So that this step can be saved again.
                 self._last_step, self._damaged = last_step, damaged
@@ -203,25 +215,53 @@ class CheckpointManager(HoldsNoState):
         session_of(self._checkpoint).save(chosen, choose)
         return self._shown(name)
 
-    def _number_without_metric(self, first: int) -> int:
+    def _keep_what_was_partly_restored(self) -> None:
+        """Rotation would otherwise delete the only copy of the values that nothing took."""
+        session = session_of(self._checkpoint)
+        if (claims := session.partly_restored) is None:
+            return
+        ledger, index = self._ledger(), claims.path + INDEX_SUFFIX
+        names = (n for n in self._candidates(ledger) if os.path.basename(n) in claims.path)
+        there = (n for n in names if ledger.exists(n) and self._storage.is_file(index))
+        same = (n for n in there if self._storage.same_place(ledger.path(n) + INDEX_SUFFIX, index))
+        if (name := next(same, None)) is None:
+            return
+        if left := claims.only_in_the_file():
+            self._kept_for_good.add(name)
+            warn(
+                f"{self._shown(name)} has {some_of(grouped(left, ()))}, which new saves lack "
+                "because nothing was restored from there. It is kept for good; delete it yourself, "
+                "or exclude such values when you resume"
+            )
+        session.partly_restored = None
+
+    def _free_number(self, first: int) -> int:
         ledger = self._ledger()
         taken = {save.name for save in self._whole(ledger, ledger.saves) if save.metric is not None}
+        taken |= self._kept_for_good
         return next(n for n in itertools.count(first) if f"{self._name}-{n}" not in taken)
 
-    def restore_or_initialize(self) -> str | None:
-        """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none."""
+    def restore_or_initialize(
+        self, *, options: CheckpointOptions | None = None, **how: Unpack[Keywords]
+    ) -> str | None:
+        """Restore the newest whole checkpoint and return its prefix, or call `init_fn` if none.
+
+        The keywords are those of `Checkpoint.read`.
+        """
+        chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
+        request = Request(chosen, False, True, **how)
         self.sync()
+        self._restore_status = None
         with contextlib.suppress(_FirstRun), session_of(self._checkpoint).with_counter():
-            return self._resume()
+            return self._resume(request)
         if self._init_fn is not None:
             self._init_fn()
         return None
 
-    def _resume(self) -> str:
-        options = attrs.evolve(self._options, verify_first=True)
+    def _resume(self, request: Request) -> str:
         session = session_of(self._checkpoint)
         live = session.live_graph()
-        with session.meeting(options, live) as meeting:
+        with session.meeting(request.options, live) as meeting:
             ledger = self._ledger()
             candidates = {name: self._is_there(ledger, name) for name in self._candidates(ledger)}
             if meeting:
@@ -232,7 +272,7 @@ class CheckpointManager(HoldsNoState):
                 damage += [] if position else [f"{self._shown(name)} is missing"]
                 continue
             try:
-                session.restore(ledger.path(name), Request(options, verify_all=True), live)
+                self._restore_status = session.restore(ledger.path(name), request, live)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 damage.append(str(error))
                 self._damaged.add(name)
@@ -255,6 +295,13 @@ class CheckpointManager(HoldsNoState):
     def sync(self) -> None:
         """Wait for a background save and its rotation, and raise its failure."""
         self._checkpoint.sync()
+
+    def _with_defaults(self, options: CheckpointOptions | None) -> CheckpointOptions:
+        chosen = options or self._options
+        for field in "process_group", "storage_options":  # They say where the run is, not how.
+            if getattr(chosen, field) is None:
+                chosen = attrs.evolve(chosen, **{field: getattr(self._options, field)})
+        return chosen
 
     def _step(self) -> int | None:
         if self._interval is None:
@@ -294,6 +341,8 @@ class CheckpointManager(HoldsNoState):
         note = None
         try:
             with self._locked(storage) as ledger:
+                for kept in sorted(self._kept_for_good):
+                    ledger.preserve(kept)
                 note = Save(name, time.time(), metric, True, ledger.index_time(name))
                 ledger.write_notes([*ledger.notes, note])
             yield

@@ -50,6 +50,14 @@ class Claims:
         nodes = (graph.attributes.keys() | graph.savers.keys()) - self._taken
         return [*map(graph.path, sorted(nodes)), *self._parts]
 
+    def is_partial(self) -> bool:
+        graph = self._graph
+        is_all_taken = (
+            self._taken.issuperset(graph.attributes) and self._taken >= graph.savers.keys()
+        )
+        return bool(self._parts or self._skipped or not is_all_taken)
+
     def only_in_the_file(self) -> list[str]:
         """Return the saved values that are not in memory and were not excluded."""
-        return [*self.unused(), *map(self._graph.path, sorted(self._skipped))]
+        paths = [*self.unused(), *map(self._graph.path, sorted(self._skipped))]
+        return [path for path in paths if path != keys.SAVE_COUNTER]
