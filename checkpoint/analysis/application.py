@@ -119,7 +119,7 @@ class Application:
                     raise MismatchError(
                         f"{step.name} takes tensors, but {found.path!r} is an object"
                     )
-                targets = tuple(tuple(pattern.fill(to, found.path)) for to in step.to)
+                targets = tuple(tuple(pattern.fill(to, found)) for to in step.to)
                 groups.setdefault(targets, [[] for _ in patterns])[i].append(found)
         used: set[int] = set()
         made: list[tuple[tuple[str, ...], int]] = []

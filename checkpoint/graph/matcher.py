@@ -17,6 +17,7 @@ from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.live.negotiation import Negotiator
 from checkpoint.graph.pairs import Match, Pair, RootPair
+from checkpoint.graph.saved.dotted_names import align
 from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
 from trackable import Variable
 
@@ -110,7 +111,10 @@ class Matcher:
 
     def _match_edges(self, match: Match, parent: Pair, children: list[Child]) -> None:
         first_pair, add = self.first_pair, match.pairs.append
-        nodes = self._counterparts(self.graph.edges_of(parent.node), children)
+        edges, names = self.graph.edges_of(parent.node), set(map(itemgetter(0), children))
+        if edges and not names.issuperset(edges):
+            align(self.graph, parent.node, names)
+        nodes = self._counterparts(edges, children)
         for child, node in zip(children, nodes, strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:
@@ -125,7 +129,7 @@ class Matcher:
                 self._count += 1
             else:
                 self._pair(match, child, node, parent)
-        if awaited := self.graph.awaited(parent.node, set(map(itemgetter(0), children))):
+        if awaited := self.graph.awaited(parent.node, names):
             match.waiting[parent] = awaited
             if isinstance(parent.adapter, Negotiator):
                 for name, adapter in parent.adapter.vacancies(parent.obj).items():

@@ -21,7 +21,7 @@ def rename(graph: SavedGraph, rules: Mapping[str, str]) -> None:
         if not (matches := pattern.find(graph)):
             raise pattern.no_match("rename", graph)
         for found in matches:
-            target = tuple(pattern.fill(template, found.path))
+            target = tuple(pattern.fill(template, found))
             if moves.setdefault(target, found).node != found.node:
                 raise MismatchError(
                     f"rename would move both {moves[target].path!r} and {found.path!r} "

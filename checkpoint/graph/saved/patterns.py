@@ -20,6 +20,9 @@ class Found(NamedTuple):
     parent: Found | None
     name: str
     node: int
+    # If the name was taken as several steps: those that the pattern matched, and the others.
+    steps: str = ""
+    rest: str = ""
 
     def trail(self) -> Iterator[Found]:
         """Yield this edge and those before it, up to the root."""
@@ -32,6 +35,10 @@ class Found(NamedTuple):
     def path(self) -> str:
         return "/".join(reversed([at.name for at in self.trail() if at.parent]))
 
+    @property
+    def matched_path(self) -> str:
+        return "/".join(reversed([at.steps or at.name for at in self.trail() if at.parent]))
+
 
 def steps_of(path: str) -> list[str]:
     if not isinstance(path, str):
@@ -43,6 +50,7 @@ class Pattern:
     """`*` and `{name}` match within one step of a path, and `**` matches any number of steps.
 
     A pattern stands for all that lies beneath what it matches, so a final `**` adds nothing.
+    Dots separate steps too, as in a state dict, unless a name that has them is matched whole.
     """
 
     def __init__(self, text: str) -> None:
@@ -57,11 +65,20 @@ class Pattern:
 
     def find(self, graph: SavedGraph) -> list[Found]:
         """Return each edge at which the pattern ends, by the shortest route to it."""
+        found = self._find(graph)
+        return self._with_slashes.find(graph) if not found and "." in self.text else found
+
+    @functools.cached_property
+    def _with_slashes(self) -> Pattern:
+        return Pattern(self.text.replace(".", "/"))
+
+    def _find(self, graph: SavedGraph) -> list[Found]:
         queue = [(Found(None, "", graph.root), 0)]
-        seen, found = {(graph.root, 0)}, {}
+        seen = {(graph.root, 0)}
+        found: dict[object, Found] = {}
         for at, position in queue:
             if position == len(self._steps):
-                found[at.parent and at.parent.node, at.name] = at
+                found.setdefault((at.parent and at.parent.node, at.name), at)
                 continue
             children = graph.children[at.node]
             for name in self._candidates(graph, children, position):
@@ -72,11 +89,29 @@ class Pattern:
                     if after == len(self._steps) or (children[name], after) not in seen:
                         seen.add((children[name], after))
                         queue.append((Found(at, name, children[name]), after))
+                if "." in name and name.partition(".")[0] not in children:
+                    for edge, after in self._through_dots(
+                        Found(at, name, children[name]), position
+                    ):
+                        if after == len(self._steps) or (edge.node, after) not in seen:
+                            seen.add((edge.node, after))
+                            queue.append((edge, after))
         return list(found.values())
+
+    def _through_dots(self, edge: Found, position: int) -> Iterator[tuple[Found, int]]:
+        """Yield where the pattern stands after a dotted name. It may also end inside the name."""
+        parts, positions = edge.name.split("."), {position}
+        for count, part in enumerate(parts, 1):
+            positions = {after for p in positions for after in self._after(p, part)}
+            edge = edge._replace(steps="/".join(parts[:count]), rest=".".join(parts[count:]))
+            if len(self._steps) in positions:
+                positions = {len(self._steps)}
+                break
+        return ((edge, after) for after in positions)
 
     def _candidates(self, graph: SavedGraph, children: dict[str, int], position: int) -> list[str]:
         step = self._steps[position]
-        if graph.has_slashed_names or _WILDCARD.search(step):
+        if graph.has_compound_names or _WILDCARD.search(step):
             return list(children)
         return [step] if step in children else []
 
@@ -87,12 +122,22 @@ class Pattern:
         if position < len(self._steps) and self._tests[position].fullmatch(step):
             yield position + 1
 
-    def fill(self, template: str, path: str) -> list[str]:
-        """Return the steps of `template`, its wildcards replaced by what ours matched in `path`."""
-        if not _WILDCARD.search(template):
-            return steps_of(template)
+    def fill(self, template: str, found: Found) -> list[str]:
+        """Return the path to which `template` moves an edge that this pattern found."""
+        path = found.matched_path
         match = self._whole.fullmatch(path + "/" if path else "")
-        assert match is not None
+        if match is None:
+            return self._with_slashes.fill(template.replace(".", "/"), found)
+        steps = self._substituted(template, match)
+        if not found.steps:
+            return steps
+        # What stays in its state dict is one key again.
+        holder = steps_of(found.parent.matched_path if found.parent else "")
+        size = len(holder) if steps[: len(holder)] == holder else len(steps)
+        key = ".".join(filter(None, [*steps[size:], found.rest]))
+        return [*steps[:size], key] if key else steps
+
+    def _substituted(self, template: str, match: re.Match[str]) -> list[str]:
         captured: dict[str, list[str]] = {}
         for wildcard, text in zip(self._wildcards, match.groups(), strict=True):
             captured.setdefault(wildcard, []).append(text)

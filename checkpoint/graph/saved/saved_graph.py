@@ -128,12 +128,17 @@ class SavedGraph:
         graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
         graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
         graph.forms = dict(self.forms)
+        graph.__dict__.pop("has_values", None)  # It grows with the graph, so it cannot be shared.
         graph.slots = {node: list(references) for node, references in self.slots.items()}
         return graph
 
     def changed(self) -> None:
         """Call this after editing edges."""
-        for cached in "has_values", "origins", "slot_origins", "has_slashed_names":
+        self.__dict__.pop("has_values", None)
+        self.forget_paths()
+
+    def forget_paths(self) -> None:
+        for cached in "origins", "slot_origins", "has_compound_names":
             self.__dict__.pop(cached, None)
 
     def leave_out(self, nodes: set[int]) -> None:
@@ -162,8 +167,8 @@ class SavedGraph:
         self.leave_out(nodes | slots)
 
     @functools.cached_property
-    def has_slashed_names(self) -> bool:
-        return any("/" in name for edges in self.children for name in edges)
+    def has_compound_names(self) -> bool:
+        return any("/" in name or "." in name for edges in self.children for name in edges)
 
     def add_node(self) -> int:
         self.children.append(NO_CHILDREN)
