@@ -15,7 +15,7 @@ from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
-from checkpoint.graph.live.negotiation import Negotiator
+from checkpoint.graph.live.negotiation import Negotiator, Substitute
 from checkpoint.graph.pairs import Match, Pair, RootPair
 from checkpoint.graph.saved.dotted_names import align
 from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
@@ -132,9 +132,17 @@ class Matcher:
         if awaited := self.graph.awaited(parent.node, names):
             match.waiting[parent] = awaited
             if isinstance(parent.adapter, Negotiator):
-                for name, adapter in parent.adapter.vacancies(parent.obj).items():
-                    if awaited.edges.get(name) in self.graph.attributes:
-                        self._pair(match, (name, None, adapter), awaited.edges.pop(name), parent)
+                self._fill_vacancies(match, parent, parent.adapter, awaited.edges)
+
+    def _fill_vacancies(
+        self, match: Match, parent: Pair, adapter: Negotiator, edges: dict[str, int]
+    ) -> None:
+        for name, node in list(edges.items()):
+            is_tensor = keys.VARIABLE_VALUE in self.graph.attributes.get(node, ())
+            if is_tensor and (
+                found := adapter.vacancy(parent.obj, name, self.graph.forms.get(node))
+            ):
+                self._pair(match, (name, None, found), edges.pop(name), parent)
 
     def _pair(
         self,
@@ -148,8 +156,11 @@ class Matcher:
         """Add a pair, unless the object has been met in a way that settles this edge too."""
         name, obj, adapter = child
         if type(adapter) is not builtin.TrackableAdapter:
-            match.negotiated |= isinstance(adapter, Negotiator)
             adapter = adapter_for(obj, adapter, self.graph, node, match.lister)
+            if isinstance(child[2], Negotiator):
+                match.negotiated = True
+                match.incomplete |= adapter is not child[2]  # It may list other children.
+            obj = adapter.variable if isinstance(adapter, Substitute) else obj
         pair = kind(self._count, obj, adapter, node, parent, name, variable)
         first = self.first_pair.setdefault(id(obj), pair) if adapter.has_identity else pair
         if first is not pair:
@@ -199,9 +210,12 @@ class Matcher:
         variables = adapter.variables(optimizer.obj)
         allowed = None if variables is None else set(map(id, variables))
         for variable, name, node in slots:
-            is_variable = variable.obj is not None and variable.adapter.value_kind is not Kind.NONE
-            is_allowed = allowed is None or id(variable.obj) in allowed
-            if not (is_variable and is_allowed and node in self.graph.attributes):
+            if allowed is None:
+                has_value = variable.adapter.value_kind is not Kind.NONE
+                is_variable = variable.obj is not None and has_value
+            else:
+                is_variable = id(variable.obj) in allowed
+            if not (is_variable and node in self.graph.attributes):
                 continue
             slot = adapter.get_slot(optimizer.obj, variable.obj, name)
             plain = plain_state.ATTRIBUTE in self.graph.attributes[node]

@@ -12,6 +12,7 @@ from checkpoint.formats.source import Source
 from checkpoint.graph.live.adapter import OptimizerAdapter, TensorAdapter
 from checkpoint.graph.pairs import Match
 from checkpoint.options import CheckpointOptions
+from checkpoint.restoring.aliases import check_aliases
 from checkpoint.restoring.replacements import Replacements, is_in_a_pytree, put_in_place, refusal
 from checkpoint.restoring.restore_plan import RestorePlan
 from checkpoint.restoring.steps import Stage, Step, Undo
@@ -44,6 +45,7 @@ def execute(
     builds, hooks, copies = ([s for s in plan.steps if s.stage is stage] for stage in Stage)
     replaced: Replacements = {}
 
+    check_aliases(plan.views, source)
     fill = _verify(plan, copies, source, workers, options.verify_first)
     hooks_with_arrays = list(_with_arrays(hooks, source, workers))
     for step, arrays in _with_arrays(builds, source, workers):

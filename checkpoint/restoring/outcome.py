@@ -6,6 +6,8 @@ from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.graph import keys
+from checkpoint.graph.live.builtin import TrackableAdapter
+from checkpoint.graph.live.negotiation import Substitute
 from checkpoint.graph.live.values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.pairs import Match, Pair
@@ -58,11 +60,7 @@ class Outcome:
 
     def _unpaired(self, walk: Walk, settled: Settled, base: str) -> dict[str, int]:
         objects = {id(pair.obj) for pair in settled.pairs if pair.obj is not None}
-        nodes = [
-            node
-            for node in value_nodes(walk)
-            if id(walk.objects[node]) not in objects or not walk.adapters[node].has_identity
-        ]
+        nodes = [n for n in value_nodes(walk) if _identity(walk, n) not in objects]
         if not nodes:
             return {}
         # An object that is replaced rather than filled is known by its path.
@@ -75,7 +73,18 @@ class Outcome:
         # So is all that lies beneath an object that took its values at once.
         whole = {report.pair.path for report in settled.known()}
         beneath: list[bool] = []
-        for path, parent in zip(paths, walk.parents, strict=True) if whole else ():
-            beneath.append(keys.join_path(base, path) in whole or (parent >= 0 and beneath[parent]))
+        for node, parent in enumerate(walk.parents) if whole else ():
+            is_inside = parent >= 0 and beneath[parent]
+            is_apart = isinstance(walk.adapters[node], TrackableAdapter)  # It restores itself.
+            beneath.append(
+                (is_inside or keys.join_path(base, paths[node]) in whole) and not is_apart
+            )
         found = {keys.join_path(base, paths[n]): n for n in nodes if not (whole and beneath[n])}
         return {path: node for path, node in found.items() if path not in places}
+
+
+def _identity(walk: Walk, node: int) -> int | None:
+    adapter = walk.adapters[node]
+    if adapter.has_identity:
+        return id(walk.objects[node])
+    return id(adapter.variable) if isinstance(adapter, Substitute) else None

@@ -11,6 +11,7 @@ from typing import Any
 from checkpoint.errors import MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ContainerAdapter, PlainAdapter
+from checkpoint.graph.live.plain_decoder import Unfit
 from checkpoint.graph.pairs import Match, Pair
 from checkpoint.restoring.steps import Undo
 
@@ -20,7 +21,8 @@ Replacements = dict[Pair, Any]  # The object that takes the place of each pair's
 def refusal(path: str, pair: Pair, error: Exception) -> MismatchError:
     return MismatchError(
         f"{path}: {keys.shown(pair.path)} did not accept its saved value: "
-        f"{type(error).__name__}: {error}"
+        + ("" if isinstance(error, Unfit) else f"{type(error).__name__}: ")
+        + " ".join(str(error).split())
     )
 
 

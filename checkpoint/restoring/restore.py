@@ -38,7 +38,9 @@ def restore(
 
         matcher = Matcher(catalog.graph)
         match = matcher.match_root(owner, None if live.view.root is owner else "root", live.lister)
-        plan = plan_restore(catalog, match, exclusion, request.verify_all)
+        plan = plan_restore(
+            catalog, match, exclusion, request.verify_all, request.on_mismatch == "skip"
+        )
 
         outcome = Outcome(catalog, unedited.graph, request, exclusion)
         outcome.itemized = live.lister.itemized

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -29,6 +29,7 @@ from trackable.variable import memory_of
 class RestorePlan:
     direct: Sequence[Read]  # Reads straight into live memory,
     filled: Sequence[Pair]  # and the objects whose adapters want to hear of them.
+    views: Sequence[Read]  # Those of the direct reads whose memory another object may have too.
     steps: Sequence[Step]
     checked: Sequence[Read]  # Tensors to verify although no step reads them.
     restored: Sequence[Pair]
@@ -52,6 +53,7 @@ def plan_restore(
     match: Match,
     exclusion: Exclusion | None = None,
     verify_all: bool = False,
+    skip_misfits: bool = False,
 ) -> RestorePlan:
     """Change no live object and read no tensor. `verify_all` also checks what nothing takes."""
     excluded = dict.fromkeys(filter(exclusion.covers, match.pairs)) if exclusion else {}
@@ -59,6 +61,9 @@ def plan_restore(
     draft = _Draft(catalog, match)
     if catalog.expect:
         draft.settle_recipe(pairs, catalog.expect)
+    loaders = subtree_steps.loaded_by_others(match.pairs) if match.negotiated else {}
+    for loader, beneath in loaders.items():
+        draft.add_loader(loader, beneath, excluded, skip_misfits)
     draft.add_all(pairs)
     source = catalog.source
     # What a saver does cannot be undone, so savers go after the hooks that can be.
@@ -73,6 +78,7 @@ def plan_restore(
     return RestorePlan(
         direct=draft.direct,
         filled=draft.filled,
+        views=draft.views,
         steps=draft.steps + savers,
         checked=[Read(key, None) for key in checked],
         restored=draft.restored,
@@ -80,6 +86,7 @@ def plan_restore(
         conflicts=draft.conflicts,
         leftovers=draft.leftovers,
         incomplete=match.incomplete or draft.incomplete or exclusion is not None,
+        has_loaders=bool(loaders),
     )
 
 
@@ -91,12 +98,14 @@ class _Draft:
         self._source, self._graph = catalog.source, catalog.graph
         self.direct: list[Read] = []
         self.filled: list[Pair] = []
+        self.views: list[Read] = []
         self.steps: list[Step] = []
         self.restored: list[Pair] = []
         self.conflicts: dict[Pair, str] = {}
         self.leftovers: dict[int, list[str]] = {}
         self.savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
         self.incomplete = False
+        self._loaded: set[Pair] = set()  # Those that get their values from a loader's step.
 
     def settle_recipe(self, pairs: Sequence[Pair], expect: Expect) -> None:
         """Give a recipe all the live shapes first, since it may need them all to settle any one."""
@@ -111,10 +120,36 @@ class _Draft:
             except (MismatchError, TypeError) as error:
                 self.conflicts[pair] = str(error)
 
+    def add_loader(
+        self, loader: Pair, beneath: Sequence[Pair], excluded: Container[Pair], skip_misfits: bool
+    ) -> None:
+        """The loader judges what fits, since it may resize a tensor or convert an old layout."""
+        own = [pair for pair in beneath if not subtree_steps.restores_itself(pair)]
+        values = [pair for pair in own if pair.adapter.value_kind is not Kind.NONE]
+        for pair in values if skip_misfits else ():
+            key = self._graph.attributes.get(pair.node, {}).get(keys.VARIABLE_VALUE)
+            try:
+                if key and isinstance(pair.adapter, TensorAdapter) and pair not in excluded:
+                    steps.expect(self._source, key, None, pair.adapter.layout(pair.obj)[1])
+            except Conflict as conflict:
+                self.conflicts[pair] = str(conflict)
+        kept = [pair for pair in values if pair in excluded or pair in self.conflicts]
+        self._loaded.update(own)
+        self.incomplete = True
+        try:
+            if step := subtree_steps.loader_step(self._catalog, loader, beneath, kept):
+                self.steps.append(step)
+                left = set(kept)
+                given = [p for p in values if p not in left and self._graph.has_values[p.node]]
+                self.restored += [pair for pair in given if pair.node != NOWHERE] or [loader]
+        except (Conflict, MismatchError) as conflict:
+            self.conflicts[loader] = str(conflict)
+
     def add_all(self, pairs: Sequence[Pair]) -> None:
         attributes, find = self._graph.attributes, self._source.tensors.get
         has_savers, as_is, new = self._graph.savers or SAVERS, dtypes.stored_as_is, tuple.__new__
-        for pair in [p for p in pairs if p not in self.conflicts] if self.conflicts else pairs:
+        done = self._loaded.union(self.conflicts)
+        for pair in [p for p in pairs if p not in done] if done else pairs:
             saved = attributes.get(pair.node)
             if saved is None and not has_savers and pair.adapter.value_kind is Kind.NONE:
                 continue
@@ -167,11 +202,11 @@ class _Draft:
             key = steps.key_of(saved, keys.PYTHON_STATE)
             self.steps.append(steps.python_state_step(source, pair, key))
         elif isinstance(adapter, TensorAdapter):
-            step = steps.tensor_step(
-                source, pair, adapter, steps.key_of(saved, keys.VARIABLE_VALUE)
-            )
+            key = steps.key_of(saved, keys.VARIABLE_VALUE)
+            step = steps.tensor_step(source, pair, adapter, key, form)
             if isinstance(step, Read):
                 self.direct.append(step)
+                self.views.append(step)
                 self.filled.append(pair)
             else:
                 self.steps.append(step)

@@ -17,6 +17,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
+from checkpoint.graph.live.negotiation import Guarded
 from checkpoint.graph.live.plain_decoder import Decoded, decode
 from checkpoint.graph.live.tensor_tags import rebuilt
 from checkpoint.graph.pairs import Pair
@@ -24,6 +25,7 @@ from checkpoint.restoring.report import Report
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.strides import SHARES_MEMORY, overlaps_itself
 from checkpoint.tensor.tensors import Array, Read, describe
 
 Undo = Callable[[], object]
@@ -92,7 +94,9 @@ def remembering(get: Callable[[], Any], put: Callable[[Any], object]) -> Callabl
     return lambda: functools.partial(put, get())
 
 
-def tensor_step(source: Source, pair: Pair, adapter: TensorAdapter, key: str) -> Step | Read:
+def tensor_step(
+    source: Source, pair: Pair, adapter: TensorAdapter, key: str, form: Form | None
+) -> Step | Read:
     """Return a read into the tensor's own memory if it has any, and otherwise a step."""
     obj = pair.obj
     given, shape = adapter.layout(obj)
@@ -102,9 +106,14 @@ def tensor_step(source: Source, pair: Pair, adapter: TensorAdapter, key: str) ->
     if dtype is dtypes.STRING and info_of(source, key).dtype is dtypes.VARIANT:
         raise Conflict(f"expected {describe(dtype, shape)}, found a variant tensor")
     expect(source, key, dtype, shape)
+    tag = form.type if form and form.kind == "tensor" else None
+    if isinstance(adapter, Guarded) and (objection := adapter.objection(obj, tag)):
+        raise Conflict(objection)
     boxes = adapter.local_regions(obj)
     memory = None if boxes and len(boxes) > 1 else adapter.memory(obj)
     if memory is not None:
+        if not memory.flags.forc and overlaps_itself(memory.shape, memory.strides, memory.itemsize):
+            raise Conflict(SHARES_MEMORY)
         return Read(key, memory, boxes[0] if boxes else None)
     reads = [(key, box) for box in ([None] if boxes is None else boxes)]
     apply = functools.partial(adapter.with_parts, obj)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import copy
-import functools
 import itertools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from checkpoint.formats.source import Source
@@ -24,6 +23,8 @@ from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 
 _DICT = Form("container", "dict")
+_SEQUENCES = ("list", "tuple", "deque", "namedtuple")
+_MAX_PATHS = 1_000_000
 
 
 class Subtree:
@@ -31,7 +32,7 @@ class Subtree:
         self, source: Source, graph: SavedGraph, top: int, skip: Container[int] = ()
     ) -> None:
         """Check what the index can tell. The nodes in `skip` are left out."""
-        self._source, self._graph, self._top, self._skip = source, graph, top, skip
+        self.source, self.graph, self._top, self._skip = source, graph, top, skip
         self.values: list[int] = []
         self._heights: dict[int, int] = {}
         self._visit(top, 0)
@@ -42,64 +43,83 @@ class Subtree:
             steps.info_of(source, key)
 
     def edges(self, node: int) -> dict[str, int]:
-        return {n: c for n, c in self._graph.own_edges(node).items() if self._is_there(c)}
+        return {n: c for n, c in self.graph.own_edges(node).items() if self._is_there(c)}
 
     def _is_there(self, node: int) -> bool:
         """An excluded node has lost its form and its values."""
-        graph = self._graph
+        graph = self.graph
         return node not in self._skip and (node in graph.forms or graph.has_values[node])
 
     def _visit(self, node: int, depth: int) -> int:
         if depth + self._heights.get(node, 0) > plain_state.MAX_DEPTH:
             raise Conflict(f"it contains itself or is nested over {plain_state.MAX_DEPTH} deep")
         if node not in self._heights:
-            if saved := self._graph.attributes.get(node):
+            if saved := self.graph.attributes.get(node):
                 if list(saved) != [keys.VARIABLE_VALUE]:
                     key = steps.key_of(saved, plain_state.ATTRIBUTE)
-                    steps.expect(self._source, key, dtypes.STRING, ())
+                    steps.expect(self.source, key, dtypes.STRING, ())
                 self.values.append(node)
             children = () if saved else self.edges(node).values()
             self._heights[node] = max((1 + self._visit(c, depth + 1) for c in children), default=0)
         return self._heights[node]
 
-    def leaves(self, arrays: list[Array]) -> dict[int, Callable[[Any], Any]]:
-        """Return for each value the function that makes it, given a live one like it or None."""
-        remaining, attributes = iter(arrays), self._graph.attributes
-        return {
-            node: functools.partial(
-                self._leaf, node, list(itertools.islice(remaining, len(attributes[node])))
-            )
-            for node in self.values
-        }
+    def flattened(self, whole: Container[int]) -> tuple[dict[str, int], dict[str, Form]]:
+        """Return the nodes of the values, and the forms of all above them, by dotted path.
 
-    def _leaf(self, node: int, arrays: list[Array], like: Any) -> Any:
+        The nodes in `whole` count as values even if they are containers, and so do sequences.
+        """
+        values, forms = {}, {}
+        queue = [("", self._top)]
+        for path, node in queue:
+            form = self.graph.forms.get(node)
+            is_sequence = form is not None and form.type in _SEQUENCES
+            if node in self.graph.attributes or (path and (is_sequence or node in whole)):
+                values[path] = node
+                continue
+            if form:
+                forms[path] = form
+            queue += ((f"{path}.{n}" if path else n, c) for n, c in self.edges(node).items())
+            if len(queue) > _MAX_PATHS:
+                raise Conflict(f"its shared parts give it over {_MAX_PATHS:,} names")
+        return values, forms
+
+
+class Builder:
+    """Makes the objects of a subtree from the arrays that were read for it."""
+
+    def __init__(self, subtree: Subtree, arrays: list[Array], live: Mapping[int, Any]) -> None:
+        """`live` has objects to use for some nodes, because they are restored anyway."""
+        self._subtree, self._graph = subtree, subtree.graph
+        remaining, attributes = iter(arrays), subtree.graph.attributes
+        self._arrays = {
+            node: list(itertools.islice(remaining, len(attributes[node])))
+            for node in subtree.values
+        }
+        self._built = {node: live[node] for node in subtree.values if node in live}
+
+    def build(self, node: int, like: Any = None) -> Any:
+        if node not in self._built:  # What was shared is shared again.
+            is_leaf = node in self._arrays
+            self._built[node] = self._leaf(node, like) if is_leaf else self._container(node)
+        return self._built[node]
+
+    def _leaf(self, node: int, like: Any) -> Any:
         saved, form = self._graph.attributes[node], self._graph.forms.get(node)
+        arrays = self._arrays.pop(node)
         if plain_state.ATTRIBUTE in saved:
-            return steps.decoded(self._source, saved, arrays, lambda: like).value
+            return steps.decoded(self._subtree.source, saved, arrays, lambda: like).value
         if form and form.kind == "tensor":
             return rebuilt(form.type, arrays[0], like)
-        return plain_state.from_scalar(arrays[0], None)
+        return plain_state.from_scalar(arrays[0], None) if self._graph.has_forms else arrays[0]
 
-    def as_data(self, arrays: list[Array], live: Mapping[int, Any]) -> Any:
-        """Return the containers as they were saved. `live` has tensors that are restored anyway."""
-        leaves = self.leaves(arrays)
-
-        @functools.cache  # What was shared is shared again.
-        def build(node: int) -> Any:
-            if node in leaves:
-                return live[node] if node in live else leaves[node](None)
-            form, there = self._graph.forms.get(node, _DICT), self.edges(node)
-            is_sequence = form.type in ("list", "tuple", "deque", "namedtuple")
-            names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
-            items = [(name, build(there[name]) if name in there else None) for name in names]
-            for name, position in form.empty_tuples.items():
-                items.insert(position, (name, ()))
-            return (_sequence if is_sequence else _mapping)(form, dict(items))
-
-        try:
-            return build(self._top)
-        finally:
-            build.cache_clear()
+    def _container(self, node: int) -> Any:
+        form, there = self._graph.forms.get(node, _DICT), self._subtree.edges(node)
+        is_sequence = form.type in _SEQUENCES
+        names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
+        items = [(name, self.build(there[name]) if name in there else None) for name in names]
+        for name, position in form.empty_tuples.items():
+            items.insert(position, (name, ()))
+        return (_sequence if is_sequence else _mapping)(form, dict(items))
 
 
 def _sequence(form: Form, items: dict[str, Any]) -> Any:

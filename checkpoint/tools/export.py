@@ -61,6 +61,7 @@ def export(
         named = _as_objects(original, result)
     else:
         named = _as_names(original, result, writer.separator)
+        _warn_of_bits(result, target)
     if whole or (result.graph.savers and writer.holds_objects):
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
@@ -91,6 +92,14 @@ def write_tensors(
                 f"{target}{INDEX_SUFFIX}; rename one of the two"
             )
     return {key: TensorFact(tensor.dtype, tensor.shape) for key, tensor in named.items()}
+
+
+def _warn_of_bits(result: Catalog, target: str) -> None:
+    """Only a form says that unsigned integers are the bits of a type such as float8_e8m0fnu."""
+    graph, reachable = result.graph, result.graph.reachable()
+    nodes = [node for node, form in graph.forms.items() if "dtype=" in form.type]
+    if paths := [graph.path(node) for node in nodes if node in reachable]:
+        warn(f"{target} gets only the bits of {some_of(paths)}, as unsigned integers")
 
 
 def _lazy(catalog: Catalog, key: str) -> Lazy:

@@ -14,6 +14,7 @@ from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.adapter_registry import registered_adapter
 from checkpoint.graph.live.builtin import Mode, Refusal
 from checkpoint.graph.live.config_types import atom_of, by_class_name, record_of
+from checkpoint.graph.live.negotiation import Adapted, Wrapper
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap
@@ -98,8 +99,12 @@ class Lister:
         handed = type(value) is Handed
         if handed:
             value, mode = value.value, "keep"
+        if type(value) is Adapted:
+            return value.obj, value.adapter
         value = unwrap(value)
         found = self.adapter_of(type(value))
+        if isinstance(found, Wrapper):
+            return self.classify(found.inner(value), mode)
         if found is builtin.ARRAY:
             return value, found if value.flags.writeable else builtin.READ_ONLY_ARRAY
         if found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
@@ -140,7 +145,7 @@ class Lister:
                 elif found is None and issubclass(cls, np.ndarray):
                     found = builtin.ARRAY
             self._by_type[cls] = found
-            if found is not None and found is not builtin.ARRAY:
+            if not (found is None or found is builtin.ARRAY or isinstance(found, Wrapper)):
                 self._settled[cls] = found
         return self._by_type[cls]
 

@@ -48,7 +48,7 @@ class ObjectGraphView:
         """Return the edges of `obj` in the order they are saved. A subclass may change them."""
         lister = Lister()
         obj, adapter = lister.classify(Handed(obj) if obj is self.root else obj, "ignore")
-        listed = _with_attached(self, lister, obj, adapter, []) if adapter else []
+        listed = _with_attached(self, self.root, lister, obj, adapter, []) if adapter else []
         return [TrackableReference(name, child) for name, child, _ in listed]
 
     def children(self, obj: Any) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class LiveGraph:
             return Walk(root, adapter, overridden, lister)
         if view.attached_dependencies:
             attached: list[str] = []
-            children = functools.partial(_with_attached, view, lister, added=attached)
+            children = functools.partial(_with_attached, view, root, lister, added=attached)
             walk = Walk(root, adapter, children, lister)
             walk.attached = attached
             return walk
@@ -109,11 +109,11 @@ class LiveGraph:
 
 
 def _with_attached(
-    view: ObjectGraphView, lister: Lister, obj: Any, adapter: Adapter, added: list[str]
+    view: ObjectGraphView, root: Any, lister: Lister, obj: Any, adapter: Adapter, added: list[str]
 ) -> list[Child]:
     """The names that the root does not have itself go into `added`."""
     listed = lister.children(obj, adapter)
-    if obj is not view.root:
+    if obj is not root:
         return listed
     own = {name: child for name, child, _ in listed}
     for name, value in view.attached_dependencies:

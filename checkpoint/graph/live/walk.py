@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -10,6 +11,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.graph.live.builtin import VARIABLE, Refusal
 from checkpoint.graph.live.children import CONTAINERS, Child, Lister
+from checkpoint.graph.live.negotiation import Substitute
 from checkpoint.graph.nodes import Edges, SlotReference, node_paths
 from checkpoint.support.phrases import bullets
 from trackable import Variable
@@ -78,6 +80,8 @@ class Walk:
             slots = by_name.setdefault(name, {})
             if self.ids.get(id(variable), self.first_slot) < self.first_slot:
                 slots[self.ids[id(variable)]] = slot
+            elif id(variable) in self._substitutes:
+                slots[self._substitutes[id(variable)]] = slot
             else:
                 self.stray_slots.append((optimizer, variable))
         for name, slots in by_name.items():
@@ -92,6 +96,11 @@ class Walk:
                     self.names.append(name)
                     self.edges.append(())
                 self.slots.setdefault(optimizer, []).append(SlotReference(variable_id, name, node))
+
+    @functools.cached_property
+    def _substitutes(self) -> dict[int, int]:
+        adapters = enumerate(self.adapters)
+        return {id(each.variable): node for node, each in adapters if isinstance(each, Substitute)}
 
     def paths(self, escaped: bool = False) -> list[str]:
         """Return the path of each node: escaped as in keys, or as users see it."""

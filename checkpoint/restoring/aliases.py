@@ -1,0 +1,54 @@
+"""Refusing saved values that differ where their live tensors share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from checkpoint.errors import MismatchError
+from checkpoint.formats.source import Source
+from checkpoint.graph import keys
+from checkpoint.support.phrases import some_of
+from checkpoint.tensor.tensors import Array, Read
+
+
+def check_aliases(reads: Sequence[Read], source: Source) -> None:
+    """Views of one buffer are fine if they agree. Otherwise the last one read would win."""
+    for start, stop, group in _overlapping(reads):
+        # The restore is rehearsed in a buffer that is laid out like the live memory.
+        buffer = np.empty(stop - start, np.uint8)
+        views = [(read, _moved(memory, buffer, start)) for read, memory in group]
+        for read, view in views:
+            view[...] = source.read(read.key, read.box)
+        for read, view in views:
+            if view.tobytes() != source.read(read.key, read.box).astype(view.dtype).tobytes():
+                names = some_of([each.key.removesuffix(keys.VARIABLE_SUFFIX) for each, _ in group])
+                raise MismatchError(
+                    f"{source.path} has different values for {names}, whose live tensors share "
+                    "memory, so nothing was restored. Give each its own memory, or exclude one"
+                )
+
+
+def _overlapping(reads: Sequence[Read]) -> Iterator[tuple[int, int, list[tuple[Read, Array]]]]:
+    """Yield each range of addresses that several targets reach into, with those targets."""
+    targets = [(read, read.into) for read in reads if read.into is not None and read.into.size]
+    spans = sorted(((*byte_bounds(target[1]), target) for target in targets), key=lambda s: s[0])
+    start = stop = 0
+    group: list[tuple[Read, Array]] = []
+    for low, high, target in spans:
+        if low >= stop:
+            if len(group) > 1:
+                yield start, stop, group
+            start, group = low, []
+        group.append(target)
+        stop = max(stop, high)
+    if len(group) > 1:
+        yield start, stop, group
+
+
+def _moved(memory: Array, buffer: Array, start: int) -> Array:
+    return np.ndarray(
+        memory.shape, memory.dtype, buffer, memory.ctypes.data - start, memory.strides
+    )

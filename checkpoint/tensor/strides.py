@@ -1,0 +1,20 @@
+"""Telling whether the elements of a tensor share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+SHARES_MEMORY = (
+    "several of its elements share memory, as after expand, so it cannot take a value; "
+    "replace it with a copy"
+)
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
+    """Each axis must step over all that the finer ones span, as every slice or transpose does."""
+    span = item_size
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)) if all(shape) else ():
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
