@@ -30,10 +30,23 @@ class GlobalRandomState:
         np.random.set_state(state["numpy"])
         if "torch" in state and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.from_numpy(state["torch"]))
-            for device, each in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
-                torch.cuda.set_rng_state(torch.from_numpy(each), device)
+            _set_cuda_states(torch, state.get("cuda", []))
         elif "torch" in state:
             warn("torch's random state is not restored, because torch has not been imported")
+
+
+def _set_cuda_states(torch: Any, states: list[Any]) -> None:
+    count = min(len(states), torch.cuda.device_count()) if states else 0
+    if count < len(states):
+        warn(
+            f"the random state of {len(states)} CUDA devices was saved, and only {count} are here "
+            "to take theirs"
+        )
+    if count:
+        # Until CUDA starts, torch queues these calls, and it runs a queued seed after all others.
+        torch.cuda.init()
+    for device in range(count):
+        torch.cuda.set_rng_state(torch.from_numpy(states[device]), device)
 
 
 class _NumpyAdapter(StateAdapter):

@@ -125,6 +125,7 @@ def test_a_fresh_optimizer_continues_exactly(kind, device, prefix):
     Checkpoint(m=model, opt=opt).write(prefix)
     with torch.device(device if kind != "Adagrad" else "cpu"):
         fresh = Net()
+    fresh.cache = torch.zeros(1)  # No checkpoint has it.
     Checkpoint(m=fresh, opt=(fresh_opt := optimizer(fresh, 0.5))).read(prefix).assert_consumed()
     assert fresh.head.weight is fresh.embed.weight
     train(model, opt)
@@ -137,7 +138,8 @@ def test_state_follows_reordered_and_frozen_parameters(prefix):
     train(model, opt := torch.optim.Adam(model.parameters()))
     Checkpoint(m=model, opt=opt).write(prefix)
     other = torch.optim.Adam([fresh.norm.bias, fresh.norm.weight])
-    status = Checkpoint(m=fresh, opt=other).read(prefix).assert_existing_objects_matched()
+    with pytest.warns(checkpoint.CheckpointWarning, match=r"opt/exp_avg \(2 values\).* no place"):
+        status = Checkpoint(m=fresh, opt=other).read(prefix).assert_existing_objects_matched()
     assert torch.equal(
         other.state[fresh.norm.bias]["exp_avg"], opt.state[model.norm.bias]["exp_avg"]
     )
@@ -190,15 +192,12 @@ def test_lazy_modules(prefix):
 
 
 def test_what_the_format_cannot_hold_is_refused():
-    class Packed(nn.Module):
-        def _save_to_state_dict(self, destination, prefix, keep_vars):
-            destination[prefix + "packed"] = torch.ones(1)
-
     class Adding(nn.Module):
         def state_dict(self, **kwargs):
-            return {"average": torch.ones(1)}
+            return {"function": print}
 
-    for value in torch.eye(2).to_sparse(), Packed(), Adding():
+    quantized = torch.quantize_per_tensor(torch.ones(1), 1, 0, torch.qint8)
+    for value in torch.eye(2).to_sparse(), quantized, Adding():
         with pytest.raises(checkpoint.UnsavableError, match="^m"):
             Checkpoint(m=value).object_graph()
 

@@ -42,6 +42,16 @@ def pieces(tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     ]
 
 
+def share_of(whole: torch.Tensor, like: Any) -> Any:
+    """Return a DTensor that is placed as `like` is, with this rank's part of `whole`."""
+    if whole.shape != like.shape or local(whole) is not whole:
+        return whole
+    tensor = torch.empty_like(like)
+    for box, piece in pieces(tensor):
+        piece.copy_(whole[regions.index_of(box)])
+    return tensor
+
+
 def replica(tensor: Any) -> tuple[int, int]:
     """Return which of the mesh's copies of its part this rank has, and how many there are."""
     number, count = 0, 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -11,17 +12,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from checkpoint.adapters.methods import StatePart
-from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES
-from checkpoint.graph.live.adapter import OptimizerAdapter
+from checkpoint.adapters.methods import MethodPair, StatePart
+from checkpoint.adapters.pytorch import internals
+from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
+from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
+from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
+from checkpoint.errors import warn
+from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter
+from checkpoint.graph.live.config_types import by_class_name
+from checkpoint.graph.live.negotiation import Negotiator, Saved, Wrapper
+from checkpoint.graph.live.refill import tuple_of
+from checkpoint.support.phrases import some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 
+_THROUGH_STATE_DICT = MethodPair("state_dict", "load_state_dict")
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-class TorchOptimizerAdapter(OptimizerAdapter):
+
+class TorchOptimizerAdapter(OptimizerAdapter, Negotiator):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         get, put = functools.partial(_settings, obj), functools.partial(_set_settings, obj)
-        return {"hyperparameters": StatePart(get, put)}
+        return attributes_of(obj).objects | {"hyperparameters": StatePart(get, put)}
+
+    def for_saved(self, obj: Any, saved: Saved) -> Adapter:
+        return _THROUGH_STATE_DICT if saved.is_plain_data else self
 
     def variables(self, obj: Any) -> Iterable[Any]:
         return [parameter for group in obj.param_groups for parameter in group["params"]]
@@ -31,25 +46,79 @@ class TorchOptimizerAdapter(OptimizerAdapter):
         return [(p, name, slot) for p, state in states for name, slot in state.items()]
 
     def get_slot(self, obj: Any, variable: Any, name: str) -> Any:
-        return obj.state.get(variable, {}).get(name)
+        slot = obj.state.get(variable, {}).get(name)
+        if slot is not None or name == "step":
+            return slot
+        # A slot of a tensor subclass can be built only after the model of a live one.
+        if name in _MOMENTS and hasattr(obj, internals.NEW_SLOT_METHOD):
+            slot = getattr(obj, internals.NEW_SLOT_METHOD)(variable, name == "exp_avg")
+        elif is_wrapper_subclass(type(variable)):
+            slot = variable.detach()
+        return slot if is_wrapper_subclass(type(slot)) else None
 
     def new_slot(
         self, obj: Any, variable: Any, name: str, dtype: np.dtype[Any], shape: Shape
     ) -> Any:
         kind = TORCH_DTYPES[dtypes.BY_NAME[dtype.name]]
         device = "cpu" if variable.is_meta else variable.device
-        if name == "step":  # torch keeps it on the CPU unless a kernel reads it.
-            on_device = any(g.get("fused") or g.get("capturable") for g in obj.param_groups)
-            return torch.empty(shape, dtype=kind, device=device if on_device else "cpu")
-        if not nn.parameter.is_lazy(variable) and not variable.is_meta and variable.shape == shape:
+        if name == "step":
+            return torch.empty(shape, dtype=kind, device="cpu")
+        has_memory = not (nn.parameter.is_lazy(variable) or variable.is_meta)
+        if has_memory and variable.shape == shape and not is_wrapper_subclass(type(variable)):
             return torch.empty_like(variable, dtype=kind)  # With its memory format and sharding.
         return torch.empty(shape, dtype=kind, device=device)
 
     def set_slot(self, obj: Any, variable: Any, name: str, slot: Any) -> None:
+        # This comes after the groups' settings are restored, and those decide where `step` goes.
+        if not isinstance(slot, torch.Tensor):
+            slot = _moved(slot, variable.device)
+        elif name == "step" and slot.device != variable.device and _counts_on_device(obj, variable):
+            give_data(slot, slot.to(variable.device))
         obj.state[variable][name] = slot
 
 
+class AcceleratedAdapter(Wrapper):
+    def inner(self, obj: Any) -> Any:
+        return obj.optimizer
+
+
+def is_accelerated(cls: type) -> bool:
+    return bool(by_class_name({"accelerate.AcceleratedOptimizer": True}, cls))
+
+
+def _counts_on_device(optimizer: Any, parameter: Any) -> bool:
+    """torch keeps `step` on the CPU unless a kernel reads it."""
+    groups = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
+    if len(groups) == len(optimizer.param_groups):
+        return True
+    return any(each is parameter for group in groups for each in group["params"])
+
+
+def _moved(value: Any, device: Any) -> Any:
+    """Move the tensors in a slot of plain data, such as the history of L-BFGS."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, list | collections.deque | dict):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _moved(value[key], device)
+    elif isinstance(value, tuple):
+        return tuple_of(type(value), [_moved(item, device) for item in value])
+    return value
+
+
 def _settings(optimizer: Any) -> dict[str, Any]:
+    _, data, unsavable = attributes_of(optimizer)
+    kind = type(optimizer).__name__
+    if unsavable:
+        warn(
+            f"this {kind} keeps tensors in {some_of(unsavable)}, which are not saved. Keep them in "
+            "its `state`, or give it a state_dict method that has them"
+        )
+    if any(vars(optimizer).get(name) for name in internals.OPTIMIZER_HOOKS):
+        warn(
+            f"the state dict hooks of this {kind} do not run. If they add state, hand "
+            "opt.state_dict() to Checkpoint when you save; the optimizer can restore from that"
+        )
     return {
         "param_groups": [
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
@@ -57,6 +126,7 @@ def _settings(optimizer: Any) -> dict[str, Any]:
         ],
         "shapes": _group_shapes(optimizer),
         "state": {k: v for k, v in optimizer.state.items() if not isinstance(k, torch.Tensor)},
+        **({"attributes": data} if data else {}),
     }
 
 
@@ -90,6 +160,7 @@ def _set_settings(optimizer: Any, settings: dict[str, Any]) -> None:
             else:
                 group[name] = value
     optimizer.state.update(settings["state"])
+    set_attributes(optimizer, settings.get("attributes", {}))
 
 
 def is_ordinary_optimizer(cls: Any) -> bool:

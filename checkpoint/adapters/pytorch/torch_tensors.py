@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from checkpoint.adapters.pytorch import dtensor
+from checkpoint.adapters.pytorch import composites, dtensor, internals
 from checkpoint.graph.live.adapter import TensorAdapter
+from checkpoint.graph.live.negotiation import Composite, Guarded, Substitute
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
+from checkpoint.tensor.strides import SHARES_MEMORY, overlaps_itself
 from checkpoint.tensor.tensors import Array, Lazy
 
 # torch's sub-byte types are packed or only placeholders, so they are not the same as ours.
@@ -30,6 +33,14 @@ _DTYPES = {
 TORCH_DTYPES = {dtype: theirs for theirs, dtype in _DTYPES.items()}
 
 
+# TensorFlow has no such types, so their bits are stored as integers and the tag has the name.
+_AS_BITS = {
+    getattr(torch, name): getattr(torch, f"uint{8 * getattr(torch, name).itemsize}")
+    for name in ("float8_e8m0fnu", "float4_e2m1fn_x2", "complex32")
+    if hasattr(torch, name)
+}
+_BITS_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in _AS_BITS}
+
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}  # Carriers for the types that numpy itself lacks.
 
 
@@ -39,8 +50,10 @@ def _needs_carrier(dtype: DType) -> bool:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """Return a view of a tensor on the CPU, and a copy of any other."""
-    dtype = _DTYPES[tensor.dtype]
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if tensor.dtype in _AS_BITS:
+        tensor = tensor.view(_AS_BITS[tensor.dtype])
+    dtype = _DTYPES[tensor.dtype]
     if _needs_carrier(dtype):
         tensor = tensor.view(_SAME_WIDTH[dtype.size])
     return np.asarray(tensor.numpy()).view(dtype.dtype)
@@ -53,16 +66,53 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-class TorchTensorAdapter(TensorAdapter):
+def to_torch_like(array: Array, like: torch.Tensor) -> torch.Tensor:
+    """Like `to_torch`, but take bits for the type of `like` if that is stored as such."""
+    tensor = to_torch(array)
+    return tensor.view(like.dtype) if _AS_BITS.get(like.dtype) is tensor.dtype else tensor
+
+
+def give_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """The object stays the same, so that its class, its ties and an optimizer's references hold."""
+    internals.swap_data(tensor, data.detach().requires_grad_(tensor.requires_grad))
+
+
+def _details(tag: str) -> dict[str, str]:
+    return dict(each.partition("=")[::2] for each in tag.partition(":")[2].split(","))
+
+
+def _on_its_device(tensor: torch.Tensor, saved_device: str | None, like: Any) -> torch.Tensor:
+    """Follow the live tensor, or else go where `torch.load` would, if this machine can."""
+    if isinstance(like, torch.Tensor) and not like.is_meta:
+        return tensor.to(like.device)
+    if saved_device and not saved_device.startswith("meta"):
+        with contextlib.suppress(RuntimeError, AssertionError, ImportError):
+            return tensor.to(saved_device)
+    return tensor
+
+
+class TorchTensorAdapter(TensorAdapter, Composite, Guarded):
     type_family = "torch"
 
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
-        if obj.dtype not in _DTYPES or obj.layout is not torch.strided:
+        dtype = _DTYPES.get(_AS_BITS.get(obj.dtype, obj.dtype))
+        if obj.is_quantized:
+            raise TypeError("a quantized tensor is saved only as part of its module")
+        if dtype is None or obj.layout is not torch.strided:
             raise TypeError(f"TensorFlow's format cannot hold {obj.layout} {obj.dtype}")
         # FSDP1's parameters look like whole tensors, but hold only this rank's part.
         if getattr(obj, "_fsdp_flattened", False):
             raise TypeError("FullyShardedDataParallel is not supported; use fully_shard")
-        return _DTYPES[obj.dtype], None if nn.parameter.is_lazy(obj) else tuple(obj.shape)
+        return dtype, None if nn.parameter.is_lazy(obj) else tuple(obj.shape)
+
+    def objection(self, obj: Any, saved_tag: str | None) -> str | None:
+        if saved_tag and (obj.dtype in _AS_BITS or "dtype=" in saved_tag):
+            saved = _details(saved_tag).get("dtype", "unsigned integers")
+            if _BITS_BY_NAME.get(saved) is not obj.dtype:
+                return f"expected {obj.dtype}, found {saved}"
+        if obj.is_cpu or obj.is_meta or nn.parameter.is_lazy(obj):  # Its memory is checked anyway.
+            return None
+        return SHARES_MEMORY if overlaps_itself(obj.shape, obj.stride(), 1) else None
 
     def value(self, obj: Any) -> Any:
         dtype, shape = self.layout(obj)
@@ -100,16 +150,11 @@ class TorchTensorAdapter(TensorAdapter):
             torch.autograd.graph.increment_version(obj)
 
     def with_value(self, obj: Any, value: Array) -> Any:
-        tensor = to_torch(value)
+        tensor = to_torch_like(value, obj)
         if nn.parameter.is_lazy(obj):
             obj.materialize(tensor.shape)
         if obj.is_meta:
-            # The object stays the same, so that ties and an optimizer's references hold.
-            real = (
-                nn.Parameter(tensor, obj.requires_grad) if isinstance(obj, nn.Parameter) else tensor
-            )
-            vars(real).update(vars(obj))
-            torch.utils.swap_tensors(obj, real)
+            give_data(obj, tensor)
         else:
             with torch.inference_mode(obj.is_inference()), torch.no_grad():
                 obj.copy_(tensor)
@@ -118,7 +163,58 @@ class TorchTensorAdapter(TensorAdapter):
     def type_tag(self, obj: Any) -> str:
         if self.is_spread(obj):
             raise TypeError("a DTensor cannot be saved inside plain data")
-        return "torch"
+        details = ["parameter"] if isinstance(obj, nn.Parameter) else []
+        if obj.requires_grad and obj.is_leaf:
+            details.append("grad")
+        if not obj.is_cpu:
+            details.append(f"device={obj.device}")
+        if obj.dtype in _AS_BITS:
+            details.append(f"dtype={str(obj.dtype).removeprefix('torch.')}")
+        return "torch:" + ",".join(details) if details else "torch"
 
     def rebuild(self, tag: str, value: Array, like: Any) -> Any:
-        return to_torch(value)
+        details, tensor = _details(tag), to_torch(value)
+        # A recipe may have cast the bits, or a float to integers.
+        if "dtype" in details and _AS_BITS[_BITS_BY_NAME[details["dtype"]]] is tensor.dtype:
+            tensor = tensor.view(_BITS_BY_NAME[details["dtype"]])
+        tensor = _on_its_device(tensor, details.get("device"), like)
+        needs_grad = "grad" in details and (tensor.is_floating_point() or tensor.is_complex())
+        if "parameter" in details:
+            return nn.Parameter(tensor, needs_grad)
+        return tensor.requires_grad_(needs_grad)
+
+    def parts(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
+        return (composites.QUANTIZED, composites.quantized_parts(obj)) if obj.is_quantized else None
+
+    def from_parts(self, tag: str, parts: dict[str, Any], like: Any) -> Any:
+        if tag == composites.QUANTIZED:
+            return composites.quantized(parts)
+        return composites.subclass_like(like, parts)
+
+
+class VacantBufferAdapter(TorchTensorAdapter):
+    """For a buffer that is None. It takes a tensor of any dtype and shape."""
+
+    immutable = True
+    has_identity = False
+
+    def __init__(self, tag: str, neighbour: torch.Tensor | None) -> None:
+        self._tag = tag
+        self._neighbour = neighbour  # A tensor of the same module, whose device it goes to.
+
+    def layout(self, obj: Any) -> tuple[Any, None]:
+        return None, None
+
+    def objection(self, obj: Any, saved_tag: str | None) -> None:
+        return None
+
+    def memory(self, obj: Any) -> None:
+        return None
+
+    def with_value(self, obj: Any, value: Array) -> Any:
+        return self.rebuild(self._tag, value, self._neighbour).detach()
+
+
+class SubstituteAdapter(TorchTensorAdapter, Substitute):
+    def __init__(self, variable: torch.Tensor) -> None:
+        self.variable = variable

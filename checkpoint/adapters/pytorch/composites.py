@@ -1,0 +1,107 @@
+"""Tensors that are made of several: quantized ones, and subclasses such as torchao's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from checkpoint.adapters.pytorch import internals
+from checkpoint.graph.form import simple_text
+from checkpoint.graph.live.adapter import Adapter
+from checkpoint.graph.live.builtin import Refusal
+from checkpoint.graph.live.negotiation import Composite, Negotiator, Saved
+
+QUANTIZED = "torch:quantized"
+
+
+def quantized_parts(tensor: Any) -> dict[str, Any]:
+    if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        raise TypeError(f"tensors of {tensor.dtype} cannot be saved")
+    if tensor.qscheme() is torch.per_tensor_affine:
+        scale = {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    else:
+        scale = {
+            "scale": tensor.q_per_channel_scales(),
+            "zero_point": tensor.q_per_channel_zero_points(),
+            "axis": tensor.q_per_channel_axis(),
+        }
+    return {"integers": tensor.int_repr(), **scale}
+
+
+def quantized(parts: Mapping[str, Any]) -> Any:
+    integers, scale, zero_point = parts["integers"], parts["scale"], parts["zero_point"]
+    if "axis" not in parts:
+        return internals.per_tensor_quantized(integers, scale, zero_point)
+    # torch does not check this, and would read past the end of the scales.
+    if not scale.shape == zero_point.shape == (integers.shape[parts["axis"]],):
+        raise ValueError("a quantized tensor needs one scale for each channel")
+    return internals.per_channel_quantized(integers, scale, zero_point, parts["axis"])
+
+
+def unpacked(value: Any) -> Any:
+    """Return the plain data in a `ScriptObject`, which is how a quantized RNN holds its weights."""
+    if isinstance(value, torch.ScriptObject):
+        return unpacked(value.__getstate__()[0])
+    return type(value)(map(unpacked, value)) if type(value) in (list, tuple) else value
+
+
+def packed_like(like: Any, data: Any) -> Any:
+    """Undo `unpacked`. The classes and the layout are those of `like`, never the file's choice."""
+    if isinstance(like, torch.ScriptObject):
+        state, class_name = like.__getstate__()
+        packed = torch.ScriptObject.__new__(torch.ScriptObject)
+        packed.__setstate__((packed_like(state, data), class_name))
+        return packed
+    if type(like) in (list, tuple):
+        return type(like)(packed_like(*pair) for pair in zip(like, data, strict=True))
+    if isinstance(like, torch.Tensor) and like.shape != data.shape:
+        raise ValueError(f"expected packed weights of {list(like.shape)}, found {list(data.shape)}")
+    return data
+
+
+def is_wrapper_subclass(cls: type) -> bool:
+    """A DTensor says what it is made of too, but it is saved as the tensor that it stands for."""
+    is_distributed = any(base.__module__.startswith("torch.distributed.") for base in cls.__mro__)
+    is_made_of_parts = issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_flatten__")
+    return is_made_of_parts and not is_distributed and cls.__name__ != "NestedTensor"
+
+
+def inner_tensors(tensor: Any) -> dict[str, Any]:
+    found = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
+
+
+def subclass_like(like: Any, parts: Mapping[str, Any]) -> Any:
+    """Return a tensor of the class and settings of `like`, made of `parts`."""
+    if not is_wrapper_subclass(type(like)):
+        raise ValueError("a tensor subclass was saved, and only a live one can say how to build it")
+    ours = inner_tensors(like)
+    expected, found = ({n: (t.dtype, *t.shape) for n, t in x.items()} for x in (ours, parts))
+    if expected != found:
+        raise ValueError(f"expected a {type(like).__name__} of {expected}, found {found}")
+    names, context = like.__tensor_flatten__()
+    inner = {n: parts[n].to(ours[n].device) if n in ours else getattr(like, n) for n in names}
+    return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
+
+
+class SubclassAdapter(Negotiator, Composite):
+    """Its inner tensors are its children, so they are restored in place."""
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return inner_tensors(obj)
+
+    def form(self, obj: Any) -> str:
+        return simple_text("object", type(obj).__name__)
+
+    def for_saved(self, obj: Any, saved: Saved) -> Adapter:
+        name = type(obj).__name__
+        if obj.is_meta:
+            return Refusal(f"a {name} on the meta device cannot be given data")
+        if saved.form and saved.form.kind == "object" and saved.form.type != name:
+            return Refusal(f"expected a {name}, found a {saved.form.type or 'module'}")
+        return self
+
+    def parts(self, obj: Any) -> tuple[str, dict[str, Any]]:
+        return "torch:subclass", inner_tensors(obj)

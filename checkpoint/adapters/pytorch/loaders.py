@@ -1,0 +1,75 @@
+"""torchdata's `StatefulDataLoader`, made to resume without disturbing the random generators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from checkpoint.adapters.methods import MethodPair
+from checkpoint.adapters.pytorch import internals
+from checkpoint.graph.live.adapter import StateAdapter
+from checkpoint.graph.live.config_types import by_class_name
+
+_GENERATOR = "checkpoint.generator"  # Our key beside the loader's own.
+
+
+def is_stateful_loader(cls: type) -> bool:
+    return bool(by_class_name({"torchdata.StatefulDataLoader": True}, cls))
+
+
+class StatefulLoaderAdapter(StateAdapter):
+    def state(self, obj: Any) -> Any:
+        state = obj.state_dict()
+        return state if obj.generator is None else {**state, _GENERATOR: obj.generator.get_state()}
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        state = dict(state)
+        generator_state = state.pop(_GENERATOR, None)
+        obj.load_state_dict(state)
+        has_generator = generator_state is not None and obj.generator is not None
+        if has_generator:
+            obj.generator.set_state(generator_state)
+        setattr(obj, internals.ITERATOR_METHOD, _Resumption(obj, has_generator))
+        return obj
+
+
+def is_prepared_loader(cls: type) -> bool:
+    return bool(by_class_name({"accelerate.DataLoaderAdapter": True}, cls))
+
+
+class PreparedLoaderAdapter(MethodPair):
+    """Accelerate's loaders have `state_dict` even when there is no state behind it."""
+
+    def __init__(self) -> None:
+        super().__init__("state_dict", "load_state_dict")
+
+    def state(self, obj: Any) -> Any:
+        if not obj.use_stateful_dataloader:
+            raise TypeError(
+                "this loader does not know its position; give the Accelerator "
+                "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)"
+            )
+        return super().state(obj)
+
+
+class _Resumption:
+    """Makes a restored loader's first iterator, and takes back the random numbers that this draws.
+
+    The run that was saved made that iterator before the save. Making it during the restore instead
+    would come before the caller's `sampler.set_epoch`.
+    """
+
+    def __init__(self, loader: Any, has_generator: bool) -> None:
+        self._loader = loader
+        self._has_generator = has_generator
+
+    def __call__(self) -> Any:
+        loader = self._loader
+        vars(loader).pop(internals.ITERATOR_METHOD, None)
+        generators = [torch.default_generator, *([loader.generator] if self._has_generator else [])]
+        states = [generator.get_state() for generator in generators]
+        iterator = getattr(loader, internals.ITERATOR_METHOD)()
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        return iterator
