@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
@@ -31,7 +30,7 @@ from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
-from checkpoint.storage import PathArg, absolute, path_text, storage_for
+from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
 from trackable import Trackable, Variable
 
 
@@ -97,7 +96,7 @@ class Checkpoint(Trackable):
 
         def choose() -> Destination:
             prefix = f"{base}-{int(counter) + 1}"
-            folder, name = os.path.split(absolute(prefix))
+            folder, name = pathnames.split(absolute(prefix))
 
             @contextlib.contextmanager
             def recording() -> Iterator[None]:

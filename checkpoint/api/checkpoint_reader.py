@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from typing import TYPE_CHECKING, Any, Self
 
 from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
@@ -11,7 +10,7 @@ from checkpoint.formats import opener, run_folder
 from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.formats.opener import opened
 from checkpoint.formats.source import Source
-from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 from checkpoint.support.phrases import printable
 from checkpoint.support.summary import Summary
 from checkpoint.tensor import regions
@@ -158,7 +157,7 @@ def get_checkpoint_state(
     storage = storage_for(folder, options)
 
     def usable(listed: str) -> str:
-        meanings = run_folder.meanings(folder, listed) or [os.path.join(folder, "")]
+        meanings = run_folder.meanings(folder, listed) or [pathnames.join(folder, "")]
         return run_folder.listed_path(storage, folder, listed) or meanings[0]
 
     with storage_errors(f"read {folder}"):

@@ -22,8 +22,8 @@ from checkpoint.formats.opener import opened, warn_of_hidden_folder
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
-from checkpoint.storage import PathArg, path_text, storage_for
-from checkpoint.storage.interface import scheme_of
+from checkpoint.storage import PathArg, path_text, pathnames, storage_for
+from checkpoint.storage.pathnames import scheme_of
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import bullets, did_you_mean, is_text
 from checkpoint.tensor import regions, tensors
@@ -199,5 +199,5 @@ def merge_checkpoints(
             if not storage.same_place(bundle.path + INDEX_SUFFIX, destination + INDEX_SUFFIX):
                 remove_bundle(storage, bundle.path)
                 if delete_old_dirs:
-                    storage.remove_folder_if_empty(os.path.dirname(bundle.path))
+                    storage.remove_folder_if_empty(pathnames.dirname(bundle.path))
     return destination

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from checkpoint.cli.output import columns, counted, echo, echo_json, styled
+from checkpoint.storage import pathnames
 from checkpoint.support.phrases import printable
 from checkpoint.tools.comparison import Difference
 from checkpoint.tools.export import Written
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 def verdict_lines(verdict: Verdict, salvage: str | None) -> Iterator[str]:
-    folder = os.path.join(os.path.dirname(verdict.path), "")
+    folder = pathnames.join(pathnames.dirname(verdict.path), "")
     for key, cause in verdict.damage:
         yield styled(key, fg="red")
         yield "  " + printable(cause.removeprefix(folder))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fnmatch
 import math
-import os
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.manager.ledger import Ledger, ranked
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import storage_for
+from checkpoint.storage import pathnames, storage_for
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import describe
@@ -80,7 +79,9 @@ def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[ListedS
     by_metric = [s for s in ranked(ledger.saves, ledger.best_mode) if ledger.path(s.name) in paths]
     metrics = {ledger.path(save.name): save.metric for save in by_metric}
     best = next(iter(metrics), None)
-    return [ListedSave(os.path.basename(p), metrics.get(p), p == latest, p == best) for p in paths]
+    return [
+        ListedSave(pathnames.basename(p), metrics.get(p), p == latest, p == best) for p in paths
+    ]
 
 
 def _save_row(save: ListedSave) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from checkpoint.formats import mishaps, registry, run_folder
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
 from checkpoint.formats.format_record import Candidate
 from checkpoint.formats.source import Source
-from checkpoint.storage import PathArg, Storage, path_text, storage_for
+from checkpoint.storage import PathArg, Storage, path_text, pathnames, storage_for
 from checkpoint.support.phrases import some_of
 
 if TYPE_CHECKING:
@@ -105,7 +104,7 @@ def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:
 
 
 def _resolve_file(storage: Storage, path: str) -> str:
-    folder, name = os.path.split(path)
+    folder, name = pathnames.split(path)
     prefix = run_folder.BESIDE_A_CHECKPOINT.sub("", path)
     if prefix != path and run_folder.exists(storage, prefix):
         return prefix
@@ -130,7 +129,7 @@ def _resolve_folder(storage: Storage, folder: str) -> str:
         files += next(filter(None, by_suffix), [])
     files = [name for name in files if name.lower().endswith(".json")] or files  # Lists of shards.
     if len(files) == 1:
-        return os.path.join(folder, files[0])
+        return pathnames.join(folder, files[0])
     holds = f"it holds {some_of(names)}" if names else "it is empty"
     several = "; name the file to read" if files else ""
     raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}{several}")

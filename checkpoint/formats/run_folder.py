@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import os
 import re
 
 from checkpoint.errors import CorruptCheckpointError, UsageError, warn
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
 from checkpoint.formats.bundle.table import is_table
-from checkpoint.storage import Storage
-from checkpoint.storage.interface import is_url
+from checkpoint.storage import Storage, pathnames
+from checkpoint.storage.pathnames import is_url
 from checkpoint.support.phrases import did_you_mean, some_of
 
 V1_SHARD = re.compile(r"-([0-9]{5,}|\?{5}|\*)-of-([0-9]{5,}|\?{5}|\*)\Z")
@@ -36,9 +35,11 @@ def is_folder(storage: Storage, path: str) -> bool:
 
 def checkpoint_in(storage: Storage, folder: str) -> str | None:
     """Return the variables of a SavedModel, or the latest save of a run."""
-    saved_model = os.path.join(folder, *_SAVED_MODEL_PREFIX)
+    saved_model = pathnames.join(folder, *_SAVED_MODEL_PREFIX)
     in_saved_model = storage.is_file(saved_model + INDEX_SUFFIX)
-    if in_saved_model and any(storage.is_file(os.path.join(folder, n)) for n in SAVED_MODEL_FILES):
+    if in_saved_model and any(
+        storage.is_file(pathnames.join(folder, n)) for n in SAVED_MODEL_FILES
+    ):
         return saved_model
     return latest_in(storage, folder) or (saved_model if in_saved_model else None)
 
@@ -49,7 +50,7 @@ def exists(storage: Storage, prefix: str) -> bool:
 
 def v1_files(storage: Storage, path: str) -> list[str]:
     """Return the files of a V1 checkpoint. Only the shard numbers in a name are wildcards."""
-    folder, name = os.path.split(path)
+    folder, name = pathnames.split(path)
     literal = [path] if storage.is_file(path) else []
     shard = V1_SHARD.search(name)
     if shard is None and not literal and name.endswith("-*"):
@@ -66,8 +67,8 @@ def v1_files(storage: Storage, path: str) -> list[str]:
     if found and counts[0].isdigit() and int(counts[0]) <= 100_000:
         # A shard that should be there is listed too: reading from it then names it as missing.
         absent = {f"{base}-{i:05d}-of-{counts[0]}" for i in range(int(counts[0]))} - names
-        return [os.path.join(folder, n) for n in [*sorted(names), *sorted(absent)]]
-    return [os.path.join(folder, n) for n in sorted(names)] or literal
+        return [pathnames.join(folder, n) for n in [*sorted(names), *sorted(absent)]]
+    return [pathnames.join(folder, n) for n in sorted(names)] or literal
 
 
 def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> str | None:
@@ -86,7 +87,7 @@ def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> st
         if latest := listed_path(storage, folder, state.model_checkpoint_path):
             return latest
         problem = (
-            f"{os.path.join(folder, state_name)} names {state.model_checkpoint_path!r}, "
+            f"{pathnames.join(folder, state_name)} names {state.model_checkpoint_path!r}, "
             "which is not in the folder"
         )
         older = (listed_path(storage, folder, p) for p in state.all_model_checkpoint_paths[::-1])
@@ -112,13 +113,13 @@ def meanings(folder: str, listed: str) -> list[str]:
     if "\0" in listed:
         return []
     steps = [step for step in re.split(r"[/\\]", listed) if step != "."] or [""]
-    paths = [os.path.join(folder, steps[-1])] if steps[-1] else []
+    paths = [pathnames.join(folder, steps[-1])] if steps[-1] else []
     foreign = is_url(listed) or listed.startswith(("//", "\\\\")) or re.match("[A-Za-z]:", listed)
     if len(steps) > 1 and not foreign:
         if steps[0] and ".." not in steps:
-            paths.insert(0, os.path.join(folder, *steps))
+            paths.insert(0, pathnames.join(folder, *steps))
         elif not is_url(folder):
-            paths.append(os.path.join(folder, listed))
+            paths.append(pathnames.join(folder, listed))
     return paths
 
 
@@ -131,7 +132,7 @@ def scan(storage: Storage, folder: str) -> list[str]:
     names = storage.names_in(folder)
     bundles = any(name.endswith(INDEX_SUFFIX) for name in names)
     for name in sorted(names):
-        path = os.path.join(folder, name)
+        path = pathnames.join(folder, name)
         with contextlib.suppress(FileNotFoundError):
             if name.endswith(INDEX_SUFFIX):
                 prefix = path.removesuffix(INDEX_SUFFIX)
@@ -154,7 +155,7 @@ def scan(storage: Storage, folder: str) -> list[str]:
 
 
 def _numbers(path: str) -> list[int]:
-    return [int(digits) for digits in re.findall("[0-9]+", os.path.basename(path))]
+    return [int(digits) for digits in re.findall("[0-9]+", pathnames.basename(path))]
 
 
 def has_footer(storage: Storage, path: str) -> bool:
@@ -164,7 +165,7 @@ def has_footer(storage: Storage, path: str) -> bool:
 
 
 def explain_absence(storage: Storage, path: str) -> str:
-    folder, name = os.path.split(path)
+    folder, name = pathnames.split(path)
     if not is_folder(storage, folder):
         return f"no checkpoint at {path}: the folder {folder} does not exist"
     names = storage.names_in(folder)

@@ -25,7 +25,7 @@ from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.format_record import Export, Format, Writer
 from checkpoint.formats.source import WholeTensors
-from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Shape
@@ -106,7 +106,7 @@ class Safetensors(WholeTensors):
 
 
 def _beside(path: str, name: str) -> str:
-    return os.path.join(os.path.dirname(path), name)
+    return pathnames.join(pathnames.dirname(path), name)
 
 
 def _read_weight_map(storage: Storage, path: str) -> dict[str, str]:
@@ -185,7 +185,7 @@ def _write(export: Export) -> None:
     old: set[str] = set()
     with contextlib.suppress(CheckpointError):
         old = set(_read_weight_map(storage, path).values())
-    stem = os.path.basename(path)[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
+    stem = pathnames.basename(path)[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
     for base in stem, stem + "-new":  # The files that the live index names are never replaced.
         names = [f"{base}-{i + 1:05d}-of-{len(shards):05d}.safetensors" for i in range(len(shards))]
         if old.isdisjoint(names):

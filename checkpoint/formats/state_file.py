@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from checkpoint._proto.files_pb2 import CheckpointState
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import STATE_FILE
-from checkpoint.storage import Storage
+from checkpoint.storage import Storage, pathnames
 from checkpoint.support.phrases import is_text
 
 MAX_STATE_SIZE = 1 << 24
@@ -19,7 +18,7 @@ def read_state(storage: Storage, folder: str, name: str = STATE_FILE) -> Checkpo
     """Return the state with its paths exactly as written, or None if there is no such file."""
     from google.protobuf import text_format
 
-    path = os.path.join(folder, name)
+    path = pathnames.join(folder, name)
     with storage_errors(f"read {path}"):
         if not storage.is_file(path):
             return None
@@ -54,5 +53,5 @@ def write_state(
         all_model_checkpoint_timestamps=times,
         last_preserved_timestamp=last_preserved,
     )
-    with committing_file(storage, os.path.join(folder, STATE_FILE)) as file:
+    with committing_file(storage, pathnames.join(folder, STATE_FILE)) as file:
         file.write(0, text_format.MessageToString(state, as_utf8=True).encode())

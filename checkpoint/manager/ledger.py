@@ -19,7 +19,7 @@ from checkpoint.formats import run_folder
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.state_file import MAX_STATE_SIZE, read_state, write_state
-from checkpoint.storage import Storage
+from checkpoint.storage import Storage, pathnames
 
 NOTES_FILE = "checkpoint.notes.json"
 _VERSION = 1
@@ -52,7 +52,7 @@ class Ledger:
             self._read_state()
 
     def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return pathnames.join(self.folder, name)
 
     def exists(self, name: str) -> bool:
         return self.storage.is_file(self.path(name) + INDEX_SUFFIX)
@@ -198,9 +198,9 @@ def is_inside(storage: Storage, folder: str, name: str) -> bool:
         return False
     if len(steps) == 1:
         return True
-    home, real = storage.real_path(folder), storage.real_path(os.path.join(folder, *steps[:-1]))
-    return os.path.join(real, "").startswith(
-        os.path.join(home, "")
+    home, real = storage.real_path(folder), storage.real_path(pathnames.join(folder, *steps[:-1]))
+    return pathnames.join(real, "").startswith(
+        pathnames.join(home, "")
     )  # A subfolder may be a link to elsewhere.
 
 

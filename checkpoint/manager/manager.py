@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import numbers
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +33,7 @@ from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
-from checkpoint.storage import PathArg, Storage, absolute, path_text, storage_for
+from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames, storage_for
 from checkpoint.support.phrases import bullets, some_of
 
 
@@ -206,7 +205,7 @@ class CheckpointManager(HoldsNoState):
             # Every rank must note this, and only rank 0 runs `_recording`.
             self._last_step, self._damaged = step, damaged - {name}
             return Destination(
-                os.path.join(self._folder, name),
+                pathnames.join(self._folder, name),
                 functools.partial(self._recording, name, score, chosen),
                 increment=1 + free - wanted if number is None else 1,
                 undo=undo,
@@ -221,7 +220,7 @@ class CheckpointManager(HoldsNoState):
         if (claims := session.partly_restored) is None:
             return
         ledger, index = self._ledger(), claims.path + INDEX_SUFFIX
-        names = (n for n in self._candidates(ledger) if os.path.basename(n) in claims.path)
+        names = (n for n in self._candidates(ledger) if pathnames.basename(n) in claims.path)
         there = (n for n in names if ledger.exists(n) and self._storage.is_file(index))
         same = (n for n in there if self._storage.same_place(ledger.path(n) + INDEX_SUFFIX, index))
         if (name := next(same, None)) is None:
@@ -315,7 +314,7 @@ class CheckpointManager(HoldsNoState):
         return ledger
 
     def _shown(self, name: str) -> str:
-        return os.path.join(self._directory, name)
+        return pathnames.join(self._directory, name)
 
     def _is_there(self, ledger: Ledger, name: str) -> bool:
         inside = is_inside(self._storage, self._folder, name)
@@ -323,11 +322,11 @@ class CheckpointManager(HoldsNoState):
 
     def _candidates(self, ledger: Ledger) -> list[str]:
         """Return the listed checkpoints, and then any others of our name; newest first."""
-        subfolder, base = os.path.split(self._name)
+        subfolder, base = pathnames.split(self._name)
         ours = re.compile(rf"({re.escape(base)}-([0-9]+)){re.escape(INDEX_SUFFIX)}")
         with storage_errors(f"read {self._directory}"):
             found = map(ours.fullmatch, self._storage.names_in(ledger.path(subfolder)))
-        numbered = sorted((int(m[2]), os.path.join(subfolder, m[1])) for m in found if m)
+        numbered = sorted((int(m[2]), pathnames.join(subfolder, m[1])) for m in found if m)
         return list(dict.fromkeys(reversed([*(name for _, name in numbered), *ledger.listed])))
 
     def _whole(self, ledger: Ledger, saves: list[Save]) -> list[Save]:

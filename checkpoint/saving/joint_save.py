@@ -21,7 +21,7 @@ from checkpoint.formats.bundle.writer import join_indexes, publish
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK, VARIABLE_SUFFIX
 from checkpoint.graph.saved.graph_proto import without_forms
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import Storage, absolute
+from checkpoint.storage import Storage, absolute, pathnames
 from checkpoint.storage.interface import BytesFile
 from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
@@ -62,7 +62,7 @@ def write_together(
         workers = Workers(options, storage.tuning.threads)
         workers.expect(known_size(items))
         with storage_errors(f"write {prefix}"):
-            if not storage.can_reach(os.path.dirname(paths[rank])):
+            if not storage.can_reach(pathnames.dirname(paths[rank])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             write_shard(storage, paths[rank], rank, items, index, workers)
         return encode_index(encode_records(index.tensors, index.pieces), size)

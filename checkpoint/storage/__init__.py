@@ -7,8 +7,9 @@ import re
 from typing import TYPE_CHECKING
 
 from checkpoint.errors import UsageError
-from checkpoint.storage.interface import WEB_SCHEMES, ReadFile, Storage, WriteFile, absolute, is_url
+from checkpoint.storage.interface import ReadFile, Storage, WriteFile
 from checkpoint.storage.local import LocalStorage
+from checkpoint.storage.pathnames import WEB_SCHEMES, absolute, is_url
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions

@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 import abc
-import os
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from checkpoint.errors import CorruptCheckpointError
 
-WEB_SCHEMES = ("http", "https")
 # Tables and archives are read in many small pieces, so up to this size one request is cheaper.
 FETCH_WHOLE = 1 << 22
 Bytes = bytes | bytearray | memoryview
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
-
-
-def scheme_of(path: str) -> str:
-    return path.partition("://")[0] if is_url(path) else ""
-
-
-def absolute(path: str) -> str:
-    """Return a path that stays valid when the working folder changes."""
-    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 class Cache:

@@ -18,9 +18,9 @@ from checkpoint.storage.interface import (
     RenamingStorage,
     Tuning,
     WriteFile,
-    absolute,
 )
 from checkpoint.storage.locks import folder_lock
+from checkpoint.storage.pathnames import absolute
 from checkpoint.storage.staging_folder import staging_folder
 
 _MAX_PIECES = 512

@@ -13,16 +13,14 @@ from typing import Any
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.storage.interface import (
     FETCH_WHOLE,
-    WEB_SCHEMES,
     Bytes,
     ReadFile,
     Storage,
     Tuning,
     WriteFile,
     check_size,
-    is_url,
-    scheme_of,
 )
+from checkpoint.storage.pathnames import WEB_SCHEMES, is_url, scheme_of
 
 _PART_SIZE = 1 << 24
 _MAX_PARTS = 9000  # S3 allows 10,000 to an upload.

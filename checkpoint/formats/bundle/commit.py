@@ -9,7 +9,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 
 from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
@@ -20,7 +19,7 @@ from checkpoint.formats.bundle.index import (
     open_index,
     read_header,
 )
-from checkpoint.storage import Storage, WriteFile
+from checkpoint.storage import Storage, WriteFile, pathnames
 from checkpoint.storage.interface import RenamingStorage
 
 # Surrounds the writing of the files, on the thread that writes them: the place for a state file.
@@ -84,7 +83,7 @@ class _ByRenaming(BundleCommit):
     def publish(self, index_for: Callable[[int], bytes]) -> None:
         storage, count = self._storage, len(self.data_paths)
         storage.write_bytes(self._staged("index"), index_for(count))
-        with storage.lock(os.path.dirname(self._prefix)):
+        with storage.lock(pathnames.dirname(self._prefix)):
             try:
                 if _live_shard_count(storage, self._prefix) == count:
                     # The live save has the file names that ours needs. So commit ours first with
@@ -99,14 +98,14 @@ class _ByRenaming(BundleCommit):
             except BaseException:
                 with contextlib.suppress(OSError):
                     # Whichever index is live must be on the disk before the other's data goes.
-                    storage.sync_folder(os.path.dirname(self._prefix))
+                    storage.sync_folder(pathnames.dirname(self._prefix))
                     remove_unnamed_data(storage, self._prefix)
                 raise
             with contextlib.suppress(OSError):  # The save has succeeded; the next one tries again.
                 remove_unnamed_data(storage, self._prefix)
 
     def _switch(self, data: list[str], index: str) -> None:
-        folder = os.path.dirname(self._prefix)
+        folder = pathnames.dirname(self._prefix)
         for shard, path in enumerate(data):
             self._storage.rename(path, data_path(self._prefix, shard, len(data)))
         self._storage.sync_folder(folder)
@@ -114,7 +113,7 @@ class _ByRenaming(BundleCommit):
         self._storage.sync_folder(folder)
 
     def _staged(self, name: str) -> str:
-        return os.path.join(self._staging, name)
+        return pathnames.join(self._staging, name)
 
 
 @contextlib.contextmanager
@@ -142,7 +141,7 @@ def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
 @contextlib.contextmanager
 def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
     """Yield a private folder for work on `target`. If we are killed, the next save removes it."""
-    if os.path.basename(target) in ("", ".", ".."):
+    if pathnames.basename(target) in ("", ".", ".."):
         raise UsageError(f"{target}: expected a file prefix such as run/ckpt, found a folder")
     tidy = functools.partial(_tidy_after_dead_writer, storage)
     try:
@@ -155,7 +154,7 @@ def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
 
 def remove_bundle(storage: Storage, prefix: str) -> None:
     """Delete a bundle, index first, so that what is left at any moment is whole or invisible."""
-    folder = os.path.dirname(prefix)
+    folder = pathnames.dirname(prefix)
     with storage_errors(f"delete {prefix}"):
         if not storage.is_folder(folder):
             return
@@ -168,18 +167,20 @@ def remove_bundle(storage: Storage, prefix: str) -> None:
 
 def remove_unnamed_data(storage: Storage, prefix: str) -> None:
     """Delete the data files of `prefix` that its index does not name. The caller holds the lock."""
-    folder, name = os.path.split(prefix)
+    folder, name = pathnames.split(prefix)
     live = _live_shard_count(storage, prefix)
     if live is None and storage.is_file(prefix + INDEX_SUFFIX):
         return  # A damaged index may yet be repaired.
     for other in storage.names_in(folder):
         match = other.startswith(name) and DATA_SUFFIX.match(other, len(name))
         if match and int(match[2]) != live:
-            storage.remove(os.path.join(folder, other))
+            storage.remove(pathnames.join(folder, other))
 
 
 def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
-    storage.sync_folder(os.path.dirname(prefix))  # It may have died before its last rename's sync.
+    storage.sync_folder(
+        pathnames.dirname(prefix)
+    )  # It may have died before its last rename's sync.
     remove_unnamed_data(storage, prefix)
 
 
