@@ -17,6 +17,7 @@ from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import Awaited
 from checkpoint.restoring.execution import execute
 from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.placeholders import is_blank
 from checkpoint.restoring.replacements import Replacements, put_in_place
 from checkpoint.restoring.restore_plan import plan_restore
 from checkpoint.restoring.review import Review, tie_warnings
@@ -81,19 +82,24 @@ class Deferred:
 
     def _attach(self, parent: Pair, awaited: Awaited, name: str, child: Any) -> Attached:
         lister, adapter = RememberingLister(self._outcome.itemized), parent.adapter
-        is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
-        if is_handed and lister.has_only_data(child):
-            # A child that holds only data is the user's new value, so no saved one may replace it.
-            if name in awaited.edges:
-                warn(
-                    f"{keys.join_path(parent.path, name)} did not exist when {self._outcome.path} "
-                    "was read, so its saved value is not used"
-                )
-            return Attached(child, ends_wait=True)
-        holder = parent.obj if parent.parent else self._owner()
+        holder, graph = parent.obj if parent.parent else self._owner(), self._catalog.graph
         keep = adapter.keeps_plain_values
         if isinstance(adapter, TrackableAdapter):
             keep = adapter.hands_over(holder, name)
+        node = awaited.edges.get(name)
+        if adapter.keeps_plain_values or adapter.warns_of_plain_values:
+            is_new_data = lister.has_only_data(child)
+        else:
+            was_data = node is not None and (keep or graph.is_loose_data(node))
+            is_new_data = was_data and lister.has_only_data(child) and not is_blank(child, lister)
+        if is_new_data:  # It is the user's own value, so no saved one may replace it.
+            if node is not None:
+                warn(
+                    f"{keys.join_path(parent.path, name)} did not exist when {self._outcome.path} "
+                    "was read, so its saved value is not used. To restore it, create it before the "
+                    "restore; on a Checkpoint, None will do"
+                )
+            return Attached(child, ends_wait=True)
         with collector_paused():
             match = self._matcher.match_child(parent, awaited, name, child, keep, lister)
         if not match.pairs:  # The child is no node, or has been restored under another name.
@@ -101,7 +107,6 @@ class Deferred:
                 warn(warning)
             return Attached(child, ends_wait=bool(match.other_parents or match.tied))
         top = match.pairs[0]
-        graph = self._catalog.graph
         if top.obj is None and top.node not in graph.attributes and not graph.is_data(top.node):
             self._matcher.retract(match)  # `ckpt.model = None` only holds the place for a model.
             return Attached(child, ends_wait=False)

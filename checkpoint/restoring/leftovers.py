@@ -48,7 +48,7 @@ def leftovers(outcome: Outcome, match: Match, plan: RestorePlan) -> list[str]:
 def _may_wait(graph: SavedGraph, pair: Pair, name: str, node: int, suspect: bool) -> bool:
     adapter = pair.adapter
     if isinstance(adapter, builtin.TrackableAdapter):
-        return True
+        return pair.is_root or adapter.hands_over(pair.obj, name) or not graph.is_loose_data(node)
     if pair.is_root and _is_attached(graph, pair.node, name, node):
         return True
     if isinstance(adapter, TensorAdapter):  # TensorFlow 1 names a slot like a variable's child.
@@ -61,8 +61,7 @@ def _may_wait(graph: SavedGraph, pair: Pair, name: str, node: int, suspect: bool
         return not (suspect or pair.obj or (pair.parent and pair.parent.adapter.keeps_plain_values))
     if adapter.warns_of_plain_values:
         return not graph.has_forms
-    # This belongs to a `Trackable`, which may well build its numpy weights later.
-    return all(graph.kind_of(each) != "tensor" for each in graph.reach([node], {pair.node}))
+    return not graph.is_loose_data(node)  # This container belongs to a `Trackable`.
 
 
 def _is_attached(graph: SavedGraph, root: int, name: str, node: int) -> bool:

@@ -213,7 +213,9 @@ class _Draft:
         elif isinstance(adapter, StateAdapter):
             self.steps.append(steps.state_step(source, pair, adapter, saved, form))
         elif adapter.keeps_plain_values and plain_state.ATTRIBUTE in saved:
-            raise Conflict("expected tensors or objects, found plain Python data")
+            raise Conflict(
+                "expected tensors or objects, found plain Python data; None would take that"
+            )
         elif SAVERS and (name := registered_saver_of(pair.obj)):
             found = steps.describe_saved(saved)
             raise Conflict(f"expected a value from saver {name}, found {found}")

@@ -132,9 +132,11 @@ def state_step(
     if isinstance(adapter, builtin.PlainAdapter) and keys.VARIABLE_VALUE in saved:
         key = saved[keys.VARIABLE_VALUE]
         convert: Callable[[Array], Any] = functools.partial(plain_state.from_scalar, like=obj)
-        if obj is not None:
-            expect(source, key, None, ())
-        elif form and form.kind == "tensor":
+        info = info_of(source, key)
+        if obj is not None and info.shape:
+            found = describe(info.dtype, info.shape)
+            raise Conflict(f"expected a single value, found {found}; None would take that")
+        if obj is None and form and form.kind == "tensor":
             convert = functools.partial(rebuilt, form.type)
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
     expect(source, key_of(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())

@@ -46,6 +46,9 @@ def data_step(catalog: Catalog, pair: Pair, live_tensors: Mapping[int, Any]) -> 
                 return obj
             if record := record_of(type(obj)):
                 data = record.with_fields(obj, data)
+        if adapter is builtin.PLAIN_CONTAINER and isinstance(obj, list) and type(data) is list:
+            obj[:] = data  # It may be of a subclass.
+            return obj
         return adapter.with_state(obj, data)
 
     report = Report(pair, subtree.values, is_known=True)

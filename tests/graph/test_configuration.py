@@ -122,6 +122,17 @@ def test_a_record_that_holds_tensors_or_objects(kind, prefix):
     assert (root.s.lr, array.tolist(), root.s.inner.n[1].v) == (5, [5, 5], 5)
 
 
+def test_attributes_that_are_no_fields_are_saved_too(prefix):
+    def make(n):
+        config = Config()
+        config.model, config._count = Node(v=Variable(n)), n
+        return config
+
+    live = make(0)
+    Checkpoint(c=live).read(Checkpoint(c=make(1)).write(prefix)).assert_consumed()
+    assert (live.model.v, live._count) == (1, 1)
+
+
 def test_a_member_that_is_gone_changes_nothing(prefix):
     Checkpoint(a=argparse.Namespace(x=1), b=enum.Enum("Color", "GREEN").GREEN).write(prefix)
     root = Checkpoint(a=argparse.Namespace(), b=Color.RED)

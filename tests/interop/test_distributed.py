@@ -57,7 +57,10 @@ def test_jax_processes_and_meshes(tmp_path):
     for name, value in root.state.items():
         theirs = tf.train.load_variable(str(tmp_path / "c"), f"state/{name}{VALUE}")
         assert np.array_equal(value, ranks.GRID) and np.array_equal(theirs, ranks.GRID)
-    assert sum(p.stat().st_size for p in tmp_path.glob("c.data*")) < 3 * ranks.GRID.nbytes + 400
+    stored = sum(path.stat().st_size for path in tmp_path.glob("c.data*"))
+    assert (
+        stored - checkpoint.object_metadata(tmp_path / "c").ByteSize() < 3 * ranks.GRID.nbytes + 32
+    )
 
 
 def test_jax_devices_of_one_process(tmp_path):

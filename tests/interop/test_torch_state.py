@@ -94,8 +94,23 @@ def test_a_history_of_tensors(prefix):
     assert exactly(root.losses) == exactly(list(torch.tensor([1.0, 2, 99])))
     assert type(root.best["w"]) is nn.Parameter and root.best["w"].requires_grad
     Checkpoint(s=Node(losses=root.losses, w=weight)).write(prefix)
-    with pytest.warns(CheckpointWarning, match="has s/losses/0, s/losses/1"):
-        Checkpoint(s=Node(losses=[], w=weight)).read(prefix)
+    for state, message in (Node(losses=None), "s/losses "), (Node(losses=[]), "s/losses/0, "):
+        state.w = weight
+        with pytest.warns(CheckpointWarning, match=f"has {message}"):
+            Checkpoint(s=state).read(prefix)
+    with pytest.warns(CheckpointWarning, match="s/losses/0 did not exist"):
+        state.losses.append(loss)
+    assert loss == 99
+
+
+def test_a_state_dict_that_is_assigned_after_a_resume_does_not_revert_the_model(prefix):
+    model = nn.Linear(1, 1)
+    Checkpoint(m=model, best=model.state_dict()).write(prefix)
+    (run := Checkpoint(m=model)).read(prefix)
+    nn.init.constant_(model.weight, 7)
+    with pytest.warns(CheckpointWarning, match="best did not exist"):
+        run.best = model.state_dict()
+    assert model.weight == 7
 
 
 def test_a_list_that_the_release_wrote_is_named():

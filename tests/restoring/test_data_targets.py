@@ -170,6 +170,35 @@ def test_on_unused(prefix):
     assert root.read(prefix, exclude="s/b", on_unused="raise").unused == ["other"]
 
 
+@pytest.mark.parametrize("make", [lambda n: n / 2, lambda n: {"w": np.full(1, n), "log": [n]}])
+def test_data_that_is_assigned_later_is_kept_unless_it_is_blank(make, prefix):
+    Checkpoint(best=make(1), step=1).write(prefix)
+    for value, expected in (make(2), make(2)), (None, make(1)):
+        root = Checkpoint(step=0)
+        root.read(prefix)
+        said = pytest.warns(CheckpointWarning, match="best did not exist .* None will do")
+        with said if value else contextlib.nullcontext():
+            root.best = value
+        assert root.best == expected
+
+
+def test_a_subclass_of_list_is_filled_in_place(prefix):
+    history = type("History", (list,), {})
+    live = history()
+    Checkpoint(x=live).read(Checkpoint(x=history([1, 2])).write(prefix)).assert_consumed()
+    assert live == [1, 2]
+
+
+def test_a_plain_list_that_changes_on_a_trackable_is_named(prefix):
+    state = Node(w=Variable(1), log=[], counts={"step": 0}, sizes=[1], layers=[], handed=[])
+    Checkpoint(s=state, handed=state.handed).write(prefix)
+    state.counts["step"] += 1
+    for grown, item in (state.log, 1), (state.layers, dense(1)), (state.handed, 1):
+        grown.append(item)
+    with pytest.warns(CheckpointWarning, match="^s/log, s/counts changed"):
+        Checkpoint(s=state, handed=state.handed).write(prefix)
+
+
 def test_a_number_that_changes_on_a_trackable_is_named_once(prefix):
     state = Node(w=Variable(1), step=0, units=3, training=True)
     Checkpoint(s=state).write(prefix)

@@ -25,6 +25,7 @@ PLAIN_CONTAINERS = frozenset(
     | {collections.OrderedDict, collections.Counter, collections.defaultdict}
 )
 CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
+_GROWING = PLAIN_CONTAINERS - {tuple, set, frozenset}
 _NODE_TYPES = (list, dict, collections.OrderedDict)
 
 _ADVICE = {
@@ -52,7 +53,7 @@ class Lister:
         # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
         self.opaque: list[tuple[Any, str, Any]] = []
         self.dropped: list[tuple[Any, str, Any]] = []
-        self.numbers: list[tuple[Any, str, Any]] = []  # Those on a `Trackable`.
+        self.numbers: list[tuple[Any, str, Any]] = []  # And lists and dicts, on a `Trackable`.
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
         mode: Mode = "warn" if adapter.warns_of_plain_values else "ignore"
@@ -68,6 +69,8 @@ class Lister:
                     if is_number(value) and _is_trackable_without_hooks(adapter):
                         self.numbers.append((obj, name, value))
                     continue
+                if type(value) in _GROWING and _is_trackable_without_hooks(adapter):
+                    self.numbers.append((obj, name, value))
                 value, found = self.classify(value, mode)
                 if found is None:
                     if not _is_plain_scalar(self, value):

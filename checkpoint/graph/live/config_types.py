@@ -118,11 +118,21 @@ class _Declared(Record):
 
     takes_new_fields = False
 
+    def __init__(self, with_attributes: bool) -> None:
+        self._with_attributes = with_attributes
+
     def fields(self, obj: Any) -> dict[Any, Any]:
         declared = (
             dataclasses.fields(obj) if dataclasses.is_dataclass(obj) else attrs.fields(type(obj))
         )
         names = [field.name for field in declared]
+        if self._with_attributes:  # Such as the model that `__post_init__` makes.
+            names += (
+                name
+                for name in getattr(obj, "__dict__", ())
+                if not name.startswith("__")
+                and not isinstance(getattr(type(obj), name, None), functools.cached_property)
+            )
         return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
 
     def assign(self, obj: Any, fields: Mapping[Any, Any]) -> None:
@@ -171,12 +181,13 @@ _RECORDS = {
     "argparse.Namespace": Record(),
     "types.SimpleNamespace": Record(),
     "omegaconf.DictConfig": _DictConfig(),
+    "transformers.TrainingArguments": _Declared(with_attributes=False),  # Those are its devices.
     **dict.fromkeys(
         (f"transformers.{n}Config" for n in ("Pretrained", "PreTrained", "Generation")),
         _TransformersConfig(),
     ),
 }
-_DECLARED = _Declared()
+_DECLARED = _Declared(with_attributes=True)
 
 
 def by_class_name(table: Mapping[str, T], cls: type) -> T | None:

@@ -88,6 +88,7 @@ def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
         names = [name for name, _ in walk.edges[node] if node or name not in walk.attached]
         if _holds_data(adapter) and (form := _container_form(obj, adapter, names)):
             return form.text()
+        return simple_text("object", "container")
     return simple_text("object")
 
 

@@ -286,6 +286,17 @@ class SavedGraph:
             seen |= children
         return True
 
+    def is_loose_data(self, node: int) -> bool:
+        """Tell whether a node is torch tensors, bare or in lists, that are nobody's parameters.
+
+        On a `Trackable` those are a history or a best result, and no weights to be built later.
+        """
+        if self.kind_of(node) in (None, "trackable"):
+            return False
+        forms = [self.forms.get(each) for each in self.reach([node], {self.root})]
+        types = {form.type if form else "" for form in forms} - {"container"}
+        return bool(types) and all(t.startswith("torch") and "parameter" not in t for t in types)
+
     def covers(self, node: int, other: SavedGraph, other_node: int) -> bool:
         """Tell whether we have a value at each path under `node` where `other` has one."""
         pairs = [(node, other_node)]
