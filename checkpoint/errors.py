@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import errno
+import functools
 import inspect
 import operator
 import os
@@ -12,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from checkpoint.support.cleanup import always, guarded_context
 from checkpoint.support.phrases import as_message
 
 
@@ -72,14 +74,16 @@ class CheckpointWarning(UserWarning):
 _silenced = contextvars.ContextVar("silenced", default=False)
 
 
-@contextlib.contextmanager
+@guarded_context
 def silenced() -> Iterator[None]:
     """Drop our own warnings, on this thread only."""
-    token = _silenced.set(True)
+    put_back = functools.partial(_silenced.set, _silenced.get())
+    always(put_back)
     try:
+        _silenced.set(True)
         yield
     finally:
-        _silenced.reset(token)
+        put_back()
 
 
 def warn(message: str) -> None:

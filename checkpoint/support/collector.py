@@ -6,15 +6,16 @@ garbage for as long as the disk takes.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 from collections.abc import Iterator
 
+from checkpoint.support.cleanup import always, guarded_context
+
 _pauses: set[object] = set()  # One token for each block that has turned the collector off.
 
 
-@contextlib.contextmanager
+@guarded_context
 def collector_paused() -> Iterator[None]:
     # Only a block that finds the collector on may touch it. If a block that found it off turned it
     # off again, it could do so just after another thread had ended its pause, and for good.
@@ -22,13 +23,19 @@ def collector_paused() -> Iterator[None]:
         yield
         return
     token = object()
+
+    def resume() -> None:
+        if token in _pauses:
+            gc.enable()
+            _pauses.discard(token)
+
+    always(resume)
     try:
         _pauses.add(token)
         gc.disable()
         yield
     finally:
-        gc.enable()
-        _pauses.discard(token)
+        resume()
 
 
 def _resume_in_child() -> None:

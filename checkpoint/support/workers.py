@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
-import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+from checkpoint.support.cleanup import always, guarded
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
@@ -18,26 +21,50 @@ _MAX_DEFAULT_THREADS = 6  # Each has up to 8 MB in memory, and memory bandwidth 
 _WORTH_A_THREAD = 1 << 20
 
 
-class Background(threading.Thread):
-    """A thread that can still be waited for after Ctrl-C.
+class Background:
+    """A thread that can be started and waited for whenever Ctrl-C may come.
 
-    `Thread.join` cannot: once interrupted, it marks the running thread as ended, so that later
-    joins return at once and the interpreter exits without it.
+    `threading.Thread` cannot. Its `start`, `join` and `is_alive` take locks in Python code, and
+    once interrupted they may take a running thread, even the main one, for ended. The interpreter
+    does not wait for this one at exit.
     """
 
     def __init__(self, action: Callable[[], object]) -> None:
-        super().__init__(target=action, daemon=False)
-        self._ended = threading.Event()
+        self._action: Callable[[], object] | None = action
+        self._process = os.getpid()
+        self._decision: dict[str, bool] = {}  # The thread and `cancel` race to set "runs".
+        self._is_started = self._has_ended = False
+        self._alarm = _thread.allocate_lock()  # It only wakes a waiter, who then checks the flag.
+        self.thread: int | None = None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._alarm.acquire()
+        _thread.start_new_thread(self._run, ())
+        self._is_started = True
+
+    def wait_until_running(self) -> None:
+        """Also gives Python the chance to notice a signal that came while the thread was made."""
+        while not self._decision:
+            time.sleep(0.00005)
+
+    def _run(self) -> None:
         try:
-            super().run()
+            self.thread = _thread.get_ident()
+            if self._decision.setdefault("runs", True) and self._action:
+                self._action()
         finally:
-            self._ended.set()
+            self._action = self.thread = None
+            self._has_ended = True
+            self._alarm.release()
+
+    def settle_start(self) -> None:
+        """After an interrupted `start`, make sure that the action either runs or never will."""
+        if not self._is_started:
+            self._is_started = self._decision.setdefault("runs", False)
 
     def wait(self) -> None:
-        if self.is_alive():
-            self._ended.wait()
+        while self._is_started and not self._has_ended and self._process == os.getpid():
+            self._alarm.acquire(timeout=0.05)
 
 
 class Workers:
@@ -85,6 +112,7 @@ class Workers:
 
             self._progress = guarded
 
+    @guarded
     def run(self, jobs: Sequence[Job], in_order: bool = False) -> None:
         """Run all jobs. After a failure or Ctrl-C, no thread is still working when this raises.
 
@@ -105,10 +133,16 @@ class Workers:
                     while report and finished:
                         self.advance(finished.pop())
             except BaseException as error:
-                failures.append(error)
+                failures.insert(len(failures) if isinstance(error, Exception) else 0, error)
 
         worthwhile = 1 + sum(size for size, _ in jobs) // _WORTH_A_THREAD
         helpers: list[Background] = []
+
+        def stop() -> None:
+            failures.append(InterruptedError())
+            _join(helpers, failures)
+
+        always(stop)
         try:
             for _ in range(0 if in_order else min(self.threads, len(jobs), worthwhile) - 1):
                 helpers.append(Background(lambda: work(False)))
@@ -116,14 +150,20 @@ class Workers:
                     helpers[-1].start()
             work(True)
         except BaseException as error:
-            failures.append(error)
-        while helpers:
-            try:
-                helpers[-1].wait()
-                helpers.pop()
-            except BaseException as error:
-                failures.insert(0, error)
+            failures.insert(0, error)
+        _join(helpers, failures)
         if failures:
             raise failures[0]
         if finished:
             self.advance(sum(finished))
+
+
+def _join(helpers: list[Background], failures: list[BaseException]) -> None:
+    """Wait for the helpers however often Ctrl-C is pressed, since they use the caller's arrays."""
+    while helpers:
+        try:
+            helpers[-1].settle_start()
+            helpers[-1].wait()
+            helpers.pop()
+        except BaseException as error:
+            failures.insert(0, error)

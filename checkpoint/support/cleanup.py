@@ -1,0 +1,77 @@
+"""Cleanup that still happens when Ctrl-C strikes inside a `finally` block or before an `__exit__`.
+
+Python raises KeyboardInterrupt between any two steps, so a `with` block alone can leak a lock. Each
+of the library's calls therefore runs under `guarded`, and what it is about to acquire it first
+registers with `always`. The usual `with` blocks stay, and release things on time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _State(threading.local):
+    call: list[Callable[[], object]] | None = None
+
+
+_state = _State()
+
+
+def current_call() -> object:
+    """Return what stands for the innermost guarded call on this thread, if there is one."""
+    return _state.call
+
+
+def always(action: Callable[[], object]) -> None:
+    """Run `action` when the call ends. It must do no harm if it runs twice, or is not needed."""
+    if _state.call is not None:
+        _state.call.append(action)
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        outer, actions = _state.call, cast("list[Callable[[], object]]", [])
+        try:
+            try:
+                _state.call = actions
+                return function(*args, **kwargs)
+            finally:
+                _end(actions, outer)
+        finally:
+            _end(actions, outer)  # The first attempt may be what was interrupted.
+
+    return wrapper
+
+
+def _end(actions: list[Callable[[], object]], outer: list[Callable[[], object]] | None) -> None:
+    while actions:
+        count = len(actions)
+        with contextlib.suppress(Exception):  # The call's own result or error matters more.
+            actions[count - 1]()
+        del actions[count - 1]  # The action may have registered more.
+    _state.call = outer
+
+
+def guarded_context(
+    function: Callable[P, Iterator[T]],
+) -> Callable[P, contextlib.AbstractContextManager[T]]:
+    """Like `contextmanager`. If its `__exit__` is skipped, it ends with the call.
+
+    Left alone it would end whenever it is collected, perhaps in the middle of the next save.
+    """
+
+    @functools.wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        generator = cast("Generator[T, Any, Any]", function(*args, **kwargs))
+        always(generator.close)
+        return generator
+
+    return contextlib.contextmanager(start)
