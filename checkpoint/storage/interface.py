@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
+
+import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError
 
 # Tables and archives are read in many small pieces, so up to this size one request is cheaper.
 FETCH_WHOLE = 1 << 22
 Bytes = bytes | bytearray | memoryview
+
+
+class DanglingLink(OSError):
+    """What a link leads to is not there now, which does not mean that it never was."""
 
 
 class Cache:
@@ -87,6 +94,9 @@ class WriteFile(abc.ABC):
     # the whole file, because an upload chooses the size of its parts before it sends one.
     in_order = False
 
+    def __init__(self) -> None:
+        self._buffers = threading.local()
+
     @abc.abstractmethod
     def reserve(self, offset: int, size: int) -> None:
         """Announce bytes that are about to be written."""
@@ -94,6 +104,20 @@ class WriteFile(abc.ABC):
     @abc.abstractmethod
     def write(self, offset: int, *pieces: Bytes) -> None:
         """Write pieces one after the other."""
+
+    def store(self, offset: int, pieces: Sequence[memoryview]) -> memoryview:
+        """Write pieces that may change meanwhile, and return the bytes that the file got.
+
+        They stay valid until this thread's next call.
+        """
+        size = sum(map(len, pieces))
+        buffer = getattr(self._buffers, "bytes", None)
+        if buffer is None or buffer.size < size:
+            buffer = self._buffers.bytes = np.empty(size, np.uint8)
+        if pieces:
+            np.concatenate([np.frombuffer(p, np.uint8) for p in pieces], out=buffer[:size])
+        self.write(offset, buffer[:size].data)
+        return buffer[:size].data
 
     @abc.abstractmethod
     def written(self, offset: int, size: int) -> None:
@@ -205,6 +229,12 @@ class Storage(abc.ABC):
         """Tell whether this process can create files in a folder that another process has made."""
         return True
 
+    def confirm_absence(self, folder: str) -> None:  # noqa: B027
+        """Raise if files that seemed absent may only have been withheld."""
+
+    def holds_the_same_files(self, other: Storage) -> bool:
+        return type(other) is type(self)
+
     def remove_folder_if_empty(self, folder: str) -> None:  # noqa: B027
         pass
 
@@ -227,6 +257,10 @@ class RenamingStorage(Storage):
 
     @abc.abstractmethod
     def rename(self, source: str, target: str) -> None: ...
+
+    @abc.abstractmethod
+    def copy_mode(self, model: str, path: str) -> None:
+        """Give `path` the permissions of `model`, if that exists."""
 
     @abc.abstractmethod
     def sync_file(self, path: str) -> None:

@@ -6,22 +6,24 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error
+from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error, storage_errors
 from checkpoint.storage import system
 from checkpoint.storage.interface import (
     FETCH_WHOLE,
     Bytes,
     Cache,
+    DanglingLink,
     ReadFile,
     RenamingStorage,
     Tuning,
     WriteFile,
 )
-from checkpoint.storage.locks import folder_lock
+from checkpoint.storage.locks import descriptor_of, folder_lock
 from checkpoint.storage.pathnames import absolute
 from checkpoint.storage.staging_folder import staging_folder
+from checkpoint.support.cleanup import always, guarded_context
 
 _MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.
@@ -31,24 +33,60 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class LocalReadFile(ReadFile):
-    _descriptor: int | None = None
+def _status(path: str) -> os.stat_result | None:
+    """Return None only if there is surely no such file. Any other failure is raised."""
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+        if error.errno == errno.ENOENT:
+            _check_absence(path)
+        return None
 
+
+def _check_absence(path: str) -> None:
+    """A link to an unmounted disk, or a drive that is not there, says nothing of its files."""
+    try:
+        is_link = stat.S_ISLNK(os.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        parent = os.path.dirname(path)
+        if parent == path:
+            raise OSError(errno.ENODEV, f"the drive {path} does not exist") from None
+        return _check_absence(parent) if parent else None
+    try:
+        if is_link:
+            os.stat(path)
+    except FileNotFoundError:
+        raise DanglingLink(
+            errno.ENOLINK,
+            f"{path} is a link to {os.readlink(path)}, which does not exist; mount or fetch that",
+        ) from None
+
+
+class LocalReadFile(ReadFile):
     def __init__(self, path: str, hold: bool) -> None:
         self.path = path
         self._absolute = absolute(path)
-        self._descriptor = os.open(path, os.O_RDONLY | system.OPEN_FLAGS)
-        status = os.fstat(self._descriptor)
-        self.size, self.identity = status.st_size, _identity(status)
-        if not hold or not stat.S_ISREG(status.st_mode):
-            self.close()
-        if not stat.S_ISREG(status.st_mode):
+        # Look first, because opening a named pipe would hang. O_NONBLOCK would prevent that too,
+        # but it fails where a file server holds a lease that a plain open waits for.
+        named = _status(path)
+        if named is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        if not stat.S_ISREG(named.st_mode):
             raise OSError(errno.EINVAL, "not a regular file")
+        self._file = system.File(path)
+        opened = os.fstat(self._file.fileno())
+        self.size, self.identity = opened.st_size, _identity(opened)
+        # On some mounts a file has another number by its name than by its descriptor.
+        self._identities = self.identity, _identity(named)
+        if not hold:
+            self.close()
 
     def read(self, offset: int, size: int) -> bytes:
-        if self._descriptor is not None and size <= _MAX_CALL:
+        if not self._file.closed and size <= _MAX_CALL:
             try:
-                data = system.read_at(self._descriptor, size, offset)
+                data = system.read_at(self._file.fileno(), size, offset)
             except OSError as error:
                 raise storage_error(f"read {self.path}", error) from error
             if len(data) == size:
@@ -59,13 +97,13 @@ class LocalReadFile(ReadFile):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         try:
-            if self._descriptor is None:
+            if self._file.closed:
                 with contextlib.closing(LocalReadFile(self._absolute, hold=True)) as again:
                     if again.identity != self.identity:
                         raise OSError(errno.ESTALE, "it was replaced after it was opened")
                     return again.read_into(offset, buffer)
             while buffer:
-                count = system.read_into_at(self._descriptor, buffer[:_MAX_CALL], offset)
+                count = system.read_into_at(self._file.fileno(), buffer[:_MAX_CALL], offset)
                 if count == 0:
                     raise CorruptCheckpointError(f"{self.path} was cut short while being read")
                 buffer, offset = buffer[count:], offset + count
@@ -75,38 +113,42 @@ class LocalReadFile(ReadFile):
             raise storage_error(f"read {self.path}", error) from error
 
     def cache(self) -> Cache:
-        if self._descriptor is None:
-            return Cache()
-        return system.MappedCache(self._descriptor, self.size)
+        return Cache() if self._file.closed else system.MappedCache(self._file.fileno(), self.size)
 
     def replaced(self) -> bool:
-        try:
-            return _identity(os.stat(self._absolute)) != self.identity
-        except FileNotFoundError:
-            return True
+        with storage_errors(f"read {self.path}"):
+            status = _status(self._absolute)
+        # While we hold the file no other can get its number, so its time does not matter. On an
+        # rclone mount that time moves until the file has been uploaded.
+        fields = slice(None if self._file.closed else -1)
+        return not status or all(_identity(status)[fields] != x[fields] for x in self._identities)
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
-
-    def __del__(self) -> None:
-        self.close()
+        self._file.close()
 
 
 class LocalWriteFile(WriteFile):
     def __init__(self, path: str, durable: bool) -> None:
-        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.OPEN_FLAGS
-        self._descriptor = os.open(path, flags, 0o666)
+        super().__init__()
+        self.in_order = system.needs_writes_in_order(os.path.dirname(path))
         self._durable = durable
+        self._file = system.File(path, "x" if self.in_order else "x+")
+        always(self._file.close)
+        self._descriptor = self._file.fileno()
+
+    def store(self, offset: int, pieces: Sequence[memoryview]) -> memoryview:
+        # The file's own pages are a copy that costs nothing more.
+        pages = system.mapped_pages(self._descriptor, offset, sum(map(len, pieces)))
+        if pages is None:
+            return super().store(offset, pieces)
+        self.write(offset, *pieces)
+        return pages
 
     def reserve(self, offset: int, size: int) -> None:
         system.preallocate(self._descriptor, offset, size)
 
     def write(self, offset: int, *pieces: Bytes) -> None:
         rest = [memoryview(piece) for piece in pieces if len(piece)]
-        if (size := sum(map(len, rest))) >= system.HUGE_PAGE:
-            system.prepare_pages(self._descriptor, offset, size)
         while rest:
             fitting = rest[:_MAX_PIECES] if len(rest[0]) <= _MAX_CALL else [rest[0][:_MAX_CALL]]
             count = system.write_at(self._descriptor, fitting, offset)
@@ -125,11 +167,11 @@ class LocalWriteFile(WriteFile):
             if self._durable:
                 system.sync(self._descriptor)
         finally:
-            os.close(self._descriptor)
+            self._file.close()
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
-            os.close(self._descriptor)
+            self._file.close()
 
 
 class LocalStorage(RenamingStorage):
@@ -151,12 +193,13 @@ class LocalStorage(RenamingStorage):
     def create(self, path: str) -> WriteFile:
         return LocalWriteFile(path, self.durable)
 
-    @contextlib.contextmanager
+    @guarded_context
     def put(self, path: str, scratch: str) -> Iterator[WriteFile]:
         staged, folder = os.path.join(scratch, "file"), os.path.dirname(path)
         with self.create(staged) as file:
             yield file
         with self.lock(folder):
+            self.copy_mode(path, staged)
             self.rename(staged, path)
             self.sync_folder(folder)
 
@@ -168,8 +211,19 @@ class LocalStorage(RenamingStorage):
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
 
+    def copy_mode(self, model: str, path: str) -> None:
+        with contextlib.suppress(DanglingLink):
+            status = _status(model)
+            if status and stat.S_IMODE(status.st_mode) != stat.S_IMODE(os.stat(path).st_mode):
+                try:
+                    os.chmod(path, stat.S_IMODE(status.st_mode))
+                except OSError as error:  # Some mounts have one mode for all files.
+                    if error.errno not in system.UNSUPPORTED | {errno.EPERM}:
+                        raise
+
     def real_path(self, path: str) -> str:
-        return os.path.realpath(path)
+        # Without `strict`, a link that cannot be looked at just now would count as no link.
+        return os.path.realpath(path, strict=_status(path) is not None)
 
     def can_reach(self, folder: str) -> bool:
         return self.is_folder(folder)
@@ -182,6 +236,7 @@ class LocalStorage(RenamingStorage):
         try:
             return os.listdir(folder or ".")
         except (FileNotFoundError, NotADirectoryError):
+            _status(folder or ".")
             return []
 
     def is_file(self, path: str) -> bool:
@@ -191,16 +246,12 @@ class LocalStorage(RenamingStorage):
         return stat.S_ISDIR(self._mode(path or "."))
 
     def _mode(self, path: str) -> int:
-        # os.path.isfile would report a folder that we may not enter as having no checkpoint.
-        try:
-            return os.stat(path).st_mode
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EIO):
-                raise
-            return 0
+        status = _status(path)
+        return status.st_mode if status else 0
 
     def same_place(self, first: str, second: str) -> bool:
-        return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+        one, other = _status(first), _status(second)
+        return bool(one and other and os.path.samestat(one, other))
 
     def modified(self, path: str) -> float:
         return os.stat(path).st_mtime
@@ -219,26 +270,25 @@ class LocalStorage(RenamingStorage):
 
     def sync_file(self, path: str) -> None:
         if self.durable:
-            self._sync(os.open(path, os.O_RDONLY | system.OPEN_FLAGS))
+            self._sync(path, os.O_RDONLY)
 
     def sync_folder(self, folder: str) -> None:
-        if self.durable:
-            self._sync(system.open_folder(folder))
+        if self.durable and system.FOLDER_FLAGS is not None:
+            self._sync(folder or ".", system.FOLDER_FLAGS)
 
-    def _sync(self, descriptor: int | None) -> None:
-        if descriptor is None:
-            return
-        try:
-            system.sync(descriptor)
-        except OSError as error:
-            if error.errno not in system.UNSUPPORTED | {errno.EBADF}:
-                raise
-        finally:
-            os.close(descriptor)
+    def _sync(self, path: str, flags: int) -> None:
+        with descriptor_of(path, flags) as descriptor:
+            try:
+                system.sync(descriptor)
+            except OSError as error:
+                if error.errno not in system.UNSUPPORTED | {errno.EBADF}:
+                    raise
 
     def make_folder(self, folder: str) -> None:
         if not self.is_folder(folder):
             parent = os.path.dirname(folder.rstrip(os.sep))
+            if parent.rstrip(os.sep) == folder.rstrip(os.sep):
+                raise OSError(errno.ENODEV, f"the drive {folder} does not exist")
             self.make_folder(parent)
             try:
                 os.mkdir(folder)

@@ -2,59 +2,79 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
-import threading
 from collections.abc import Iterator
 
 from checkpoint.storage import system
+from checkpoint.support.cleanup import always, guarded_context
+from checkpoint.support.turns import Turns
 
-_lock_descriptors: set[int] = set()
-_folder_locks: dict[str, threading.RLock] = {}
-_locked_folders: set[str] = set()
+_open: dict[int, list[int]] = {}
+_turns: dict[str, Turns] = {}
+_last_held: dict[str, list[int]] = {}  # By folder.
 
 
-def _forget_locks() -> None:
+def _close(held: list[int]) -> None:
+    # Taking the number out and closing it are one call into C, which no signal handler can split.
+    list(map(os.close, map(list.pop, [held] * len(held))))
+    _open.pop(id(held), None)
+
+
+def _close_copies() -> None:
     """Close the copies that a forked child, such as a data loader's worker, has of our locks.
 
     They would keep the locks alive after the parent had let go or died.
     """
-    for descriptor in _lock_descriptors:
-        os.close(descriptor)
-    for table in (_lock_descriptors, _folder_locks, _locked_folders):
-        table.clear()
+    for held in list(_open.values()):
+        _close(held)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
+    os.register_at_fork(after_in_child=_close_copies)
 
 
-@contextlib.contextmanager
-def holding(descriptor: int | None, wait: bool = True) -> Iterator[bool]:
-    """Lock an open file or folder and close it afterwards. Yields whether the lock was taken."""
-    if descriptor is None:
-        yield False
-        return
+@guarded_context
+def descriptor_of(path: str, flags: int, held: list[int] | None = None) -> Iterator[int]:
+    """Open a file or folder to lock or sync it. The descriptor is in `held` while it is open."""
+    held = [] if held is None else held
+    always(lambda: _close(held))
     try:
-        _lock_descriptors.add(descriptor)
-        yield system.lock(descriptor, wait)
+        _open[id(held)] = held
+        held.extend(map(os.open, [path], [flags], [0o666]))  # One call too, as in `_close`.
+        yield held[0]
     finally:
-        if descriptor in _lock_descriptors:
-            _lock_descriptors.discard(descriptor)
-            os.close(descriptor)
+        _close(held)
 
 
-@contextlib.contextmanager
+@guarded_context
+def thread_lock(name: str) -> Iterator[bool]:
+    """Keep other threads out. Yields False if this call has the lock already."""
+    turns = _turns.setdefault(name, Turns())
+    if turns.is_joined_by_this_call():
+        yield False
+    elif turns.is_joined():
+        raise OSError(
+            errno.EDEADLK,
+            "this call came from inside another one that writes there, as from a signal handler. "
+            "To save on a signal, use SaveOnSignal",
+        )
+    else:
+        with turns.taken():
+            yield True
+
+
+@guarded_context
 def folder_lock(folder: str) -> Iterator[None]:
     # The folder itself is the lock, so that no lock file is left behind.
     name = os.path.realpath(folder)
-    with _folder_locks.setdefault(name, threading.RLock()):
-        if name in _locked_folders:
-            yield
-            return
-        try:
-            _locked_folders.add(name)
-            with holding(system.open_folder(folder)):
+    with thread_lock(name) as is_outermost:
+        if is_outermost and system.FOLDER_FLAGS is not None:
+            # If Ctrl-C kept the last holder from closing its descriptor, we would wait for ever.
+            _close(_last_held.get(name, []))
+            _last_held[name] = []
+            with descriptor_of(folder or ".", system.FOLDER_FLAGS, _last_held[name]) as descriptor:
+                system.lock(descriptor)
                 yield
-        finally:
-            _locked_folders.discard(name)
+        else:
+            yield

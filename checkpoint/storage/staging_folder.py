@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
-import shutil
+import stat
+import time
 from collections.abc import Callable, Iterator
 
+from checkpoint.storage import system
 from checkpoint.storage.interface import Storage
-from checkpoint.storage.locks import holding
+from checkpoint.storage.locks import descriptor_of
+from checkpoint.support.cleanup import always, guarded_context
 
 _NAME = re.compile(r"\.ckpt-staging-[0-9a-f]{16}")
 _OWNER = "owner"  # Locked while the writer lives. It holds the name of what is being written.
+_WRITER = "writer"  # Says which process that is, for file systems whose locks prove nothing.
+_SURELY_DEAD_AFTER = 3600  # Seconds without a change.
+# Listing a folder of many saves takes longer than a small save, so it is done only so often.
+_MANY_NAMES, _SWEEP_SECONDS = 100, 60
+
+_ours: set[str] = set()
+_next_sweeps: dict[str, float] = {}
 
 
-@contextlib.contextmanager
+@guarded_context
 def staging_folder(storage: Storage, target: str, tidy: Callable[[str], None]) -> Iterator[str]:
     """Yield an empty folder beside `target`, and remove it afterwards.
 
@@ -24,28 +35,79 @@ def staging_folder(storage: Storage, target: str, tidy: Callable[[str], None]) -
     folder, name = os.path.split(target)
     storage.make_folder(folder)
     staging = os.path.join(folder, f".ckpt-staging-{os.urandom(8).hex()}")
+    place = os.path.realpath(staging)
+
+    def remove() -> None:
+        if place in _ours:
+            with contextlib.suppress(OSError):  # The next save removes what is left.
+                remove_tree(staging)
+            _ours.discard(place)
+
+    always(remove)
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(remove)
         with storage.lock(folder):  # Until our owner file is locked, we would look dead.
-            for other in filter(_NAME.fullmatch, storage.names_in(folder)):
-                with contextlib.suppress(OSError):  # It may belong to another user.
-                    _remove_if_dead(folder, os.path.join(folder, other), tidy)
-            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
+            _sweep(storage, folder, tidy)
+            _ours.add(place)
             os.mkdir(staging)
-            owner = os.open(os.path.join(staging, _OWNER), os.O_RDWR | os.O_CREAT, 0o666)
-            cleanup.enter_context(holding(owner))
+            with descriptor_of(os.path.join(staging, _WRITER), os.O_WRONLY | os.O_CREAT) as writer:
+                os.write(writer, json.dumps([*system.process_identity(), place]).encode())
+            flags = os.O_WRONLY | os.O_CREAT
+            owner = cleanup.enter_context(descriptor_of(os.path.join(staging, _OWNER), flags))
+            system.lock(owner)
             os.write(owner, os.fsencode(name))
         yield staging
 
 
-def _remove_if_dead(folder: str, staging: str, tidy: Callable[[str], None]) -> None:
-    if os.path.islink(staging):
+def _sweep(storage: Storage, folder: str, tidy: Callable[[str], None]) -> None:
+    place, now = os.path.realpath(folder), time.monotonic()
+    if now < _next_sweeps.get(place, now):
         return
-    with contextlib.suppress(FileNotFoundError):
-        owner = os.open(os.path.join(staging, _OWNER), os.O_RDWR)
-        with holding(owner, wait=False) as dead:
-            if not dead:
-                return
-            name = os.path.basename(os.fsdecode(os.read(owner, 4096)))
-            if name and "\0" not in name:
-                tidy(os.path.join(folder, name))
-    shutil.rmtree(staging)
+    names = storage.names_in(folder)
+    if len(names) > _MANY_NAMES:
+        _next_sweeps[place] = now + _SWEEP_SECONDS
+    for other in filter(_NAME.fullmatch, names):
+        with contextlib.suppress(OSError):  # It may belong to another user.
+            _remove_if_dead(folder, os.path.join(folder, other), tidy)
+
+
+def _remove_if_dead(folder: str, staging: str, tidy: Callable[[str], None]) -> None:
+    if os.path.islink(staging) or os.path.realpath(staging) in _ours or _may_be_alive(staging):
+        return
+    with (
+        contextlib.suppress(FileNotFoundError),
+        descriptor_of(os.path.join(staging, _OWNER), os.O_RDWR) as owner,
+    ):
+        if not system.lock(owner, wait=False):
+            return
+        name = os.path.basename(os.fsdecode(os.read(owner, 4096)))
+        if name and "\0" not in name:
+            tidy(os.path.join(folder, name))
+    remove_tree(staging)
+
+
+def remove_tree(folder: str) -> None:
+    """`shutil.rmtree` closes a descriptor twice if it is interrupted, and then hides the Ctrl-C."""
+    for path in [os.path.join(folder, name) for name in os.listdir(folder)]:
+        remove_tree(path) if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink(path)
+    os.rmdir(folder)
+
+
+def _may_be_alive(staging: str) -> bool:
+    """On many shared file systems a lock holds on one machine only, so a free one says nothing."""
+    changes = [
+        os.lstat(os.path.join(staging, name)).st_mtime for name in ["", *os.listdir(staging)]
+    ]
+    if time.time() - max(changes) > _SURELY_DEAD_AFTER:
+        return False
+    kernel = namespace = process = place = None
+    with (
+        contextlib.suppress(FileNotFoundError, ValueError, TypeError),
+        descriptor_of(os.path.join(staging, _WRITER), os.O_RDONLY) as writer,
+    ):
+        kernel, namespace, process, place = json.loads(os.read(writer, 8192))
+    our_kernel, our_namespace, our_process = system.process_identity()
+    if kernel != our_kernel:
+        return not system.is_on_this_machine(staging)
+    is_visible = namespace == our_namespace and place == os.path.realpath(staging)
+    return is_visible and process != our_process and system.is_running(process)

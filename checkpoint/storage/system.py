@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import io
 import mmap
 import os
 import signal
@@ -23,8 +24,8 @@ try:
 except ImportError:
     fcntl = None  # type: ignore[assignment]
 
-# O_NONBLOCK: opening a named pipe must not hang. It changes nothing for a regular file.
-OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+# None where a folder has no descriptor to sync or lock.
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY if hasattr(os, "O_DIRECTORY") else None
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
 HUGE_PAGE = 1 << 21
@@ -32,7 +33,20 @@ _MADV_POPULATE_READ = 22
 _SYNC_FILE_RANGE_WRITE = 2
 # ext4, XFS, Btrfs, tmpfs and overlayfs. On others, a lease may not hold back another machine.
 _OWN_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
+_FUSE = 0x65735546
 _seek_lock = threading.Lock()
+
+
+class File(io.FileIO):
+    """A file that closes when it is dropped, with no warning and no Python code.
+
+    A Ctrl-C that came during a `__del__` written in Python would be swallowed.
+    """
+
+    __del__ = io.FileIO.close
+
+    def __init__(self, path: str, mode: str = "r") -> None:
+        super().__init__(path, mode, opener=functools.partial(os.open, mode=0o666))
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
@@ -69,8 +83,8 @@ def preallocate(descriptor: int, offset: int, size: int) -> None:
             raise OSError(code, os.strerror(code))
 
 
-def prepare_pages(descriptor: int, offset: int, size: int) -> None:
-    """Put a reserved range in the page cache. It is only a hint, so failures do not matter.
+def mapped_pages(descriptor: int, offset: int, size: int) -> memoryview | None:
+    """Put a reserved range in the page cache, and return a view of it that shows later writes.
 
     Writes to one file take turns. This is the part of a write that threads can do side by side.
     """
@@ -80,7 +94,9 @@ def prepare_pages(descriptor: int, offset: int, size: int) -> None:
             mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ, offset=offset)
             mapping.madvise(mmap.MADV_HUGEPAGE)
             mapping.madvise(mmap.MADV_RANDOM)  # No read-ahead into another thread's range.
-            _advise(_address(mapping), size, _MADV_POPULATE_READ)
+            if _advise(_address(mapping), size, _MADV_POPULATE_READ):
+                return memoryview(mapping)
+    return None
 
 
 def _advise(address: int, size: int, advice: int) -> bool:
@@ -114,13 +130,13 @@ class MappedCache(Cache):
         if not self._in_core or _file_system(descriptor) not in _OWN_FILE_SYSTEMS:
             return
         try:
-            self._own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # A lease is per open.
-            self._held.callback(os.close, self._own)
+            self._own = File(f"/proc/self/fd/{descriptor}")  # A lease is per open.
+            self._held.callback(self._own.close)
             # A waiting writer is announced by a signal. SIGURG is ignored, while the default kills.
             fcntl.fcntl(self._own, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self._held.callback(_release_lease, self._own)
-            mapping = mmap.mmap(self._own, size, prot=mmap.PROT_READ)
+            mapping = mmap.mmap(self._own.fileno(), size, prot=mmap.PROT_READ)
             self._bytes, self._address = memoryview(mapping), _address(mapping)
         except (OSError, ValueError):  # ValueError: the file has shrunk, as a plain read will say.
             self.close()
@@ -158,7 +174,50 @@ def _file_system(descriptor: int) -> int:
     return int(status[0])
 
 
-def _release_lease(descriptor: int) -> None:
+def _file_system_at(path: str) -> int | None:
+    status, call = (ctypes.c_uint32 * 64)(), _linux_call("statfs", "char_p", "void_p")
+    return int(status[0]) if call and call(os.fsencode(path), status) == 0 else None
+
+
+def is_on_this_machine(path: str) -> bool:
+    """Tell whether a path is known to be on a file system that no other machine writes to."""
+    return _file_system_at(path) in _OWN_FILE_SYSTEMS
+
+
+def needs_writes_in_order(folder: str) -> bool:
+    """Mounts of object stores upload a file as it is written, and may refuse to seek."""
+    return _file_system_at(folder or ".") == _FUSE
+
+
+def process_identity() -> tuple[str, int, int]:
+    """Return the running kernel, the namespace of process ids, and this process's id."""
+    return *_machine(), os.getpid()
+
+
+@functools.cache
+def _machine() -> tuple[str, int]:
+    try:
+        with File("/proc/sys/kernel/random/boot_id") as file:
+            return file.readall().decode().strip(), os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        import socket
+
+        return socket.gethostname(), 0
+
+
+def is_running(process: object) -> bool:
+    if fcntl is None or type(process) is not int or not 0 < process < 2**31:
+        return False  # On Windows the call below would end the process.
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def _release_lease(descriptor: File) -> None:
     # Closing the file would not end the lease if a child was forked meanwhile. The call fails
     # only if the lease has already run out.
     with contextlib.suppress(OSError):
@@ -171,15 +230,8 @@ def sync(descriptor: int) -> None:
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         except OSError as error:
-            if error.errno not in UNSUPPORTED:
+            if error.errno not in UNSUPPORTED | {errno.ENOTTY}:  # Network mounts answer that.
                 raise
-
-
-def open_folder(folder: str) -> int | None:
-    """Return a descriptor to sync or lock, or None where folders have none."""
-    if not hasattr(os, "O_DIRECTORY"):
-        return None
-    return os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
 
 
 def lock(descriptor: int, wait: bool = True) -> bool:
