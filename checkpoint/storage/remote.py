@@ -3,44 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import errno
+import functools
+import os
 import posixpath
 import tempfile
-import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from checkpoint.errors import UsageError, storage_errors
+from checkpoint.errors import CheckpointError, StorageError, UsageError, storage_errors, warn
 from checkpoint.storage.interface import (
     FETCH_WHOLE,
-    Bytes,
     ReadFile,
     Storage,
     Tuning,
     WriteFile,
     check_size,
 )
-from checkpoint.storage.pathnames import WEB_SCHEMES, is_url, scheme_of
+from checkpoint.storage.local import LocalWriteFile
+from checkpoint.storage.locks import thread_lock
+from checkpoint.storage.pathnames import WEB_SCHEMES, is_url, scheme_of, split_query
+from checkpoint.storage.staging_folder import remove_tree
+from checkpoint.storage.uploads import Upload, as_os_errors, put_on_s3
+from checkpoint.support.cleanup import always, guarded_context
 
-_PART_SIZE = 1 << 24
-_MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
-_VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created", "modify")
+_TIME_FIELDS = ("mtime", "modify", "created")
 _NOT_THERE = (403, 404, 410)  # A public bucket that may not be listed answers 403.
-_lock = threading.RLock()
+_WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
+_RETRY_PAUSES = (0.1, 0.2, 0.5, 1.0)
 
+_S3 = ("s3", "s3a")
+# These show an upload only once it is whole, need no folders, and finish a copy before they answer.
+_KNOWN_STORES = (*_S3, "gs", "gcs")
+_AZURE = ("az", "abfs", "abfss")  # It needs no folders either, but a copy or a move returns early.
+_warned: set[str] = set()
 
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Each client library has errors of its own."""
-    try:
-        yield
-    except OSError as error:
-        # A missing folder means a first run, but no save will create a missing bucket.
-        if "NoSuchBucket" in str(error.__cause__):
-            raise OSError("the bucket does not exist") from error
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+T = TypeVar("T")
 
 
 class RemoteReadFile(ReadFile):
@@ -59,28 +60,26 @@ class RemoteReadFile(ReadFile):
         self._whole: bytes | None = None
 
     def read(self, offset: int, size: int) -> bytes:
-        with storage_errors(f"read {self.path}"), _as_os_errors():
+        with storage_errors(f"read {self.path}"), as_os_errors():
             data = self._fetch(offset, size) if size else b""
             if len(data) != size:
                 raise OSError(errno.ESTALE, "it was replaced, or the server ignores byte ranges")
         return data
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        fs = self._storage.fs
         if self.size > self._fetch_whole:
-            return bytes(fs.cat_file(self.path, start=offset, end=offset + size))
+            return self._storage.fetch(self.path, start=offset, end=offset + size)
         if self._whole is None:
-            self._whole = fs.cat_file(self.path)
+            self._whole = self._storage.fetch(self.path)
         return self._whole[offset : offset + size] if len(self._whole) == self.size else b""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.read(offset, len(buffer))
 
     def replaced(self) -> bool:
-        try:
+        with storage_errors(f"read {self.path}"), contextlib.suppress(FileNotFoundError):
             return list(map(self._storage.info(self.path).get, _VERSION_FIELDS)) != self._version
-        except FileNotFoundError:
-            return True
+        return True
 
     def check_unchanged(self) -> None:
         with storage_errors(f"read {self.path}"):
@@ -89,49 +88,6 @@ class RemoteReadFile(ReadFile):
 
     def close(self) -> None:
         self._whole = None
-
-
-class RemoteWriteFile(WriteFile):
-    """A multipart upload, which holds one part in memory and appears only once it is complete."""
-
-    in_order = True
-
-    def __init__(self, fs: Any, path: str) -> None:
-        self._fs, self._path = fs, path
-        self._part_size = _PART_SIZE
-        self._file: Any = None
-
-    def reserve(self, offset: int, size: int) -> None:
-        self._part_size = max(self._part_size, (offset + size) // _MAX_PARTS >> 20 << 20)
-
-    def write(self, offset: int, *pieces: Bytes) -> None:
-        with _as_os_errors():
-            if self._file is None:
-                self._file = self._fs.open(self._path, "wb", self._part_size)
-            assert offset == self._file.tell()
-            for piece in (memoryview(each) for each in pieces):
-                for start in range(0, len(piece), 1 << 22):
-                    self._file.write(piece[start : start + (1 << 22)])
-
-    def written(self, offset: int, size: int) -> None:
-        pass
-
-    def finish(self) -> None:
-        try:
-            self.write(self._file.tell() if self._file else 0)
-            with _as_os_errors():
-                self._file.close()
-        except BaseException:
-            self.abandon()
-            raise
-
-    def abandon(self) -> None:
-        if self._file is not None:
-            with contextlib.suppress(Exception):
-                self._file.discard()
-            with contextlib.suppress(AttributeError):
-                # An fsspec file that counts as open uploads its buffer when it is collected.
-                self._file.closed = True
 
 
 class RemoteStorage(Storage):
@@ -148,27 +104,80 @@ class RemoteStorage(Storage):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._scheme = scheme_of(url)
+        self._query = split_query(url)[1]
+        self._was_forbidden = False
         self.lists_folders = not self._is_web()
+        # A cached listing would hide another process's saves.
+        settings = {**options, "use_listings_cache": False}
         try:
             import fsspec
 
-            # A cached listing would hide another process's saves.
-            self.fs = fsspec.filesystem(self._scheme, **{**options, "use_listings_cache": False})
+            if self._is_web():
+                self.fs = fsspec.filesystem(self._scheme, **settings)
+            else:  # The part before the path may name a host, an account or a user.
+                authority = url.partition("://")[2].partition("/")[0]
+                with storage_errors(f"reach {self._scheme}://{authority.rpartition('@')[2]}"):
+                    self.fs = fsspec.core.url_to_fs(f"{self._scheme}://{authority}/", **settings)[0]
+        except CheckpointError:
+            raise
         except (ImportError, ValueError, TypeError) as error:
             raise UsageError(
                 f"{url}: URLs need fsspec and its package for the scheme, such as s3fs: {error}"
             ) from None
+        except Exception as error:  # Such as a login that was refused.
+            raise StorageError(
+                f"cannot reach the server of {self._scheme}://: {error!r}"
+            ) from error
+        if not (self.fs.async_impl or self._scheme == "memory"):
+            self.tuning = self.tuning._replace(threads=1)  # It may have only one connection.
+
+    def _name(self, path: str) -> str:
+        """Return what the file system calls a URL. Not all of its methods take the URL itself."""
+        import fsspec
+
+        if self._is_web():
+            return path if "?" in path else path + self._query
+        return str(fsspec.core.strip_protocol(path))
+
+    def _retrying(self, request: Callable[[], T]) -> T:
+        """Other schemes' client libraries retry by themselves."""
+        for pause in _RETRY_PAUSES if self._is_web() else ():
+            try:
+                return request()
+            except Exception as error:
+                if not _may_pass(
+                    error.__cause__ if isinstance(error, FileNotFoundError) else error
+                ):
+                    raise
+                time.sleep(pause)
+        return request()
+
+    def fetch(self, path: str, **byte_range: int) -> bytes:
+        with as_os_errors():
+            return bytes(self._retrying(lambda: self.fs.cat_file(self._name(path), **byte_range)))
 
     def info(self, path: str) -> dict[str, Any]:
-        with _as_os_errors():
+        with as_os_errors():
             try:
-                return dict(self.fs.info(path))
+                return dict(self._retrying(lambda: self.fs.info(self._name(path))))
             except FileNotFoundError as error:
                 # For a web server fsspec says this whatever went wrong, a refused connection too.
-                cause = error.__cause__
-                if self._is_web() and cause and getattr(cause, "status", 0) not in _NOT_THERE:
+                cause, status = error.__cause__, getattr(error.__cause__, "status", 0)
+                if self._is_web() and cause and status not in _NOT_THERE:
                     raise OSError(f"{type(cause).__name__}: {cause}") from cause
+                self._was_forbidden |= status == 403
                 raise
+
+    def confirm_absence(self, folder: str) -> None:
+        if self._was_forbidden:
+            raise PermissionError(
+                errno.EACCES, "the server answers 403, so it may have checkpoints"
+            )
+
+    def holds_the_same_files(self, other: Storage) -> bool:
+        if not isinstance(other, RemoteStorage) or type(other.fs) is not type(self.fs):
+            return False
+        return bool(other.fs.storage_options == self.fs.storage_options)
 
     def _kind(self, path: str) -> str | None:
         try:  # fsspec's own isfile takes any failure, such as bad credentials, for "no".
@@ -181,28 +190,69 @@ class RemoteStorage(Storage):
 
     def read_bytes(self, path: str, limit: int) -> bytes:
         check_size(self.open(path), limit)
-        with _as_os_errors():  # One request gives one version, whatever its size is by now.
-            return bytes(self.fs.cat_file(path))
+        return self.fetch(path)  # One request gives one version, whatever its size is by now.
 
     def create(self, path: str) -> WriteFile:
         self.make_folder(posixpath.dirname(path))
-        return RemoteWriteFile(self.fs, path)
+        name, is_s3 = self._name(path), self._scheme in _S3
+        return Upload(self.fs, name, functools.partial(put_on_s3, self.fs, name) if is_s3 else None)
 
-    def put(self, path: str, scratch: str) -> WriteFile:
-        return self.create(path)  # An upload appears only once it is whole.
+    @guarded_context
+    def put(self, path: str, scratch: str) -> Iterator[WriteFile]:
+        if self._scheme in _KNOWN_STORES:
+            with self.create(path) as file:
+                yield file
+            return
+        # Elsewhere, opening the file may already destroy the old one. So ours is made here first.
+        staged, name = os.path.join(scratch, os.urandom(8).hex()), self._name(path)
+        self.make_folder(posixpath.dirname(path))
+        with LocalWriteFile(staged, durable=False) as file:
+            yield file
+        with as_os_errors():
+            if not self._can_rename():
+                self.fs.put_file(staged, name)
+                return
+            try:
+                self.fs.put_file(staged, name + ".ckpt-upload")
+                self.fs.mv(name + ".ckpt-upload", name)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    self.fs.rm_file(name + ".ckpt-upload")
+                raise
 
-    def scratch_folder(
-        self, target: str, tidy: Callable[[str], None]
-    ) -> contextlib.AbstractContextManager[str]:
-        return tempfile.TemporaryDirectory()
+    def _can_rename(self) -> bool:
+        import fsspec
+
+        # What fsspec does by default is to copy and then delete.
+        return self._scheme not in _AZURE and type(self.fs).mv is not fsspec.AbstractFileSystem.mv
+
+    @guarded_context
+    def scratch_folder(self, target: str, tidy: Callable[[str], None]) -> Iterator[str]:
+        if self._scheme not in (*_KNOWN_STORES, *WEB_SCHEMES, "memory", *_warned):
+            _warned.add(self._scheme)
+            warn(
+                f"{self._scheme}:// is not known to replace a file in one step, so a kill or a "
+                "lost connection during an overwrite may lose the old checkpoint too. Saves under "
+                "new names, as a manager makes them, leave the older ones alone"
+            )
+        folder = tempfile.mkdtemp()
+
+        def remove() -> None:
+            with contextlib.suppress(OSError):
+                remove_tree(folder)
+
+        always(remove)
+        try:
+            yield folder
+        finally:
+            remove()
 
     def names_in(self, folder: str) -> list[str]:
         if self._is_web():
             return []
-        with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            return [
-                path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(folder, detail=False)
-            ]
+        with contextlib.suppress(FileNotFoundError), as_os_errors():
+            paths = self.fs.ls(self._name(folder), detail=False)
+            return [path.rstrip("/").rpartition("/")[2] for path in paths]
         return []
 
     def is_file(self, path: str) -> bool:
@@ -215,29 +265,52 @@ class RemoteStorage(Storage):
         return self._scheme in WEB_SCHEMES
 
     def modified(self, path: str) -> float:
-        with _as_os_errors():
-            return float(self.fs.modified(path).timestamp())
+        with as_os_errors(), contextlib.suppress(NotImplementedError):
+            return float(self.fs.modified(self._name(path)).timestamp())
+        # Times are only ever compared with each other, so any unit will do.
+        info = self.info(path)
+        with as_os_errors():
+            when = next(filter(None, map(info.get, _TIME_FIELDS)), 0)
+            return float(when.timestamp() if isinstance(when, datetime.datetime) else when)
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            self.fs.rm_file(path)  # Not rm, which takes brackets for a pattern.
+        with contextlib.suppress(FileNotFoundError), as_os_errors():
+            self.fs.rm_file(self._name(path))  # Not rm, which takes brackets for a pattern.
 
     def copy(self, source: str, target: str) -> None:
-        with _as_os_errors():
-            (self.fs.cp_file if is_url(source) else self.fs.put_file)(source, target)
+        with as_os_errors():
+            if not is_url(source):
+                self.fs.put_file(source, self._name(target))
+            elif self._scheme in _KNOWN_STORES:
+                self.fs.cp_file(self._name(source), self._name(target))
+            else:  # Its own copy may be missing, or may return before it is done.
+                with tempfile.TemporaryDirectory() as folder:
+                    self.fs.get_file(self._name(source), os.path.join(folder, "file"))
+                    self.fs.put_file(os.path.join(folder, "file"), self._name(target))
 
     def make_folder(self, folder: str) -> None:
         if self._is_web():
             raise PermissionError(errno.EROFS, "a web address can only be read")
+        if self._scheme not in (*_KNOWN_STORES, *_AZURE, "memory"):
+            with as_os_errors():
+                if not self.is_folder(folder):
+                    self.fs.makedirs(self._name(folder), exist_ok=True)
 
     def sync_folder(self, folder: str) -> None:
         pass
 
     def lock(self, folder: str) -> contextlib.AbstractContextManager[object]:
-        return _lock  # Stores have no locks, so this orders only our own threads.
+        return thread_lock(folder)  # Stores have no locks, so this orders only our own threads.
 
     def same_place(self, first: str, second: str) -> bool:
-        import fsspec
+        return posixpath.normpath(self._name(first)) == posixpath.normpath(self._name(second))
 
-        names = {posixpath.normpath(fsspec.core.strip_protocol(path)) for path in (first, second)}
-        return len(names) == 1
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Tell whether asking a web server again may help."""
+    import aiohttp
+
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status in _WORTH_RETRYING
+    is_lost = isinstance(error, aiohttp.ClientError | TimeoutError | ConnectionError)
+    return is_lost and not isinstance(error, aiohttp.ClientSSLError)
