@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from checkpoint.support.phrases import did_you_mean
 
 MAX_STEPS = 10_000
 _VERSION = 1
+# tomllib takes time and memory in the square of a dotted key's length.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 
 
 class Step(NamedTuple):
@@ -95,6 +98,8 @@ class Recipe:
     @classmethod
     def from_toml(cls, text: str, source: str = "the recipe") -> Recipe:
         """Read `[[step]]` tables, each with `op`, the name of a method, and its arguments."""
+        if _LONG_KEY.search(text):
+            raise UsageError(f"{source} has a key of over 50 dotted parts; a recipe's have one")
         try:
             document = tomllib.loads(text)
         except (ValueError, RecursionError) as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from checkpoint.errors import UsageError
@@ -43,6 +43,7 @@ class Export(NamedTuple):
     tensors: Mapping[str, Lazy]
     options: CheckpointOptions
     metadata: Mapping[str, str]
+    bit_types: Mapping[str, str]  # By key, the type whose bits a tensor of integers holds.
 
 
 class Writer(NamedTuple):
@@ -52,6 +53,7 @@ class Writer(NamedTuple):
     separator: str = "/"  # Joins the steps of a path into a name.
     holds_objects: bool = False  # Whether the object graph is written, and keys follow from it.
     holds_metadata: bool = False
+    bit_types: Container[str] = ()  # The types beyond TensorFlow's that it has a name for.
 
 
 class Format(NamedTuple):

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import math
-import tokenize
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from checkpoint.errors import (
-    CheckpointError,
-    CorruptCheckpointError,
+    StorageError,
     UnsavableError,
     storage_errors,
 )
@@ -24,39 +20,16 @@ from checkpoint.formats import wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.format_record import Candidate, Export, Format, Writer, refuse_shards
-from checkpoint.formats.source import Info, WholeTensors
-from checkpoint.storage import ReadFile, Storage, WriteFile
+from checkpoint.formats.source import Info, WholeTensors, unreadable
+from checkpoint.formats.streams import blaming, stream_of
+from checkpoint.storage import Storage, WriteFile
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array
 
 _MAX_DEFLATE_RATIO = 1032
-
-
-class _Reading(io.RawIOBase):
-    def __init__(self, file: ReadFile) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError("it is too short")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._file.size - self._position, 0)
-        data = (
-            self._file.read(self._position, left if size < 0 else min(size, left)) if left else b""
-        )
-        self._position += len(data)
-        return data
+_MAX_HEADER = 10_000  # numpy's own limit, which it applies only after reading the header.
+_STEP = 1 << 22
 
 
 class _Writing(io.RawIOBase):
@@ -69,6 +42,13 @@ class _Writing(io.RawIOBase):
         return len(data)
 
 
+class _Header(NamedTuple):
+    member: zipfile.ZipInfo
+    start: int  # Of the values, within the member.
+    dtype: np.dtype[Any]
+    is_fortran: bool
+
+
 class Npz(WholeTensors):
     description = "npz"
 
@@ -77,54 +57,61 @@ class Npz(WholeTensors):
         with storage_errors(f"read {path}"):
             self._file = storage.open(path)
         self._tensors: dict[str, Info] = {}
-        with self._blaming("its list of arrays"):
-            self._archive = zipfile.ZipFile(_Reading(self._file))
+        self._headers: dict[str, _Header] = {}
+        problems: dict[str, str] = {}
+        self.problems = problems
+        with blaming(path, "its list of arrays"):
+            self._archive = zipfile.ZipFile(stream_of(self._file, storage))
         for member in self._archive.infolist():
             if member.filename.endswith(".npy"):
-                with self._blaming(repr(member.filename)):
-                    self._tensors[member.filename.removesuffix(".npy")] = self._describe(member)
+                key = member.filename.removesuffix(".npy")
+                try:
+                    self._tensors[key] = self._describe(key, member)
+                except (StorageError, MemoryError):
+                    raise
+                except Exception as error:
+                    self._tensors[key], problems[key] = unreadable("npy"), str(error)
 
-    def _describe(self, member: zipfile.ZipInfo) -> Info:
+    def _describe(self, key: str, member: zipfile.ZipInfo) -> Info:
+        # numpy uses no other method, and zipfile does not bound what those unpack at a time.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is compressed by another method than deflate")
         with self._archive.open(member) as stream:
             is_first_version = npy.read_magic(stream) == (1, 0)
-            read_header = (
-                npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            )
-            shape, _, numpy_dtype = read_header(stream)
+            length = stream.read(2 if is_first_version else 4)
+            if (size := int.from_bytes(length, "little")) > _MAX_HEADER:
+                raise ValueError(f"its header has {size:,} bytes; the limit is {_MAX_HEADER:,}")
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, is_fortran, numpy_dtype = read(io.BytesIO(length + stream.read(size)))
+            start = stream.tell()
         dtype = None if numpy_dtype.hasobject else dtypes.from_numpy(numpy_dtype)
         if dtype is None:
             raise ValueError(f"it holds {numpy_dtype}, not numbers or strings")
         shape = wire.parse_shape(wire.shape_proto(shape))
-        if math.prod(shape) * max(numpy_dtype.itemsize, 1) > min(
-            member.file_size, self._file.size * _MAX_DEFLATE_RATIO
-        ):
-            raise ValueError(f"it is too small for the shape {shape}")
+        count, room = math.prod(shape), self._file.size * _MAX_DEFLATE_RATIO
+        # The checksum is reached only by reading a member to its very end.
+        if start + count * numpy_dtype.itemsize != member.file_size or count > room:
+            raise ValueError(f"it is damaged: its size does not fit the shape {shape}")
+        if member.file_size > room:
+            raise ValueError("it claims to be larger than the file can hold")
+        self._headers[key] = _Header(member, start, numpy_dtype, is_fortran)
         return Info(dtype, shape)
-
-    @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except (
-            *(zipfile.BadZipFile, zlib.error, wire.Malformed, tokenize.TokenError, SyntaxError),
-            *(ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError),
-        ) as error:
-            raise CorruptCheckpointError(
-                f"{self.path}: cannot read {part}: {error!s:.200}"
-            ) from None
 
     @property
     def tensors(self) -> Mapping[str, Info]:
         return self._tensors
 
     def load(self, key: str) -> Array:
-        with self._blaming(repr(key)), self._archive.open(key + ".npy") as stream:
-            array: Array = npy.read_array(stream, allow_pickle=False)
-            if array.dtype.kind in "SU":
-                return object_array(string_items(array), array.size).reshape(array.shape)
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
+        (member, start, dtype, is_fortran), shape = self._headers[key], self._tensors[key].shape
+        data = np.empty(member.file_size - start, np.uint8)
+        with blaming(self.path, repr(key)), self._archive.open(member) as stream:
+            stream.read(start)
+            for at in range(0, data.size, _STEP):
+                data[at : at + _STEP].data[:] = stream.read(_STEP)
+            array: Array = np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
+            if dtype.kind in "SU":
+                return object_array(string_items(array), array.size).reshape(shape)
+        return array.astype(dtype.newbyteorder("="), copy=False)
 
     def close(self) -> None:
         self._file.close()

@@ -6,7 +6,9 @@ The safetensors package needs every tensor in memory to write, so it cannot conv
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ import numpy as np
 
 from checkpoint.errors import (
     CheckpointError,
+    CheckpointNotFoundError,
     CorruptCheckpointError,
     UnsavableError,
     UsageError,
@@ -24,8 +27,12 @@ from checkpoint.formats import mishaps, wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.format_record import Export, Format, Writer
-from checkpoint.formats.source import WholeTensors
+from checkpoint.formats.source import Info, WholeTensors, unreadable
+from checkpoint.graph.form import Form
+from checkpoint.graph.keys import VARIABLE_VALUE
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.storage import ReadFile, Storage, pathnames
+from checkpoint.support.phrases import is_text
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Shape
@@ -40,11 +47,21 @@ _NAMES = {
     "C64": "complex64",
     "F8_E5M2": "float8_e5m2",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+# TensorFlow lacks these, or does not pack them. They are read as bytes, along the last axis.
+_PACKED = {
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+    "F6_E2M3": ("float6_e2m3fn", 6),
+    "F6_E3M2": ("float6_e3m2fn", 6),
+}
+_PACKED_CODES = {name: (code, bits) for code, (name, bits) in _PACKED.items()}
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError, wire.Malformed)
 
 
@@ -53,6 +70,7 @@ class Stored(NamedTuple):
     shape: Shape
     file: ReadFile
     offset: int
+    code: str
 
 
 class Safetensors(WholeTensors):
@@ -71,28 +89,52 @@ class Safetensors(WholeTensors):
             _read_weight_map(storage, path) if path.lower().endswith(INDEX_SUFFIX) else None
         )
         shards = sorted(set(weight_map.values())) if weight_map is not None else None
-        for each in [path] if shards is None else [_beside(path, name) for name in shards]:
+        for shard in [None] if shards is None else shards:
+            each = path if shard is None else _beside(path, shard)
             with storage_errors(f"read {each}"):
                 self._files.append(storage.open(each))
-            self._tensors |= _read_header(self._files[-1], metadata)
+            for name, stored in _read_header(self._files[-1], metadata).items():
+                # Another shard may have a stale tensor of the same name.
+                if (weight_map or {}).get(name, shard) != shard:
+                    continue
+                if self._tensors.setdefault(name, stored) is not stored:
+                    raise CorruptCheckpointError(
+                        f"{path} does not say which shard's {name!r} counts"
+                    )
+        self.problems = {
+            name: f"its dtype {stored.code!r} is unknown, or its rows do not fill whole bytes"
+            for name, stored in self._tensors.items()
+            if not stored.dtype.size
+        }
         if absent := [name for name in weight_map or () if name not in self._tensors]:
             raise CorruptCheckpointError(
-                f"{path} lists {absent[0]!r}, which is in none of its shards"
+                f"{path} lists {absent[0]!r}, which is not in the shard that it names"
             )
 
     @property
     def tensors(self) -> Mapping[str, Stored]:
         return self._tensors
 
+    def graph_of_names(self) -> SavedGraph:
+        graph = super().graph_of_names()
+        for node, attributes in graph.attributes.items():
+            name, bits = _PACKED.get(self._tensors[attributes[VARIABLE_VALUE]].code, ("", 0))
+            if name:
+                graph.forms[node] = Form(
+                    "tensor", f"{'array' if bits == 6 else 'torch'}:dtype={name}"
+                )
+        return graph
+
     def load(self, key: str) -> Array:
-        dtype, shape, file, offset = self._tensors[key]
+        dtype, shape, file, offset, _ = self._tensors[key]
         array = np.empty(shape, dtype.dtype)
         file.read_into(offset, array.reshape(-1).view(np.uint8).data)
         file.check_unchanged()
         return array
 
     def chunks(self, key: str) -> Iterator[Array]:
-        dtype, shape, file, offset = self._tensors[key]
+        self.check_readable(key, None)
+        dtype, shape, file, offset, _ = self._tensors[key]
         size, step = dtype.nbytes(shape), CHUNK * dtype.size
         for start in range(0, size, step):
             data = file.read(offset + start, min(step, size - start))
@@ -133,21 +175,27 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
         )
         raise CorruptCheckpointError(f"{file.path} has no whole safetensors header: {cause}")
     found = {}
+    ranges: list[tuple[int, int, str]] = []
     try:
         for name, entry in json.loads(file.read(8, size)).items():
             if name == "__metadata__":
                 texts = entry.items() if isinstance(entry, dict) else ()
                 metadata |= {key: text for key, text in texts if isinstance(text, str)}
                 continue
-            if entry["dtype"] not in _NAMES:
-                raise ValueError(f"tensor {name!r} has the unsupported dtype {entry['dtype']!r}")
-            dtype, (start, stop) = dtypes.BY_NAME[_NAMES[entry["dtype"]]], entry["data_offsets"]
-            shape = wire.parse_shape(wire.shape_proto(entry["shape"]))
-            if type(start) is not int or start < 0 or stop - start != dtype.nbytes(shape):
+            code, (start, stop) = entry["dtype"], entry["data_offsets"]
+            dtype, shape = _layout(code, wire.parse_shape(wire.shape_proto(entry["shape"])))
+            if not is_text(name):
+                raise ValueError(f"the name {name!r} is not valid text")
+            is_range = type(start) is type(stop) is int and 0 <= start <= stop
+            if not is_range or (dtype.size and stop - start != dtype.nbytes(shape)):
                 raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
             if 8 + size + stop > file.size:
                 raise CorruptCheckpointError(mishaps.too_short(file, name, 8 + size + stop))
-            found[name] = Stored(dtype, shape, file, 8 + size + start)
+            found[name] = Stored(dtype, shape, file, 8 + size + start, code)
+            ranges += [(start, stop, name)] if stop > start else []
+        for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
+            if start < stop:
+                raise ValueError(f"the bytes of tensors {name!r} and {other!r} overlap")
     except CheckpointError:
         raise
     except _INVALID as error:
@@ -155,6 +203,23 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
             f"{file.path}: its safetensors header is damaged: {error!s:.200}"
         ) from None
     return found
+
+
+def _layout(code: str, shape: Shape) -> Info:
+    if code in _NAMES:
+        return Info(dtypes.BY_NAME[_NAMES[code]], shape)
+    row_bits = math.prod(shape[-1:]) * _PACKED[code][1] if code in _PACKED else 1
+    if row_bits % 8:
+        return unreadable(code)
+    return Info(dtypes.BY_NAME["uint8"], (*shape[:-1], row_bits // 8) if shape else ())
+
+
+def _entry(tensor: Lazy, bit_type: str | None) -> tuple[str, Shape]:
+    shape = tensor.shape or ()
+    code, bits = _PACKED_CODES.get(bit_type or "", ("", 0))
+    if code and (shape or bits == 8) and math.prod(shape[-1:]) * 8 % bits == 0:
+        return code, (*shape[:-1], shape[-1] * 8 // bits) if shape else ()
+    return _CODES[str(tensor.dtype)], shape
 
 
 def _check(export: Export) -> None:
@@ -183,7 +248,7 @@ def _write(export: Export) -> None:
         shards[-1].append((name, tensor))
         used += _size(tensor)
     old: set[str] = set()
-    with contextlib.suppress(CheckpointError):
+    with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
         old = set(_read_weight_map(storage, path).values())
     stem = pathnames.basename(path)[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
     for base in stem, stem + "-new":  # The files that the live index names are never replaced.
@@ -221,11 +286,8 @@ def _write_file(
     offset = 0
     for name, tensor in items:
         bounds = [offset, offset := offset + _size(tensor)]
-        header[name] = {
-            "dtype": _CODES[str(tensor.dtype)],
-            "shape": tensor.shape,
-            "data_offsets": bounds,
-        }
+        code, shape = _entry(tensor, export.bit_types.get(name))
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": bounds}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with committing_file(export.storage, path) as file:
@@ -248,5 +310,14 @@ FORMAT = Format(
     lambda candidate: mishaps.is_safetensors(candidate.head),
     lambda candidate: Safetensors(candidate.storage, candidate.path),
     suffixes=(INDEX_SUFFIX, ".safetensors"),
-    writers=(Writer("safetensors", _check, _write, separator=".", holds_metadata=True),),
+    writers=(
+        Writer(
+            "safetensors",
+            _check,
+            _write,
+            separator=".",
+            holds_metadata=True,
+            bit_types=_PACKED_CODES,
+        ),
+    ),
 )

@@ -42,6 +42,11 @@ class Info(NamedTuple):
     shape: Shape
 
 
+def unreadable(what: str) -> Info:
+    """Return what to list for a member that cannot be read, so that it blocks only itself."""
+    return Info(DType(-1, f"unreadable({what:.40})", 0, "object"), ())
+
+
 class Source(abc.ABC):
     """One save. It keeps giving that save's values even if its files are replaced."""
 
@@ -174,14 +179,25 @@ class TensorFlowSource(Source):
 class WholeTensors(Source):
     """A format that gives each tensor whole, and has checked its sizes on opening."""
 
+    problems: Mapping[str, str] = types.MappingProxyType({})  # Why each `unreadable` member is.
+
     @abc.abstractmethod
     def load(self, key: str) -> Array: ...
 
     def check_readable(self, key: str, box: Box | None) -> None:
         self.info(key)
+        if key in self.problems:
+            raise CorruptCheckpointError(
+                f"{self.path}: cannot read {key!r}: {self.problems[key]:.200}. Exclude it to read "
+                "the rest"
+            )
+
+    def blank(self, key: str, box: Box | None = None) -> Read:
+        self.check_readable(key, box)
+        return super().blank(key, box)
 
     def read(self, key: str, box: Box | None = None) -> Array:
-        self.info(key)
+        self.check_readable(key, box)
         return self.load(key) if box is None else np.array(self.load(key)[regions.index_of(box)])
 
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:

@@ -39,6 +39,11 @@ class Form:
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))
     )
 
+    @property
+    def bit_type(self) -> str:
+        """The name of the type whose bits a tensor of unsigned integers holds, or ""."""
+        return self.type.partition("dtype=")[2].partition(",")[0]
+
     def text(self) -> str:
         given = attrs.asdict(self, recurse=False, filter=lambda _, value: value or value == 0)
         return json.dumps(given, separators=(",", ":"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from checkpoint.analysis import TensorFact
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
+from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.format_record import Export, Writer
@@ -19,6 +19,7 @@ from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
 from checkpoint.storage import storage_for
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.phrases import bullets, some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Lazy
@@ -57,18 +58,21 @@ def export(
     dry_run: bool = False,
 ) -> Written:
     """Write `result`. If it is the `whole` of `original`, tensors outside the graph come too."""
+    bit_types: dict[str, str] = {}
     if writer.holds_objects:
         named = _as_objects(original, result)
     else:
-        named = _as_names(original, result, writer.separator)
-        _warn_of_bits(result, target)
+        named = _as_names(original, result, writer.separator, bit_types)
+    if unnamed := [key for key, kind in bit_types.items() if kind not in writer.bit_types]:
+        warn(f"{target} gets only the bits of {some_of(unnamed)}, as unsigned integers")
     if whole or (result.graph.savers and writer.holds_objects):
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
-    return write_tensors(named, original.source, target, writer, options, dry_run)
+    return write_tensors(named, original.source, target, writer, options, dry_run, bit_types)
 
 
+@guarded
 def write_tensors(
     named: Mapping[str, Lazy],
     origin: Source,
@@ -76,8 +80,16 @@ def write_tensors(
     writer: Writer,
     options: CheckpointOptions | None,
     dry_run: bool = False,
+    bit_types: Mapping[str, str] | None = None,
 ) -> Written:
-    job = Export(storage_for(target, options), target, named, options or DEFAULTS, origin.metadata)
+    job = Export(
+        storage_for(target, options),
+        target,
+        named,
+        options or DEFAULTS,
+        origin.metadata,
+        bit_types or {},
+    )
     refuse_async(job.options)
     writer.check(job)
     # Every safetensors file names its framework under "format", which is no loss elsewhere.
@@ -86,7 +98,9 @@ def write_tensors(
     warn_of_hidden_folder(job.storage, target)
     if not dry_run:
         writer.write(job)
-        if registry.format_of_name(target) and job.storage.is_file(target + INDEX_SUFFIX):
+        with storage_errors(f"read {target}{INDEX_SUFFIX}"):
+            hidden = registry.format_of_name(target) and job.storage.is_file(target + INDEX_SUFFIX)
+        if hidden:
             warn(
                 f"{target} was written, but reading that path gives the TensorFlow checkpoint "
                 f"{target}{INDEX_SUFFIX}; rename one of the two"
@@ -94,21 +108,18 @@ def write_tensors(
     return {key: TensorFact(tensor.dtype, tensor.shape) for key, tensor in named.items()}
 
 
-def _warn_of_bits(result: Catalog, target: str) -> None:
-    """Only a form says that unsigned integers are the bits of a type such as float8_e8m0fnu."""
-    graph, reachable = result.graph, result.graph.reachable()
-    nodes = [node for node, form in graph.forms.items() if "dtype=" in form.type]
-    if paths := [graph.path(node) for node in nodes if node in reachable]:
-        warn(f"{target} gets only the bits of {some_of(paths)}, as unsigned integers")
-
-
 def _lazy(catalog: Catalog, key: str) -> Lazy:
     catalog.source.check_readable(key, None)
     return catalog.source.lazy(key)
 
 
-def _as_names(original: Catalog, result: Catalog, separator: str) -> dict[str, Lazy]:
-    """Name each tensor by its path. A name-based key that did not move keeps its spelling."""
+def _as_names(
+    original: Catalog, result: Catalog, separator: str, bit_types: dict[str, str]
+) -> dict[str, Lazy]:
+    """Name each tensor by its path. A name-based key that did not move keeps its spelling.
+
+    Those that hold the bits of another type, such as float8_e8m0fnu, are noted in `bit_types`.
+    """
     old_keys = {} if original.graph.has_objects else original.by_path()
     named: dict[str, Lazy] = {}
     clashes, tied = [], first_names_of_ties(result.graph)
@@ -116,7 +127,10 @@ def _as_names(original: Catalog, result: Catalog, separator: str) -> dict[str, L
         path = (value.node in tied and tied[value.node]) or result.path(value)
         name = old_keys.get(path) or path.replace(keys.OPTIMIZER_SLOT, "/").replace("/", separator)
         clashes += [name] if name in named else []
-        named[name or "value"] = _lazy(result, value.key)
+        named[name or "value"] = tensor = _lazy(result, value.key)
+        form = None if value.node is None else result.graph.forms.get(value.node)
+        if form and form.bit_type and str(tensor.dtype).startswith("uint"):
+            bit_types[name or "value"] = form.bit_type
     if clashes:
         raise UnsavableError(bullets("several tensors would get each of these names:", clashes))
     return named
@@ -147,7 +161,9 @@ def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
     savers = {number[node]: saver for node, saver in graph.savers.items() if node in number}
     forms = {number[node]: form.text() for node, form in graph.forms.items() if node in number}
     slots = {node: each for node, each in slots.items() if each}
-    description = Description(children, {}, slots, savers, forms if graph.has_forms else None)
+    description = Description(
+        children, {}, slots, savers, forms if forms or graph.has_forms else None
+    )
     named = {}
     for node in (node for node in nodes if node in graph.attributes):
         base = paths[number[node]] + keys.ATTRIBUTES

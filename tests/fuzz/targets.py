@@ -6,10 +6,12 @@ Inputs are wrapped in correct checksums, so that mutations reach the code behind
 """
 
 import contextlib
+import io
 import shutil
 import struct
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -213,7 +215,12 @@ def object_graph(data, folder):
 GOLDEN = FIXTURES / "golden" / "python-value-v1"
 
 
-@target(lambda: [checkpoint.load_variable(GOLDEN, "state/.ATTRIBUTES/PYTHON_VALUE")])
+def python_value_seeds():
+    paths = GOLDEN, FIXTURES / "golden" / "python-value-v2"
+    return [checkpoint.load_variable(path, "state/.ATTRIBUTES/PYTHON_VALUE") for path in paths]
+
+
+@target(python_value_seeds)
 def python_value(data, folder):
     tensors = checkpoint.restore_tensors(GOLDEN) | {"state/.ATTRIBUTES/PYTHON_VALUE": data}
     Checkpoint(state={}).read(checkpoint.save_tensors(folder / "p", tensors, options=FAST))
@@ -252,6 +259,38 @@ def safetensors(data, folder):
         checkpoint.convert(TENSORFLOW / "sliced", whole, exclude="words")
     paths = folder / "c.safetensors", folder / "c.index.json"
     refuse_unless(any, [accepted(checkpoint.diff, path, path) for path in paths])
+
+
+def npz_seeds():
+    np.save(numbers := io.BytesIO(), np.arange(6.0).reshape(2, 3).T)
+    np.save(words := io.BytesIO(), np.array(["é", "ab"]))
+    np.savez_compressed(archive := io.BytesIO(), a=np.ones(3), b=np.int8(1))
+    return [each.getvalue() for each in (numbers, words, archive)]
+
+
+@target(npz_seeds)
+def npz(data, folder):
+    """A whole archive, or one member of it."""
+    (folder / "whole.npz").write_bytes(data)
+    with zipfile.ZipFile(folder / "member.npz", "w") as archive:
+        archive.writestr("a.npy", data)
+    refuse_unless(
+        any, [accepted(read_everything, folder / f"{n}.npz") for n in ("whole", "member")]
+    )
+
+
+@target(lambda: [(FIXTURES / "golden" / "recipe-v1.toml").read_bytes()])
+def recipe(data, folder):
+    checkpoint.analysis.Recipe.from_toml(data.decode(errors="replace"))
+
+
+FORMS = FIXTURES / "golden" / "forms-v1"
+
+
+@target(lambda: [checkpoint.load_variable(FORMS, GRAPH_KEY)])
+def forms(data, folder):
+    tensors = checkpoint.restore_tensors(FORMS) | {GRAPH_KEY: data}
+    repr(Checkpoint(x={}).read(checkpoint.save_tensors(folder / "f", tensors, options=FAST)))
 
 
 def text_seeds():

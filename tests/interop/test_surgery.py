@@ -70,6 +70,17 @@ def test_safetensors_and_npz_cross_with_their_own_libraries(tmp_path):
     np.testing.assert_equal(dict(np.load(tmp_path / "b.npz")), arrays)
 
 
+@pytest.mark.parametrize("kind", [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2])
+def test_safetensors_types_that_tensorflow_lacks(kind, tmp_path):
+    raw = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
+    safetensors.torch.save_file({"w": raw.view(kind)}, tmp_path / "a.safetensors")
+    live = torch.zeros_like(raw).view(kind)
+    checkpoint.Checkpoint(w=live).read(tmp_path / "a.safetensors").assert_consumed()
+    convert(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    for found in live, safetensors.torch.load_file(tmp_path / "b.safetensors")["w"]:
+        assert found.dtype == kind and torch.equal(found.view(torch.uint8), raw)
+
+
 def their_run(name, n):
     layer, opt = THEIRS.Node(), THEIRS.Optimizer()
     layer.w = tf.Variable([n, n], dtype=tf.float32)

@@ -28,6 +28,6 @@ def tag_of(value: Any, adapter: TensorAdapter) -> str:
 
 
 def rebuilt(tag: str, array: Array, like: Any = None) -> Any:
-    if tag in _NUMPY_MAKERS:
-        return _NUMPY_MAKERS[tag](array)
+    if make := _NUMPY_MAKERS.get(tag.partition(":")[0]):
+        return make(array)
     return adapter_of_tag(tag).rebuild(tag, array, like)
