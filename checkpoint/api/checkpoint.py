@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Unpack
 
 import numpy as np
@@ -31,6 +30,7 @@ from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
 from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
+from checkpoint.support.cleanup import guarded, guarded_context
 from trackable import Trackable, Variable
 
 
@@ -86,26 +86,24 @@ class Checkpoint(Trackable):
             warn_of_hidden_folder(storage_for(prefix, chosen), prefix)
             return Destination(prefix)
 
-        return session_of(self).save(chosen, choose).prefix
+        return _save(self, chosen, choose)
 
     def save(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix-<save_counter>` and name it in the folder's state file."""
         base, chosen = path_text(file_prefix), options or DEFAULTS
 
-        counter = self.save_counter
-
         def choose() -> Destination:
-            prefix = f"{base}-{int(counter) + 1}"
+            prefix = f"{base}-{int(self.save_counter) + 1}"
             folder, name = pathnames.split(absolute(prefix))
 
-            @contextlib.contextmanager
+            @guarded_context
             def recording() -> Iterator[None]:
                 yield
                 write_state(storage_for(folder, chosen), folder, [name])
 
             return Destination(prefix, recording, increment=1)
 
-        return session_of(self).save(chosen, choose).prefix
+        return _save(self, chosen, choose, counts=True)
 
     def read(
         self,
@@ -118,10 +116,9 @@ class Checkpoint(Trackable):
         The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch`, `on_missing` and
         `on_unused`.
         """
-        return session_of(self).restore(
-            save_path, Request(options or DEFAULTS, False, False, **how)
-        )
+        return _restore(self, save_path, Request(options or DEFAULTS, False, False, **how))
 
+    @guarded
     def restore(
         self,
         save_path: PathArg | None,
@@ -139,11 +136,32 @@ class Checkpoint(Trackable):
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
         """Return or raise what `read` would, but change nothing and read no tensor data."""
-        return session_of(self).restore(save_path, Request(options or DEFAULTS, True, False, **how))
+        return _restore(self, save_path, Request(options or DEFAULTS, True, False, **how))
 
     def sync(self) -> None:
         """Wait for a background save, and raise its failure."""
         session_of(self).sync()
+
+
+def _save(
+    checkpoint: Checkpoint,
+    options: CheckpointOptions,
+    choose: Callable[[], Destination],
+    counts: bool = False,
+) -> str:
+    session = session_of(checkpoint)
+
+    def save() -> str:
+        if counts:
+            checkpoint.save_counter  # noqa: B018 (It must exist before the graph is walked.)
+        return session.save(options, choose).prefix
+
+    return session.in_turn(save)
+
+
+def _restore(checkpoint: Checkpoint, path: PathArg | None, request: Request) -> RestoreStatus:
+    session = session_of(checkpoint)
+    return session.in_turn(lambda: session.restore(path, request))
 
 
 class _CheckpointAdapter(TrackableAdapter):

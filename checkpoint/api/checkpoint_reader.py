@@ -138,11 +138,12 @@ def latest_checkpoint(
     options: CheckpointOptions | None = None,
 ) -> str | None:
     """Return the prefix of the newest checkpoint in a folder, or None if it has none."""
-    folder = path_text(checkpoint_dir or ".")
+    given = path_text(checkpoint_dir or ".")
+    folder, query = pathnames.split_query(given)
     with storage_errors(f"read {folder}"):
-        return run_folder.latest_in(
-            storage_for(folder, options), folder, latest_filename or STATE_FILE
-        )
+        storage = storage_for(given, options)
+        found = run_folder.latest_in(storage, folder, latest_filename or STATE_FILE)
+    return found and found + query
 
 
 def get_checkpoint_state(
@@ -155,10 +156,11 @@ def get_checkpoint_state(
 
     folder = path_text(checkpoint_dir or ".")
     storage = storage_for(folder, options)
+    folder, query = pathnames.split_query(folder)
 
     def usable(listed: str) -> str:
         meanings = run_folder.meanings(folder, listed) or [pathnames.join(folder, "")]
-        return run_folder.listed_path(storage, folder, listed) or meanings[0]
+        return (run_folder.listed_path(storage, folder, listed) or meanings[0]) + query
 
     with storage_errors(f"read {folder}"):
         state = read_state(storage, folder, latest_filename or STATE_FILE)

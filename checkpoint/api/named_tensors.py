@@ -23,7 +23,7 @@ from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
-from checkpoint.storage.pathnames import scheme_of
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import bullets, did_you_mean, is_text
 from checkpoint.tensor import regions, tensors
@@ -162,6 +162,7 @@ def check_requests(source: Source, requests: Iterable[Wanted]) -> None:
         raise kind(bullets(f"{source.path} does not fit, so nothing was read:", lines))
 
 
+@guarded
 def merge_checkpoints(
     checkpoint_prefixes: Iterable[PathArg],
     destination_prefix: PathArg,
@@ -187,7 +188,7 @@ def merge_checkpoints(
                 if allow_missing_files:
                     continue
                 raise
-            if not isinstance(source, Bundle) or scheme_of(source.path) != scheme_of(destination):
+            if not isinstance(source, Bundle) or not storage.holds_the_same_files(source.storage):
                 raise UsageError(f"{source.path}: only V2 checkpoints on one storage can be merged")
             bundles.append(source)
         if not bundles:

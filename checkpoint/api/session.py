@@ -9,12 +9,13 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
 from checkpoint.distributed.meeting import Meeting
 from checkpoint.distributed.teams import running_team, team_of
+from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
 from checkpoint.formats.opener import open_source
 from checkpoint.graph.live.adapter import TensorAdapter
@@ -30,10 +31,16 @@ from checkpoint.saving.background import BackgroundSave, can_run_in_background
 from checkpoint.saving.save_plan import plan_save, run_save
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import PathArg, absolute
+from checkpoint.support.cleanup import always, guarded, guarded_context
+from checkpoint.support.turns import Turns
 from checkpoint.support.workers import Workers
 from trackable import untracked
 
-OWN_ATTRIBUTES = _GIVEN, _SESSION = "_private", "_saves"  # Where a `Checkpoint` keeps the two.
+# Where a `Checkpoint` keeps the two. `trackable` takes no name with that prefix for a child.
+OWN_ATTRIBUTES = _GIVEN, _SESSIONS = "_private", "_trackable:sessions"
+
+
+T = TypeVar("T")
 
 
 class Given(NamedTuple):
@@ -50,6 +57,7 @@ class Destination(NamedTuple):
     # Called if the save fails. For a background save that is when `sync` raises, so that it
     # happens at the same point on every rank.
     undo: Callable[[], None] | None = None
+    step: int | None = None  # Ranks that save together must agree on it.
 
 
 def set_given(checkpoint: Any, given: Given) -> None:
@@ -68,11 +76,18 @@ def view_of(checkpoint: Any) -> ObjectGraphView:
 
 
 def session_of(checkpoint: Any) -> Session:
-    session: Session | None = vars(checkpoint).get(_SESSION)
-    if session is None or session.checkpoint is not checkpoint:  # A copy gets one of its own.
-        session = Session(checkpoint)
-        setattr(checkpoint, _SESSION, untracked(session))
-    return session
+    # With `setdefault`, two threads that come at once get the same one. A shallow copy of the
+    # checkpoint shares this dict, but has another `id`.
+    sessions: dict[int, Session] = vars(checkpoint).setdefault(_SESSIONS, _Sessions())
+    session = sessions.get(id(checkpoint))
+    if session is not None and session.checkpoint is not checkpoint:
+        sessions.pop(id(checkpoint), None)  # It was that of a copy that is gone.
+    return sessions.get(id(checkpoint)) or sessions.setdefault(id(checkpoint), Session(checkpoint))
+
+
+class _Sessions(dict[int, "Session"]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Sessions, ()  # A deep copy or a pickle of a checkpoint has no session yet.
 
 
 class Session:
@@ -82,31 +97,47 @@ class Session:
         self._proto_cache: dict[Any, Any] = {}
         self._buffers: Buffers = {}
         self._background: BackgroundSave | None = None
-        self._undo_background: Callable[[], None] | None = None
+        self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
         self.partly_restored: Claims | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A deep copy or a pickle of a checkpoint has no session yet.
 
     @property
     def checkpoint(self) -> Any:
         return self._checkpoint()
 
+    @guarded
+    def in_turn(self, action: Callable[[], T]) -> T:
+        """Run a whole call of the `Checkpoint` or of a manager, once other threads' have ended."""
+        background = self._background
+        if self._turns.is_joined() or (background and background.is_this_thread()):
+            raise UsageError(
+                "this Checkpoint is in the middle of a save or restore, from inside which it was "
+                "called again, as by a signal handler or a callback. The second call did nothing. "
+                "To save on a signal, use SaveOnSignal"
+            )
+        with self._turns.taken():
+            return action()
+
     def sync(self) -> None:
         """Wait for the background save, and raise its failure, once."""
-        if self._background is None:
-            return
-        failure, undo = self._background.wait(), self._undo_background
-        self._background = self._undo_background = None
-        if failure is not None:
-            if undo:
-                undo()
-            raise failure
+        self._wait() if self._turns.is_joined() else self.in_turn(self._wait)
+
+    def _wait(self) -> None:
+        background = self._background
+        if background and (failure := background.wait()):
+            try:
+                raise failure
+            except BaseException as raised:
+                if raised is failure:  # After a Ctrl-C instead, the next call must still raise it.
+                    self._background = None
+                raise
 
     def save(self, options: CheckpointOptions, choose: Callable[[], Destination]) -> Destination:
-        """`choose` is called once the last save has ended. If it raises, all ranks hear of it."""
-        self.checkpoint.sync()  # A subclass may wait for more than we do.
+        """`choose` is called once the last save has ended. If it raises, all ranks hear of it.
+
+        This and `restore` are called through `in_turn`.
+        """
+        self._sync_first()
         live = LiveGraph(view_of(self.checkpoint))
         with self.meeting(options, live) as meeting, contextlib.ExitStack() as on_failure:
             destination = choose()
@@ -119,10 +150,14 @@ class Session:
                 self._start_background(live, destination, options, meeting)
             else:
                 graph = serialize_live_graph(live, None, self._proto_cache)
-                plan = plan_save(graph, destination.prefix, options, meeting)
+                plan = plan_save(graph, destination.prefix, options, meeting, destination.step)
                 run_save(plan, destination.bookkeeping)
             on_failure.pop_all()
         return destination
+
+    def _sync_first(self) -> None:
+        self.checkpoint.sync()  # A subclass may wait for more than we do.
+        self._wait()
 
     def _start_background(
         self,
@@ -135,10 +170,13 @@ class Session:
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         self._buffers = snapshot.buffers
-        plan = plan_save(graph, absolute(destination.prefix), options, meeting)
+        plan = plan_save(graph, absolute(destination.prefix), options, meeting, destination.step)
+        if meeting:
+            # If only one rank had failed so far, the others would hear of it one call later, and
+            # the ranks' calls and counters would never be in step again.
+            meeting.agree("calls", lambda: b"background save")
         write = functools.partial(run_save, plan, destination.bookkeeping)
-        self._background = BackgroundSave(write, destination.prefix)
-        self._undo_background = destination.undo
+        self._background = BackgroundSave(write, destination.prefix, destination.undo)
         self._background.start()
 
     def live_graph(self) -> LiveGraph:
@@ -149,7 +187,7 @@ class Session:
         self, path: PathArg | None, request: Request, live: LiveGraph | None = None
     ) -> RestoreStatus:
         checkpoint = self.checkpoint
-        checkpoint.sync()
+        self._sync_first()
         view = functools.partial(view_of, checkpoint)
         if path is None:
             return RestoreStatus(None, view)
@@ -157,11 +195,9 @@ class Session:
         with contextlib.ExitStack() as call:
             alone = request.dry_run
             meeting = None if alone else call.enter_context(self.meeting(request.options, live))
-            files = call.enter_context(contextlib.ExitStack())
-            source = files.enter_context(open_source(path, request.options))
+            source, needs_source = open_source(path, request.options), False
+            always(lambda: needs_source or source.close())
             outcome, needs_source = restore(source, checkpoint, live, request, meeting)
-            if needs_source:
-                files.pop_all()
         if not request.dry_run and outcome.claims.is_partial():
             self.partly_restored = outcome.claims
         elif not request.dry_run and self.partly_restored:
@@ -169,7 +205,7 @@ class Session:
             self.partly_restored = None if is_same_file else self.partly_restored
         return RestoreStatus(outcome, view)
 
-    @contextlib.contextmanager
+    @guarded_context
     def with_counter(self) -> Iterator[None]:
         """Create the save counter in time for a restore, and drop it again if that fails."""
         held = vars(self.checkpoint)
@@ -183,7 +219,7 @@ class Session:
                 del held[name]
             raise
 
-    @contextlib.contextmanager
+    @guarded_context
     def meeting(
         self, options: CheckpointOptions, live: LiveGraph | None = None
     ) -> Iterator[Meeting | None]:

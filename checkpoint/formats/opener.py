@@ -39,7 +39,8 @@ def open_source(
     if isinstance(path, OpenPrefix):
         return path.source
     given = path_text(path)
-    storage = storage_for(given, options)
+    storage = storage_for(given, options)  # It adds the query of a web address to each request.
+    given = pathnames.split_query(given)[0]
     retries = _RETRIES
     with storage_errors(f"read {given}"):
         while True:

@@ -10,6 +10,7 @@ from checkpoint.errors import CorruptCheckpointError, UsageError, warn
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
 from checkpoint.formats.bundle.table import is_table
 from checkpoint.storage import Storage, pathnames
+from checkpoint.storage.interface import DanglingLink
 from checkpoint.storage.pathnames import is_url
 from checkpoint.support.phrases import did_you_mean, some_of
 
@@ -95,6 +96,10 @@ def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> st
     elif problem is None and state_name != STATE_FILE:
         return None
     found = found or next(reversed(scan(storage, folder)), None)
+    if found is None and not storage.is_file(
+        pathnames.join(folder, *_SAVED_MODEL_PREFIX) + INDEX_SUFFIX
+    ):
+        storage.confirm_absence(folder)
     if problem:
         warn(f"{problem}; " + (f"using {found}" if found else "the folder has no checkpoint"))
     return found
@@ -133,7 +138,9 @@ def scan(storage: Storage, folder: str) -> list[str]:
     bundles = any(name.endswith(INDEX_SUFFIX) for name in names)
     for name in sorted(names):
         path = pathnames.join(folder, name)
-        with contextlib.suppress(FileNotFoundError):
+        # A link that leads nowhere matters only if it has the name of a checkpoint.
+        unrelated = () if name.endswith(INDEX_SUFFIX) else (DanglingLink,)
+        with contextlib.suppress(FileNotFoundError, *unrelated):
             if name.endswith(INDEX_SUFFIX):
                 prefix = path.removesuffix(INDEX_SUFFIX)
                 if not name.startswith("._") and storage.is_file(path):  # "._": macOS metadata

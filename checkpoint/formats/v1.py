@@ -28,6 +28,7 @@ from checkpoint.formats.format_record import Candidate, Export, Format, Writer, 
 from checkpoint.formats.source import Source, TensorFlowSource, overlapping, place
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import Storage
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.dtypes import DType, by_number
@@ -210,6 +211,7 @@ def _open(candidate: Candidate) -> Source:
     return V1Checkpoint(candidate.storage, path, [first, *(f for f in files if f != first)])
 
 
+@guarded
 def write_v1(
     storage: Storage, path: str, named: Mapping[str, Tensor], options: CheckpointOptions
 ) -> None:

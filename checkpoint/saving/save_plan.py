@@ -37,10 +37,15 @@ class SavePlan:
     saver_bundles: Sequence[Bundle]  # What registered savers wrote. They become the first shards.
     scratch: contextlib.ExitStack  # Closing it removes those.
     meeting: Meeting | None  # With one, each rank writes its share of `tensors` as one shard.
+    step: int | None  # The manager's, which the ranks compare.
 
 
 def plan_save(
-    graph: SerializedGraph, prefix: str, options: CheckpointOptions, meeting: Meeting | None
+    graph: SerializedGraph,
+    prefix: str,
+    options: CheckpointOptions,
+    meeting: Meeting | None,
+    step: int | None,
 ) -> SavePlan:
     """Registered savers write their files now, because they need the live objects."""
     if meeting and graph.registered_savers:
@@ -56,14 +61,16 @@ def plan_save(
                 for path in _run_saver(name, objects, folder):
                     with storage_errors(f"read what saver {name} wrote"):
                         bundles.append(scratch.enter_context(Bundle(LocalStorage(), path)))
-        return SavePlan(storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting)
+        return SavePlan(
+            storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting, step
+        )
 
 
 def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
     target = plan.storage, plan.prefix, plan.tensors, plan.options
     with plan.scratch:
         if plan.meeting:
-            write_together(plan.meeting, *target, bookkeeping)
+            write_together(plan.meeting, *target, bookkeeping, plan.step)
         else:
             with bookkeeping():
                 write_bundle(*target, plan.saver_bundles)

@@ -21,6 +21,7 @@ from checkpoint.formats.bundle.index import (
 )
 from checkpoint.storage import Storage, WriteFile, pathnames
 from checkpoint.storage.interface import RenamingStorage
+from checkpoint.support.cleanup import guarded_context
 
 # Surrounds the writing of the files, on the thread that writes them: the place for a state file.
 Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
@@ -45,10 +46,12 @@ class _ByPutting(BundleCommit):
 
     in_doubt = False  # A put that seems to have failed may yet arrive, and then needs its data.
 
-    def __init__(self, storage: Storage, prefix: str, shard_count: int) -> None:
+    def __init__(self, storage: Storage, prefix: str, shard_count: int, scratch: str) -> None:
         self._storage = storage
+        self._scratch = scratch
         self._prefix = prefix
-        self._count = shard_count + (_live_shard_count(storage, prefix) == shard_count)
+        self.replaced_count = _live_shard_count(storage, prefix)
+        self._count = shard_count + (self.replaced_count == shard_count)
         self.data_paths = [data_path(prefix, shard, self._count) for shard in range(shard_count)]
 
     def adopt(self, shard: int, existing: str) -> None:
@@ -56,16 +59,22 @@ class _ByPutting(BundleCommit):
 
     def publish(self, index_for: Callable[[int], bytes]) -> None:
         storage, prefix, count = self._storage, self._prefix, len(self.data_paths)
+        index = index_for(count)
         if self._count != count:
-            storage.write_bytes(data_path(prefix, count, self._count), b"")
-            self._put_index(index_for(self._count))
+            # A late copy of a put is harmless only because the index has changed since. If it would
+            # end as it began, the data is the same too, and nothing needs to switch.
+            if not _holds(storage, prefix + INDEX_SUFFIX, index):
+                storage.write_bytes(data_path(prefix, count, self._count), b"")
+                self._put_index(index_for(self._count))
             for shard, path in enumerate(self.data_paths):
                 storage.copy(path, data_path(prefix, shard, count))
-        self._put_index(index_for(count))
+        self._put_index(index)
 
     def _put_index(self, index: bytes) -> None:
         self.in_doubt = True
-        self._storage.write_bytes(self._prefix + INDEX_SUFFIX, index)
+        with self._storage.put(self._prefix + INDEX_SUFFIX, self._scratch) as file:
+            file.reserve(0, len(index))
+            file.write(0, index)
         self.in_doubt = False
 
 
@@ -84,8 +93,9 @@ class _ByRenaming(BundleCommit):
         storage, count = self._storage, len(self.data_paths)
         storage.write_bytes(self._staged("index"), index_for(count))
         with storage.lock(pathnames.dirname(self._prefix)):
+            replaced_count = _live_shard_count(storage, self._prefix)
             try:
-                if _live_shard_count(storage, self._prefix) == count:
+                if replaced_count == count:
                     # The live save has the file names that ours needs. So commit ours first with
                     # one more shard, an empty one, which gives its files other names.
                     bridge = [self._staged(f"bridge-{shard}") for shard in range(count + 1)]
@@ -101,12 +111,17 @@ class _ByRenaming(BundleCommit):
                     storage.sync_folder(pathnames.dirname(self._prefix))
                     remove_unnamed_data(storage, self._prefix)
                 raise
+            # Looking for old data takes a listing, which grows with every save that is kept.
             with contextlib.suppress(OSError):  # The save has succeeded; the next one tries again.
-                remove_unnamed_data(storage, self._prefix)
+                if replaced_count is not None:
+                    remove_unnamed_data(storage, self._prefix)
 
     def _switch(self, data: list[str], index: str) -> None:
         folder = pathnames.dirname(self._prefix)
+        for path in [*data, index]:
+            self._storage.copy_mode(self._prefix + INDEX_SUFFIX, path)
         for shard, path in enumerate(data):
+            self._storage.copy_mode(data_path(self._prefix, shard, len(data)), path)
             self._storage.rename(path, data_path(self._prefix, shard, len(data)))
         self._storage.sync_folder(folder)
         self._storage.rename(index, self._prefix + INDEX_SUFFIX)
@@ -116,29 +131,31 @@ class _ByRenaming(BundleCommit):
         return pathnames.join(self._staging, name)
 
 
-@contextlib.contextmanager
+@guarded_context
 def committing_bundle(storage: Storage, prefix: str, shard_count: int) -> Iterator[BundleCommit]:
     with scratch_folder(storage, prefix) as staging:
         if isinstance(storage, RenamingStorage):
             yield _ByRenaming(storage, prefix, shard_count, staging)
             return
-        commit = _ByPutting(storage, prefix, shard_count)
-        try:
-            yield commit
-        finally:
-            with contextlib.suppress(OSError):  # The next save of this prefix tries again.
-                if not commit.in_doubt:
-                    remove_unnamed_data(storage, prefix)
+        with storage.lock(prefix):  # Two uploads to one prefix would use the same names.
+            commit, may_leave_data = _ByPutting(storage, prefix, shard_count, staging), True
+            try:
+                yield commit
+                may_leave_data = commit.replaced_count is not None
+            finally:
+                with contextlib.suppress(OSError):  # The next save of this prefix tries again.
+                    if may_leave_data and not commit.in_doubt:
+                        remove_unnamed_data(storage, prefix)
 
 
-@contextlib.contextmanager
+@guarded_context
 def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
     """Yield a new file that replaces `path` as a whole when the block ends."""
     with scratch_folder(storage, path) as scratch, storage.put(path, scratch) as file:
         yield file
 
 
-@contextlib.contextmanager
+@guarded_context
 def scratch_folder(storage: Storage, target: str) -> Iterator[str]:
     """Yield a private folder for work on `target`. If we are killed, the next save removes it."""
     if pathnames.basename(target) in ("", ".", ".."):
@@ -182,6 +199,11 @@ def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
         pathnames.dirname(prefix)
     )  # It may have died before its last rename's sync.
     remove_unnamed_data(storage, prefix)
+
+
+def _holds(storage: Storage, path: str, data: bytes) -> bool:
+    with contextlib.closing(storage.open(path)) as file:
+        return file.size == len(data) and file.read(0, file.size) == data
 
 
 def _live_shard_count(storage: Storage, prefix: str) -> int | None:

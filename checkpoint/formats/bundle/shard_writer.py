@@ -14,6 +14,7 @@ from checkpoint.formats.bundle.index import Entry, Index
 from checkpoint.formats.bundle.shards import Item, Part
 from checkpoint.formats.checksum import crc32c, mask
 from checkpoint.storage import Storage, WriteFile
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.dtypes import DType
@@ -47,6 +48,7 @@ def known_size(items: Sequence[Item]) -> int:
     )
 
 
+@guarded
 def write_shard(
     storage: Storage, path: str, shard: int, items: Sequence[Item], index: Index, workers: Workers
 ) -> None:
@@ -155,11 +157,13 @@ class _ShardWriter:
 
     def _write_window(self, offset: int, size: int, window: Window) -> None:
         pieces = [p if isinstance(p, memoryview) else stored_bytes(p).data for p, _ in window]
-        self._file.write(offset, *pieces)
-        self._file.written(offset, size)
+        # Another thread may be changing the arrays, so the checksum is taken of what was stored.
+        stored = self._file.store(offset, pieces)
         for piece, (_, span) in zip(pieces, window, strict=True):
             if span:  # The write has just brought the bytes into the processor's cache.
-                span[1] = crc32c(piece)
+                span[1] = crc32c(stored[: len(piece)])
+            stored = stored[len(piece) :]
+        self._file.written(offset, size)
 
     def _close_gathered(self) -> None:
         self._queue(memoryview(b"".join(self._gathered)), None)

@@ -22,6 +22,7 @@ from checkpoint.formats.source import KEEP_BUDGET, place
 from checkpoint.formats.wire import Malformed
 from checkpoint.storage import ReadFile
 from checkpoint.storage.interface import Cache, Tuning
+from checkpoint.support.cleanup import always, guarded
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
@@ -90,6 +91,7 @@ class Transfer:
         self._batches.append((file, start, end - start, batch))
         self.size += end - start
 
+    @guarded
     def run(self, workers: Workers, fill: bool) -> None:
         """Check everything, and with `fill` copy it too."""
         jobs: list[Job] = []
@@ -117,17 +119,22 @@ class Transfer:
         for number, (_, _, size, _) in enumerate(self._batches):
             budget -= size
             jobs.append((size, functools.partial(self._read_batch, number, fill, budget >= 0)))
+        always(self._close_caches)
         try:
             workers.run(jobs)
         finally:
-            while self._caches:
-                self._caches.popitem()[1][1].close()
+            self._close_caches()
         for file, (_, entry, key, _, _), parts in checks:
             crc = 0
             for span in parts:
                 crc = checksum.join(crc, span.crc, span.size)
             if mask(crc) != entry.crc:
                 raise _damaged(file, key, entry)
+
+    def _close_caches(self) -> None:
+        for _, cache in self._caches.values():
+            cache.close()
+        self._caches.clear()
 
     def _read_batch(self, number: int, fill: bool, keep: bool) -> None:
         file, start, size, pieces = self._batches[number]

@@ -14,6 +14,7 @@ from checkpoint.formats.bundle.shard_writer import known_size, write_shard
 from checkpoint.formats.bundle.shards import flatten, split_into_shards
 from checkpoint.formats.wire import key_bytes, slice_key
 from checkpoint.storage import Storage
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 
+@guarded
 def write_bundle(
     storage: Storage,
     prefix: str,
