@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
 
 from checkpoint import errors
+from checkpoint.distributed.circle import Circle, random_key
 from checkpoint.distributed.teams import Team
+from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import Lines, printable
 
 _KINDS = (
@@ -23,7 +24,9 @@ _KINDS = (
 )
 
 
-_meetings: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+# A rank that has already failed should not take the whole timeout to say so.
+_PATIENCE_AFTER_FAILURE = 30
+_circles: weakref.WeakKeyDictionary[object, Circle] = weakref.WeakKeyDictionary()
 
 
 class Meeting:
@@ -31,17 +34,16 @@ class Meeting:
 
     def __init__(self, team: Team) -> None:
         self.team = team
-        _meetings[team.name] = _meetings.get(team.name, 0) + 1
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self._name = f"checkpoint/{restart}/{_meetings[team.name]}"
+        self._circle = _circles.setdefault(team.name, Circle())
+        self._number = next(self._circle.meeting_numbers)
+        self._name = ""
         self.rounds = 0
 
     def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
         """Run `work` on every rank and `decide` on rank 0. All get its result or the first error.
 
-        A store can outlive a job and still hold that job's keys. So each rank asks for the verdict
-        under a random key, and the verdict names a random key for the next round. A stale key can
-        then make a meeting fail, but never succeed.
+        Each rank asks for the verdict under a random key, and the verdict names a random key for
+        the next round. What a rank that gave up left in the store can then never decide one.
         """
         team, self.rounds = self.team, self.rounds + 1
         failure: BaseException | None = None
@@ -64,6 +66,11 @@ class Meeting:
     def _follow(self, message: bytes) -> bytes:
         team, reply_to = self.team, random_key()
         with self.reaching(0):
+            if not self._name:
+                patience = team.timeout if message[:1] == b"+" else _PATIENCE_AFTER_FAILURE
+                self._name = (
+                    f"{self._circle.join(team, min(patience, team.timeout))}/{self._number}"
+                )
             team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
             if message[:1] == b"+":  # A rank that has failed need not wait for the verdict.
                 self._name, message = _split(team.get(reply_to, 2 * team.timeout))
@@ -74,9 +81,11 @@ class Meeting:
     def _lead(self, own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         team, messages, listeners = self.team, [own], []
         deadline = time.monotonic() + team.timeout
+        self._name = self._name or f"{self._circle.name}/{self._number}"
         for rank in range(1, team.size):
             try:
                 with self.reaching(rank):
+                    self._circle.admit(team, rank, deadline)
                     key = f"{self._name}/{rank}"
                     reply_to, message = _split(team.get(key, deadline - time.monotonic()))
                     team.delete(key)
@@ -123,13 +132,13 @@ class Meeting:
 
         return self.round(work, decide)
 
-    @contextlib.contextmanager
+    @guarded_context
     def reporting(self) -> Iterator[None]:
         """Tell the others of a failure that comes before the first round."""
         try:
             yield
         except BaseException as error:
-            if self.rounds:
+            if self.rounds or isinstance(error, GeneratorExit):
                 raise
             failure = error
         else:
@@ -139,10 +148,6 @@ class Meeting:
             raise failure
 
         self.agree("state", fail)
-
-
-def random_key() -> str:
-    return f"checkpoint/{os.urandom(8).hex()}"
 
 
 _KEY_SIZE = len(random_key())

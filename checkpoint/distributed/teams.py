@@ -7,6 +7,7 @@ Unlike a collective, it can be used beside training, and it tells which rank is 
 from __future__ import annotations
 
 import abc
+import contextlib
 import operator
 import sys
 import time
@@ -17,6 +18,16 @@ from checkpoint import errors
 
 # torch has no public way to the store of a group.
 _store_lookup = operator.attrgetter("_get_process_group_store")
+_backend_lookup = operator.attrgetter("_get_backend")
+_device_lookup = operator.attrgetter("_device_types")
+
+
+def _timeout_of(group: Any) -> float | None:
+    """The group's timeout is not its store's, and it is not public either."""
+    with contextlib.suppress(AttributeError, RuntimeError, IndexError):
+        backend = _backend_lookup(group)(_device_lookup(group)[0])
+        return float(operator.attrgetter("options._timeout")(backend).total_seconds())
+    return None
 
 
 class Team(abc.ABC):
@@ -47,7 +58,7 @@ class TorchTeam(Team):
         self.name = group = group or c10d.GroupMember.WORLD
         self.rank, self.size = group.rank(), group.size()
         self._store = _store_lookup(c10d)(group)
-        self.timeout = self._store.timeout.total_seconds()
+        self.timeout = _timeout_of(group) or self._store.timeout.total_seconds()
 
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, zlib.compress(value, 1))  # TCPStore takes 8 MB at most.

@@ -7,9 +7,12 @@ import hashlib
 import heapq
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
+
+import numpy as np
 
 from checkpoint.distributed.meeting import Meeting
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
@@ -18,7 +21,13 @@ from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_r
 from checkpoint.formats.bundle.shard_writer import known_size, write_shard
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.writer import join_indexes, publish
-from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK, VARIABLE_SUFFIX
+from checkpoint.graph.keys import (
+    ATTRIBUTES,
+    GRAPH_KEY,
+    OPTIMIZER_SLOT,
+    PER_RANK_MARK,
+    VARIABLE_SUFFIX,
+)
 from checkpoint.graph.saved.graph_proto import without_forms
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import Storage, absolute, pathnames
@@ -30,6 +39,7 @@ from checkpoint.tensor.regions import Extents
 from checkpoint.tensor.tensors import Sliced, Tensor
 
 _WORTH_SPREADING = 64  # Bytes.
+_STEP = re.compile(r"(.*/)?(global_)?(step|iteration)s?")
 
 
 def write_together(
@@ -39,16 +49,18 @@ def write_together(
     tensors: Mapping[str, Tensor],
     options: CheckpointOptions,
     bookkeeping: Bookkeeping,
+    step: int | None,
 ) -> None:
     rank, size = meeting.team.rank, meeting.team.size
     place = storage.real_path(prefix)
     commits: list[BundleCommit] = []
+    steps = _steps_in(tensors) | ({} if step is None else {"the manager's step": step})
 
     def fingerprint() -> bytes:
         if options.max_shard_size:
             raise UsageError("each rank writes one data file, so max_shard_size cannot apply")
         graph = without_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
-        return hashlib.sha256(os.fsencode(place) + graph).digest()
+        return hashlib.sha256(os.fsencode(place) + graph + ascii(steps).encode()).digest()
 
     def begin(fingerprints: list[bytes]) -> bytes:
         if len(set(fingerprints)) > 1:
@@ -76,14 +88,31 @@ def write_together(
         paths = os.fsdecode(meeting.round(fingerprint, begin)).split("\0")
         if not paths[0]:  # The ranks differ. Send every key, to be able to say how.
             keys = [key for key in tensors if PER_RANK_MARK not in key]
-            meeting.round(json.dumps([place, fingerprint().hex(), keys]).encode, _tell_difference)
+            report = [place, fingerprint().hex(), keys, steps]
+            meeting.round(json.dumps(report).encode, _tell_difference)
         meeting.round(write, commit)
 
 
+def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Return the integers that count training steps. An optimizer's may differ between ranks."""
+    return {
+        key.removesuffix(VARIABLE_SUFFIX): int(value)
+        for key, value in tensors.items()
+        if isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "iu"
+        if _STEP.fullmatch(key.removesuffix(VARIABLE_SUFFIX)) and OPTIMIZER_SLOT not in key
+    }
+
+
 def _tell_difference(reports: list[bytes]) -> NoReturn:
-    prefix, fingerprint, keys = json.loads(reports[0])
+    prefix, fingerprint, keys, steps = json.loads(reports[0])
     others = enumerate(map(json.loads, reports))
-    rank, (its_prefix, _, its_keys) = next(each for each in others if each[1][1] != fingerprint)
+    rank, (its_prefix, _, its_keys, its_steps) = next(x for x in others if x[1][1] != fingerprint)
+    for name in steps.keys() & its_steps.keys():
+        if steps[name] != its_steps[name]:
+            raise MismatchError(
+                f"the ranks are at different steps, so nothing was saved: {name} is {steps[name]} "
+                f"on rank 0 and {its_steps[name]} on rank {rank}"
+            )
     if its_prefix != prefix:
         raise MismatchError(f"rank 0 is saving to {prefix}, but rank {rank} to {its_prefix}")
     lone = sorted(key.partition(ATTRIBUTES)[0] for key in set(keys) ^ set(its_keys))

@@ -55,15 +55,14 @@ def start_torch(rank, size, port):
     return dist
 
 
-def start_jax(rank, size, port):
+def start_jax(rank, size, port, **settings):
     import jax
 
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_cpu_collectives_implementation", None)
     address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, size, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    settings |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, size, rank, **settings)
     return jax
 
 

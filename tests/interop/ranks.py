@@ -102,6 +102,10 @@ def managed(rank, size, port, folder):
     assert run.rng.value.bit_generator.state == expected[1]
 
 
+def set_timeout(dist, seconds):
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
+
+
 def failing(rank, size, port, folder):
     dist = start_torch(rank, size, port)
 
@@ -124,8 +128,7 @@ def failing(rank, size, port, folder):
     with pytest.raises(checkpoint.UnsavableError, match="odd: "):
         save(2, odd=np.zeros(1, "M8[s]" if rank else "f4"))
     dist.barrier()
-    store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
-    store.set_timeout(datetime.timedelta(seconds=3))
+    set_timeout(dist, 3)
     with pytest.raises(checkpoint.StorageError, match="rank 1 did not take part"):
         save(3, on_rank_1(lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert [checkpoint.load_variable(f"{folder}/c", name + VALUE)[0] for name in "ab"] == [1, 1]
@@ -297,7 +300,6 @@ def preempted(rank, size, port, folder, engine):
 def out_of_step(rank, size, port, folder):
     """Failures of one rank that the others must hear of, after each of which all can go on."""
     dist = start_torch(rank, size, port)
-    store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
     run, prefix = torch_run(0), f"{folder}/c"
     step(run)
     run.odd = {Variable(1)} if rank else None  # It is refused by the walk itself.
@@ -323,17 +325,17 @@ def out_of_step(rank, size, port, folder):
         manager.restore_or_initialize()
 
     # A job that died left rank 1's word in the store, and the next job's rank 1 is slow to come.
-    store.set_timeout(datetime.timedelta(seconds=1))
+    set_timeout(dist, 1)
     if rank:
         with pytest.raises(checkpoint.StorageError, match="rank 0 did not take part"):
             run.write(prefix)
-    store.set_timeout(datetime.timedelta(seconds=120))
+    set_timeout(dist, 120)
     dist.barrier()
     if rank == 0:
-        store.set_timeout(datetime.timedelta(seconds=1))
+        set_timeout(dist, 1)
         with pytest.raises(checkpoint.StorageError, match="rank 1 did not take part"):
             run.write(prefix)
-        store.set_timeout(datetime.timedelta(seconds=120))
+        set_timeout(dist, 120)
     dist.barrier()
     run.read(prefix)
     assert not np.array_equal(whole_values(run), before)
