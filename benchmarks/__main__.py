@@ -96,6 +96,12 @@ def growth(results, rounds):
     grown(results, "Per variable: 100,000 / many", layers, layers * 10, 5)
 
 
+def long_run(results, rounds):
+    for metric, label in (None, ""), (1.0, ", with metrics"):
+        early, late = measure.saves_of_a_long_run(metric)
+        results.at_most(f"Keeping everything{label}: save 2,000 / save 50", late / early, 3)
+
+
 def huge(results, rounds):
     layers = workloads.arrays(workloads.gpt2_shapes())
     grown(results, "Against plain I/O: 5 GB / large", layers, layers * 10, 5, against_plain=True)
@@ -160,7 +166,7 @@ def start_up(results, rounds):
 
 PARTS = {
     part.__name__: part
-    for part in (start_up, large, many, growth, huge, memory, surgery, distributed)
+    for part in (start_up, large, many, growth, long_run, huge, memory, surgery, distributed)
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -16,7 +16,7 @@ import numpy as np
 
 import checkpoint
 from benchmarks import contenders, workloads
-from checkpoint import CheckpointOptions
+from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 
 RESTORES = {"restore": "restore", "restore, one pass": "restore_in_one_pass"}
 
@@ -188,3 +188,16 @@ def memory_peak():
     result, before = [], status("VmRSS")
     yield result
     result.append(status("VmHWM") - before)
+
+
+def saves_of_a_long_run(metric):
+    """Return the times of a manager's 50th and 2,000th saves, each as the median of 20."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = CheckpointOptions(durable=False)
+        manager = CheckpointManager(Checkpoint(w=np.ones(10)), folder, None, options=options)
+        times = []
+        for _ in range(2010):
+            start = time.perf_counter()
+            manager.save(metric=metric)
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times[number - 10 : number + 10]) for number in (50, 2000)]

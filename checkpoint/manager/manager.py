@@ -7,8 +7,7 @@ import functools
 import itertools
 import numbers
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 import attrs
@@ -16,6 +15,7 @@ import attrs
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Destination, session_of
 from checkpoint.distributed.meeting import Meeting
+from checkpoint.distributed.teams import running_team
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -24,16 +24,16 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats import run_folder
-from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.hidden_state import HoldsNoState
-from checkpoint.manager.ledger import Ledger, Save, is_inside, ranked
+from checkpoint.manager.ledger import Ledger, is_inside, ranked
+from checkpoint.manager.rotation import Policy, Rotation
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
-from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames, storage_for
+from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
 from checkpoint.support.phrases import bullets, some_of
 
 
@@ -88,22 +88,21 @@ class CheckpointManager(HoldsNoState):
         self._checkpoint = checkpoint
         self._directory = path_text(directory)
         self._folder = absolute(self._directory)
+        if pathnames.split_query(self._folder)[1]:
+            raise UsageError("a manager's folder cannot have a query; restore from that address")
         self._options = options or DEFAULTS
         self._storage = storage_for(self._folder, self._options)
-        if not is_inside(self._storage, self._folder, f"{checkpoint_name}-1"):
-            raise UsageError(f"checkpoint_name {checkpoint_name!r} leads out of {self._directory}")
+        with self._reading():
+            if not is_inside(self._storage, self._folder, f"{checkpoint_name}-1"):
+                raise UsageError(f"checkpoint_name {checkpoint_name!r} leads out of {directory}")
         self._name = checkpoint_name
-        self._max_to_keep = max_to_keep
-        self._preserve_every = (keep_checkpoint_every_n_hours or 0) * 3600
-        self._keep_best = keep_best
-        self._best_mode = best_mode
+        preserve_every = (keep_checkpoint_every_n_hours or 0) * 3600
+        policy = Policy(max_to_keep, preserve_every, keep_best, best_mode)
+        self._rotation = Rotation(self._folder, policy)
         self._step_counter = step_counter
         self._interval = checkpoint_interval
         self._last_step = last_checkpoint_step
         self._init_fn = init_fn
-        self._first_preserved = time.time() - 1
-        self._damaged: set[str] = set()
-        self._kept_for_good: set[str] = set()
         self._restore_status: RestoreStatus | None = None
 
     @property
@@ -126,21 +125,25 @@ class CheckpointManager(HoldsNoState):
     @property
     def checkpoints(self) -> list[str]:
         """The managed checkpoints, oldest first. Those preserved for good are not among them."""
-        ledger = self._ledger()
-        return [self._shown(save.name) for save in ledger.saves if ledger.exists(save.name)]
+        with self._reading():
+            ledger = self._ledger()
+            is_there = self._presence(ledger)
+            return [self._shown(save.name) for save in ledger.saves if is_there(save.name)]
 
     @property
     def latest_checkpoint(self) -> str | None:
-        ledger = self._ledger()
-        found = (name for name in self._candidates(ledger) if self._is_there(ledger, name))
-        return next(map(self._shown, found), None)
+        with self._reading():
+            ledger = self._ledger()
+            found = (name for name in self._candidates(ledger) if self._is_there(ledger, name))
+            return next(map(self._shown, found), None)
 
     @property
     def best_checkpoint(self) -> str | None:
         """The managed checkpoint with the best metric, if any was given one."""
-        ledger = self._ledger()
-        best = ranked(self._whole(ledger, ledger.saves), ledger.best_mode)
-        return self._shown(best[0].name) if best else None
+        with self._reading():
+            ledger = self._ledger()
+            best = (s.name for s in ranked(ledger.saves, ledger.best_mode))
+            return next((self._shown(name) for name in best if self._is_whole(ledger, name)), None)
 
     def save(
         self,
@@ -151,11 +154,15 @@ class CheckpointManager(HoldsNoState):
         metric: Any = None,
     ) -> str | None:
         """Save, and then rotate. Returns the prefix, or None if the interval has not passed."""
-        return self._save(checkpoint_number, check_interval, options, metric, may_replace=True)
+        save = functools.partial(self._save, checkpoint_number, check_interval, options, metric)
+        return session_of(self._checkpoint).in_turn(functools.partial(save, may_replace=True))
 
     def save_before_exit(self, checkpoint_number: Any) -> None:
         """Save for `SaveOnSignal`: whatever the interval, and never over a save with a metric."""
-        self._save(checkpoint_number, False, None, None, may_replace=False)
+        save = functools.partial(
+            self._save, checkpoint_number, False, None, None, may_replace=False
+        )
+        session_of(self._checkpoint).in_turn(save)
         self.sync()
 
     def meeting(self) -> contextlib.AbstractContextManager[Meeting | None]:
@@ -184,34 +191,40 @@ class CheckpointManager(HoldsNoState):
                 f"expected numbers, found metric {metric!r} and number {checkpoint_number!r}"
             ) from None
         chosen = self._with_defaults(options)
-        counter, name = self._checkpoint.save_counter, ""
+        counter, name, rotation = self._checkpoint.save_counter, "", self._rotation
 
         def choose() -> Destination:
             nonlocal name
-            self._keep_what_was_partly_restored()
             free = wanted = int(counter) + 1 if number is None else number
-            if number is None or not may_replace:
-                free = self._free_number(wanted)
-            name, damaged = f"{self._name}-{free}", self._damaged
-            if name in self._kept_for_good:
+            with self._reading():
+                self._keep_what_was_partly_restored()
+                if number is None or not may_replace:
+                    free = self._free_number(wanted)
+            name, damaged = f"{self._name}-{free}", rotation.damaged
+            if name in rotation.kept_for_good:
                 raise UsageError(
                     f"{self._shown(name)} has values that were not restored, which this save "
                     "would overwrite; give it another number"
                 )
 
             def undo() -> None:  # So that this step can be saved again.
-                self._last_step, self._damaged = last_step, damaged
+                self._last_step, rotation.damaged = last_step, damaged
 
-            # Every rank must note this, and only rank 0 runs `_recording`.
-            self._last_step, self._damaged = step, damaged - {name}
+            def recording() -> contextlib.AbstractContextManager[None]:
+                return rotation.recording(storage_for(self._folder, chosen), name, score)
+
+            # Every rank must note this, and only rank 0 records the save.
+            rotation.damaged = damaged - {name}
             return Destination(
                 pathnames.join(self._folder, name),
-                functools.partial(self._recording, name, score, chosen),
+                recording,
                 increment=1 + free - wanted if number is None else 1,
                 undo=undo,
+                step=self._counted_step() if step is None and running_team() else step,
             )
 
         session_of(self._checkpoint).save(chosen, choose)
+        self._last_step = step  # Only now, so that no interrupted save counts as made.
         return self._shown(name)
 
     def _keep_what_was_partly_restored(self) -> None:
@@ -226,7 +239,7 @@ class CheckpointManager(HoldsNoState):
         if (name := next(same, None)) is None:
             return
         if left := claims.only_in_the_file():
-            self._kept_for_good.add(name)
+            self._rotation.kept_for_good |= {name}
             warn(
                 f"{self._shown(name)} has {some_of(grouped(left, ()))}, which new saves lack "
                 "because nothing was restored from there. It is kept for good; delete it yourself, "
@@ -236,9 +249,13 @@ class CheckpointManager(HoldsNoState):
 
     def _free_number(self, first: int) -> int:
         ledger = self._ledger()
-        taken = {save.name for save in self._whole(ledger, ledger.saves) if save.metric is not None}
-        taken |= self._kept_for_good
-        return next(n for n in itertools.count(first) if f"{self._name}-{n}" not in taken)
+        scored = {save.name for save in ledger.saves if save.metric is not None}
+
+        def is_free(name: str) -> bool:
+            is_ranked = name in scored and self._is_whole(ledger, name)
+            return not (is_ranked or name in self._rotation.kept_for_good)
+
+        return next(n for n in itertools.count(first) if is_free(f"{self._name}-{n}"))
 
     def restore_or_initialize(
         self, *, options: CheckpointOptions | None = None, **how: Unpack[Keywords]
@@ -249,20 +266,30 @@ class CheckpointManager(HoldsNoState):
         """
         chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
         request = Request(chosen, False, True, **how)
-        self.sync()
-        self._restore_status = None
-        with contextlib.suppress(_FirstRun), session_of(self._checkpoint).with_counter():
-            return self._resume(request)
-        if self._init_fn is not None:
-            self._init_fn()
-        return None
+        session = session_of(self._checkpoint)
+
+        def resume() -> str | None:
+            self.sync()
+            self._restore_status = None
+            with contextlib.suppress(_FirstRun), session.with_counter():
+                return self._resume(request)
+            return None
+
+        resumed = session.in_turn(resume)
+        if resumed is None and self._init_fn is not None:
+            self._init_fn()  # It may well restore or save, so the turn has ended.
+        return resumed
 
     def _resume(self, request: Request) -> str:
         session = session_of(self._checkpoint)
         live = session.live_graph()
         with session.meeting(request.options, live) as meeting:
-            ledger = self._ledger()
-            candidates = {name: self._is_there(ledger, name) for name in self._candidates(ledger)}
+            with self._reading():
+                ledger = self._ledger()
+                is_there = self._presence(ledger)
+                candidates = {name: is_there(name) for name in self._candidates(ledger)}
+                if not candidates:
+                    self._storage.confirm_absence(self._folder)
             if meeting:
                 meeting.agree("checkpoints in its folder", repr(candidates).encode)
         damage: list[str] = []
@@ -274,7 +301,7 @@ class CheckpointManager(HoldsNoState):
                 self._restore_status = session.restore(ledger.path(name), request, live)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 damage.append(str(error))
-                self._damaged.add(name)
+                self._rotation.damaged |= {name}
                 live = session.live_graph()  # Undoing the attempt may have replaced objects.
                 continue
             self._last_step = self._step()
@@ -303,15 +330,23 @@ class CheckpointManager(HoldsNoState):
         return chosen
 
     def _step(self) -> int | None:
-        if self._interval is None:
-            return None
-        return int(self._step_counter() if callable(self._step_counter) else self._step_counter)
+        return None if self._interval is None else self._counted_step()
 
-    def _ledger(self, storage: Storage | None = None) -> Ledger:
-        ledger = Ledger(storage or self._storage, self._folder, self._first_preserved)
-        ledger.best_mode = self._best_mode or ledger.best_mode
-        ledger.keep_best = ledger.keep_best if self._keep_best is None else int(self._keep_best)
-        return ledger
+    def _counted_step(self) -> int | None:
+        if not _can_change(counter := self._step_counter):
+            return None
+        return int(counter() if callable(counter) else counter)
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return storage_errors(f"read {self._directory}")
+
+    def _ledger(self) -> Ledger:
+        return self._rotation.ledger(self._storage)
+
+    def _presence(self, ledger: Ledger) -> Callable[[str], bool]:
+        """Return a test like `_is_there` that needs no request for each save."""
+        listing = set(self._storage.names_in(self._folder))
+        return lambda name: name + INDEX_SUFFIX in listing or self._is_there(ledger, name)
 
     def _shown(self, name: str) -> str:
         return pathnames.join(self._directory, name)
@@ -324,65 +359,9 @@ class CheckpointManager(HoldsNoState):
         """Return the listed checkpoints, and then any others of our name; newest first."""
         subfolder, base = pathnames.split(self._name)
         ours = re.compile(rf"({re.escape(base)}-([0-9]+)){re.escape(INDEX_SUFFIX)}")
-        with storage_errors(f"read {self._directory}"):
-            found = map(ours.fullmatch, self._storage.names_in(ledger.path(subfolder)))
+        found = map(ours.fullmatch, self._storage.names_in(ledger.path(subfolder)))
         numbered = sorted((int(m[2]), pathnames.join(subfolder, m[1])) for m in found if m)
         return list(dict.fromkeys(reversed([*(name for _, name in numbered), *ledger.listed])))
 
-    def _whole(self, ledger: Ledger, saves: list[Save]) -> list[Save]:
-        return [s for s in saves if s.name not in self._damaged and ledger.exists(s.name)]
-
-    @contextlib.contextmanager
-    def _recording(
-        self, name: str, metric: float | None, options: CheckpointOptions
-    ) -> Iterator[None]:
-        storage = storage_for(self._folder, options)
-        note = None
-        try:
-            with self._locked(storage) as ledger:
-                for kept in sorted(self._kept_for_good):
-                    ledger.preserve(kept)
-                note = Save(name, time.time(), metric, True, ledger.index_time(name))
-                ledger.write_notes([*ledger.notes, note])
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError), self._locked(storage) as ledger:
-                if note and not ledger.committed(note):
-                    ledger.write_notes([other for other in ledger.notes if other != note])
-            raise
-        with self._locked(storage) as ledger:
-            self._rotate(ledger, Save(name, note.time, metric))
-
-    @contextlib.contextmanager
-    def _locked(self, storage: Storage) -> Iterator[Ledger]:
-        with storage_errors(f"write to {self._directory}"):
-            storage.make_folder(self._folder)
-            with storage.lock(self._folder):
-                yield self._ledger(storage)
-
-    def _rotate(self, ledger: Ledger, new: Save) -> None:
-        # A damaged save takes no place among those kept. Its files stay, for whoever can mend them.
-        saves = [s for s in ledger.saves if s.name != new.name and s.name not in self._damaged]
-        if ledger.exists(new.name):  # Another manager may have rotated it out already.
-            saves.append(new)
-        present = self._whole(ledger, saves)
-        last = present[-self._max_to_keep :] if self._max_to_keep else present
-        kept = {s.name for s in last + ranked(present, ledger.best_mode)[: ledger.keep_best]}
-        doomed = []
-        last_preserved = ledger.last_preserved
-        for save in (save for save in saves if save.name not in kept):
-            due = self._preserve_every and save.time - self._preserve_every >= last_preserved
-            if due and save in present:
-                last_preserved = save.time
-            else:
-                doomed.append(save)
-        if doomed:
-            # The new save is named before any goes, and those stay listed until they are gone.
-            ledger.write_state(saves)
-            for save in doomed:
-                remove_bundle(ledger.storage, ledger.path(save.name))
-        ledger.last_preserved = last_preserved
-        ledger.saves = [save for save in present if save.name in kept]
-        if ledger.saves:
-            ledger.write_state(ledger.saves)
-        ledger.write_notes(ledger.settled_notes(new))
+    def _is_whole(self, ledger: Ledger, name: str) -> bool:
+        return name not in self._rotation.damaged and ledger.exists(name)

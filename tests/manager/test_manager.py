@@ -11,6 +11,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointWarning, CorruptCheckpointError
 from checkpoint.formats.state_file import write_state
+from checkpoint.manager.rotation import Rotation
 from checkpoint.storage import LocalStorage
 from tests.helpers import FIXTURES, VALUE, Node, damage, python
 from trackable import Variable
@@ -263,7 +264,7 @@ def test_a_save_that_died_before_it_was_listed_keeps_its_place_and_metric(tmp_pa
     manager = run(manager_of(tmp_path, 5, keep_best=1), 1, 2)
     os.utime(tmp_path / "ckpt-1.index", (0, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(CheckpointManager, "_rotate", lambda *_: None)
+        patch.setattr(Rotation, "rotate", lambda *_: None)
         manager.save(1, metric=50)
     assert manager.best_checkpoint.endswith("ckpt-2") and manager.latest_checkpoint.endswith("-1")
     manager.checkpoint.write(tmp_path / "ckpt-9")  # As another library's manager would.
