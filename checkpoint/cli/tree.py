@@ -16,6 +16,8 @@ from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import describe
 from checkpoint.tools.weights import NOT_THE_MODEL
 
+_MAX_INDENT = 40  # Deeper rows state their level, or the text would grow with its square.
+
 
 @attrs.define
 class Row:
@@ -131,7 +133,10 @@ def lines(catalog: Catalog, depth: int | None) -> Iterator[str]:
         below: list[int | str] = [*ordered, *_links(rows, item)] if level != depth else []
         for number, child in enumerate(reversed(below)):
             fork, pipe = ("├─ ", "│  ") if number else ("└─ ", "   ")
-            trail.append((child, indent + fork, indent + pipe, level + 1))
+            if level < _MAX_INDENT:
+                trail.append((child, indent + fork, indent + pipe, level + 1))
+            else:
+                trail.append((child, f"{indent}(level {level + 1}) ", indent, level + 1))
     yield styled(f"{catalog.source.path} ({catalog.source.description})", bold=True)
     heading, *body = columns(table, right=[0, 1])
     yield from [styled(heading, dim=True), *body]

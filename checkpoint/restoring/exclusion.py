@@ -34,8 +34,7 @@ def exclude(selection: Selection, graph: SavedGraph, walk: Walk) -> Exclusion:
     live = _as_graph(walk)
     saved_out, live_out = selection.left_out(graph, live)
     values = sorted(live_out & live.attributes.keys())
-    all_paths = walk.paths()
-    paths = [all_paths[node] for node in values]
+    paths = list(map(walk.path, values))
     objects = {id(walk.objects[node]) for node in values if walk.adapters[node].has_identity}
     # Including only an optimizer restores its slots, although their variables are left out.
     return Exclusion(graph.deselect(saved_out), paths, set(paths), objects, not selection.include)

@@ -16,6 +16,7 @@ from checkpoint.restoring.aliases import check_aliases
 from checkpoint.restoring.replacements import Replacements, is_in_a_pytree, put_in_place, refusal
 from checkpoint.restoring.restore_plan import RestorePlan
 from checkpoint.restoring.steps import Stage, Step, Undo
+from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import Lines
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
@@ -89,7 +90,7 @@ def _verify(
     return fill
 
 
-@contextlib.contextmanager
+@guarded_context
 def _undone_on_failure(hooks: Sequence[Step]) -> Iterator[list[Undo]]:
     undo: list[Undo] = []
     try:

@@ -30,23 +30,36 @@ def _owner(path: str) -> str:
     return path.rpartition(keys.OPTIMIZER_SLOT)[2].partition(keys.ATTRIBUTES)[0]
 
 
-def _prefixes(paths: Iterable[str]) -> set[Steps]:
-    found: set[Steps] = set()
-    for steps in map(_steps, paths):
-        while steps and steps not in found:
-            found.add(steps)
-            steps = steps[:-1]
-    return found
+class _Prefixes:
+    """The beginnings of some paths. They are kept as a tree, since a deep path has many."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._tree: dict[str, Any] = {}
+        for path in paths:
+            at = self._tree
+            for step in _steps(path):
+                at = at.setdefault(step, {})
+
+    def __bool__(self) -> bool:
+        return bool(self._tree)
+
+    def shared_with(self, steps: Steps) -> int:
+        """Return the length of the longest one that `steps` begins with."""
+        at = self._tree
+        for count, step in enumerate(steps):
+            if step not in at:
+                return count
+            at = at[step]
+        return len(steps)
 
 
 def grouped(paths: Sequence[str], others: Iterable[str]) -> list[str]:
     """Describe `paths` by the largest subtrees that hold none of the `others`."""
-    taken = _prefixes(map(_owner, others))
+    taken = _Prefixes(map(_owner, others if paths else ()))
     groups = collections.defaultdict(list)
     for path in paths:
         steps = _steps(_owner(path))
-        size = next((n for n in range(1, len(steps)) if steps[:n] not in taken), len(steps))
-        groups[steps[:size]].append(path)
+        groups[steps[: taken.shared_with(steps) + 1]].append(path)
     return [
         keys.shown(members[0])
         if len(members) == 1
@@ -139,14 +152,13 @@ def _rules_for_values(
     """
     saved = {_steps(p): form for p, form in unused.items() if keys.OPTIMIZER_SLOT not in p}
     live = {_steps(p): form for p, form in missing.items() if keys.OPTIMIZER_SLOT not in p}
-    fixed = _prefixes(used)
-    fixed |= {()} if fixed else set()
+    fixed = _Prefixes(used)
     candidates: dict[tuple[Steps, Steps], None] = {}
     for source, target in _unique_pairs(dict(saved), dict(live)):
         pairs = zip(reversed(source), reversed(target), strict=False)
         common = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        while common and source[: len(source) - common] in fixed:
-            common -= 1
+        if fixed:
+            common = max(min(common, len(source) - fixed.shared_with(source) - 1), 0)
         candidates[source[: len(source) - common], target[: len(target) - common]] = None
     theirs = _beneath(saved, {source for source, _ in candidates})
     ours = _beneath(live, {target for _, target in candidates})

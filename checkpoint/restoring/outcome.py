@@ -69,17 +69,10 @@ class Outcome:
             for pair in settled.pairs
             if pair.obj is None or pair.adapter.immutable or not pair.adapter.has_identity
         }
-        paths = walk.paths()
         # So is all that lies beneath an object that took its values at once.
         whole = {report.pair.path for report in settled.known()}
-        beneath: list[bool] = []
-        for node, parent in enumerate(walk.parents) if whole else ():
-            is_inside = parent >= 0 and beneath[parent]
-            is_apart = isinstance(walk.adapters[node], TrackableAdapter)  # It restores itself.
-            beneath.append(
-                (is_inside or keys.join_path(base, paths[node]) in whole) and not is_apart
-            )
-        found = {keys.join_path(base, paths[n]): n for n in nodes if not (whole and beneath[n])}
+        beneath = _beneath(walk, whole, base) if whole else set()
+        found = {keys.join_path(base, walk.path(n)): n for n in nodes if n not in beneath}
         return {path: node for path, node in found.items() if path not in places}
 
 
@@ -88,3 +81,17 @@ def _identity(walk: Walk, node: int) -> int | None:
     if adapter.has_identity:
         return id(walk.objects[node])
     return id(adapter.variable) if isinstance(adapter, Substitute) else None
+
+
+def _beneath(walk: Walk, paths: set[str], base: str) -> set[int]:
+    """Return the nodes at `paths` and under them, but no `Trackable`, which restores itself."""
+    endings = {path.rpartition("/")[2] for path in paths}
+    found: set[int] = set()
+    for node, (parent, name) in enumerate(zip(walk.parents, walk.names, strict=True)):
+        may_be_one = not node or name.rpartition("/")[2] in endings
+        is_inside = parent in found or (
+            may_be_one and keys.join_path(base, walk.path(node)) in paths
+        )
+        if is_inside and not isinstance(walk.adapters[node], TrackableAdapter):
+            found.add(node)
+    return found

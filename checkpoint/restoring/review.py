@@ -79,8 +79,8 @@ def _check_something_matched(outcome: Outcome, match: Match, plan: RestorePlan, 
     if any(pair.node != counter for pair in [*plan.restored, *plan.conflicts]):
         return
     saved = [graph.path(node) for node in graph.value_nodes() if node != counter]
-    paths = walk.paths()
-    values = [node for node in value_nodes(walk) if paths[node] != keys.SAVE_COUNTER]
+    paths = {node: walk.path(node) for node in value_nodes(walk)}
+    values = [node for node in paths if paths[node] != keys.SAVE_COUNTER]
     if not saved or _is_not_built_yet(match, walk, values):
         return
     children = [name for name, _ in walk.edges[0] if name != keys.SAVE_COUNTER]

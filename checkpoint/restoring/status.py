@@ -45,8 +45,7 @@ class RestoreStatus:
         walk, done = self._walk(), self._outcome
         if done:
             return list(done.missing(walk, done.settled()))
-        paths = walk.paths()
-        return [paths[node] for node in value_nodes(walk)]
+        return list(map(walk.path, value_nodes(walk)))
 
     @property
     def unused(self) -> list[str]:

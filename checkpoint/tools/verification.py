@@ -41,7 +41,7 @@ def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
         for node, attributes in catalog.graph.attributes.items():
             stored = [value.key for value in catalog.of_node(node) if source.find(value.key)]
             for key in attributes.values():
-                if not any(each.startswith(key) for each in stored):
+                if not (source.find(key) or any(each.startswith(key) for each in stored)):
                     damage[key] = "the object graph names it, but the index does not have it"
     return [Damage(*item) for item in damage.items()]
 

@@ -1,7 +1,9 @@
 """What a call costs, counted in walks and function calls, since a test must not be timed."""
 
 import collections
+import functools
 import sys
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -9,6 +11,10 @@ import pytest
 
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.api import session
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.cli import tree
+from checkpoint.formats.opener import open_source
+from checkpoint.tools.verification import find_damage
 from tests.helpers import Node, python
 from trackable import Variable
 
@@ -85,3 +91,29 @@ root.read({prefix!r})
 print(root.w.sum())
 """
     assert float(python("-c", program).stdout) == 10**6
+
+
+def test_verifying_many_scalars_is_linear(prefix, capsys):
+    def cost(size):
+        Checkpoint(history=[np.float32(i) for i in range(size)]).write(prefix)
+        with open_source(prefix) as source:
+            return calls_made_by(lambda: find_damage(source, CheckpointOptions()))
+
+    assert cost(1600) < 4.8 * cost(400)
+
+
+def test_the_status_and_the_tree_of_a_deep_chain_are_linear(prefix):
+    def cost(depth):
+        def chain(**last):
+            return functools.reduce(lambda inner, _: Node(n=inner), range(depth), Node(**last))
+
+        Checkpoint(r=chain(v=np.ones(1), old=np.ones(1))).write(prefix)
+        status = Checkpoint(r=chain(v=np.ones(1), new=np.ones(1))).read(prefix, on_missing="ignore")
+        tracemalloc.start()
+        repr(status)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        with open_source(prefix) as source:
+            return np.array([peak, sum(map(len, tree.lines(Catalog(source), None)))])
+
+    assert (cost(2000) < 6 * cost(500)).all()

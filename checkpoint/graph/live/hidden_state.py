@@ -31,7 +31,7 @@ class HoldsNoState:
 
 def check_nothing_is_unseen(walk: Walk) -> None:
     def path(parent: Any, name: str) -> str:
-        return keys.join_path(walk.paths()[walk.ids[id(parent)]], name)
+        return keys.join_path(walk.path(walk.ids[id(parent)]), name)
 
     searched: set[tuple[int, int]] = set()
     for parent, name, value in walk.lister.opaque:
@@ -55,7 +55,7 @@ def check_nothing_is_unseen(walk: Walk) -> None:
         stray = {id(v): v for node, v in walk.stray_slots if node == optimizer}.values()
         names = [getattr(v, "name", None) or f"shape {tuple(v.shape)}" for v in stray]
         problem = (
-            f"{keys.shown(walk.paths()[optimizer])}: slots are saved beside their variables, "
+            f"{keys.shown(walk.path(optimizer))}: slots are saved beside their variables, "
             f"and {len(names)} of those are not in the checkpoint ({some_of(names, 3)})"
         )
         if adapter.variables(walk.objects[optimizer]) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 import zlib
@@ -72,13 +73,13 @@ def warn_of_changes(walk: Walk, numbers: Mapping[int, dict[str, str]]) -> None:
                     changed.append((node, name))
                     before[name] = None
     if changed:
-        paths = walk.paths()
-        names = some_of([keys.join_path(paths[node], name) for node, name in changed])
+        names = some_of([keys.join_path(walk.path(node), name) for node, name in changed])
         warn(f"{names} changed since the last save, and will not be restored. {ADVICE}")
 
 
 def _forgetter(identity: int) -> Any:
-    return lambda _, table=_last_saved: table.pop(identity, None)
+    # A callback written in Python would swallow a Ctrl-C that came while it ran.
+    return functools.partial(_last_saved.pop, identity)
 
 
 def differences(obj: Any, saved: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:

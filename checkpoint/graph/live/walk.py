@@ -102,12 +102,31 @@ class Walk:
         adapters = enumerate(self.adapters)
         return {id(each.variable): node for node, each in adapters if isinstance(each, Substitute)}
 
+    def path(self, node: int) -> str:
+        """Return one node's path. The paths of all nodes of a deep chain take quadratic memory."""
+        if node >= self.first_slot:
+            variable, optimizer = self._slot_owners[node]
+            return keys.slot_path(self.path(variable), self.path(optimizer), self.names[node])
+        names = []
+        while node:
+            names.append(self.names[node])
+            node = self.parents[node]
+        return "/".join(reversed(names))
+
+    @functools.cached_property
+    def _slot_owners(self) -> dict[int, tuple[int, int]]:
+        owners: dict[int, tuple[int, int]] = {}
+        for optimizer, references in self.slots.items():
+            for variable, _, slot in references:
+                owners.setdefault(slot, (variable, optimizer))
+        return owners
+
     def paths(self, escaped: bool = False) -> list[str]:
         """Return the path of each node: escaped as in keys, or as users see it."""
         return node_paths(self.parents, self.names, self.first_slot, self.slots.items(), escaped)
 
     def check_savable(self) -> None:
         if Refusal in set(map(type, self.adapters)):
-            pairs = zip(self.paths(), self.adapters, strict=True)
-            lines = [f"{keys.shown(p)}: {a.reason}" for p, a in pairs if isinstance(a, Refusal)]
+            refused = [(n, a) for n, a in enumerate(self.adapters) if isinstance(a, Refusal)]
+            lines = [f"{keys.shown(self.path(node))}: {a.reason}" for node, a in refused]
             raise UnsavableError(bullets("", lines))
