@@ -9,6 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LIGHT = .venv/bin
 PEERS = .venv-peers/bin
 PROTO = .venv-proto/bin
+PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP = -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-interop test-install lint proto check-proto fuzz bench
@@ -17,10 +18,10 @@ demo: $(LIGHT)/.ready
 	$(LIGHT)/python examples/train_digits.py
 
 test: $(LIGHT)/.ready
-	$(LIGHT)/python -m pytest -q
+	$(LIGHT)/python $(PYTEST)
 
 test-interop: $(PEERS)/.ready
-	$(PEERS)/python -m pytest -q tests/interop
+	$(PEERS)/python $(PYTEST) tests/interop
 
 test-install: $(LIGHT)/.ready
 	$(LIGHT)/python -m tests.install_check

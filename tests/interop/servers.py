@@ -152,3 +152,17 @@ class CloudStorageEmulator(Server):
 
     def make_bucket(self):
         pass
+
+
+class FileTransfer(Server):
+    """An FTP server for its folder. It stands for the schemes that we know nothing about."""
+
+    @property
+    def command(self):
+        login = ["-u", "dummy", "-P", "dummy", "--write"]
+        return [sys.executable, "-m", "pyftpdlib", "-i", "127.0.0.1", "-p", self.port, *login]
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+        return False

@@ -76,7 +76,9 @@ def test_one_live_tree_for_two_saved_ones(prefix):
 
 def test_a_partly_restored_tree_is_still_a_pytree(prefix):
     root = Checkpoint(state={"a": jnp.zeros(1)})
-    root.read(Checkpoint(state={"a": jnp.ones(1), "b": jnp.ones(1)}).write(prefix))
+    root.read(
+        Checkpoint(state={"a": jnp.ones(1), "b": jnp.ones(1)}).write(prefix), on_unused="ignore"
+    )
     assert jax.jit(lambda state: state)(root.state) == {"a": 1}
 
 

@@ -13,7 +13,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
 from checkpoint.cli.commands import main
 from checkpoint.formats.opener import open_source
-from checkpoint.storage import remote, storage_for
+from checkpoint.storage import storage_for, uploads
 from checkpoint.storage.remote import RemoteStorage
 from tests.helpers import VALUE, python
 from tests.interop.servers import SeaweedFS
@@ -98,7 +98,7 @@ def test_memory_is_bounded(seaweed):
 
 
 def test_parts_grow_so_that_their_number_stays_within_the_limit(s3, prefix, monkeypatch):
-    monkeypatch.setattr(remote, "_MAX_PARTS", 2)
+    monkeypatch.setattr(uploads, "_MAX_PARTS", 2)
     source = checkpoint.save_tensors(prefix, {f"t{i}": np.ones(10**6) for i in range(10)})
     for name in "c", "c.npz", "c.safetensors":  # A conversion reads its tensors as it goes.
         with s3.requests() as seen:
@@ -151,7 +151,7 @@ def test_a_server_that_is_killed_mid_upload(tmp_path):
     "name, late_put", [("c", 0), ("c", 1), ("m.safetensors.index.json", 0)], ids=str
 )
 def test_an_index_that_arrives_after_its_put_timed_out(s3, prefix, name, late_put):
-    target, finish, puts = f"s3://bucket/late{late_put}/{name}", remote.RemoteWriteFile.finish, []
+    target, finish, puts = f"s3://bucket/late{late_put}/{name}", uploads.Upload.finish, []
 
     def upload(value):
         source = checkpoint.save_tensors(prefix, {"w": [value]})
@@ -165,7 +165,7 @@ def test_an_index_that_arrives_after_its_put_timed_out(s3, prefix, name, late_pu
         finish(file)
 
     upload(1)
-    with mock.patch.object(remote.RemoteWriteFile, "finish", timing_out), pytest.raises(OSError):
+    with mock.patch.object(uploads.Upload, "finish", timing_out), pytest.raises(OSError):
         upload(2)
     finish(puts[-1])
     assert checkpoint.diff(prefix, target, s3.options) == []
