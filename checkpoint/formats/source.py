@@ -11,7 +11,6 @@ import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError
 from checkpoint.graph.keys import GRAPH_KEY
-from checkpoint.graph.saved.graph_proto import parse_proto
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import did_you_mean
 from checkpoint.support.workers import Workers
@@ -100,6 +99,8 @@ class Source(abc.ABC):
                 f"{self.path}: expected {GRAPH_KEY} to be one string, "
                 f"found {describe(info.dtype, info.shape)}"
             )
+        from checkpoint.graph.saved.graph_proto import parse_proto  # Readers start faster.
+
         return parse_proto(self.read(GRAPH_KEY).item(), self.path)
 
     def stored_size(self, key: str) -> int:

@@ -112,7 +112,8 @@ class Matcher:
     def _match_edges(self, match: Match, parent: Pair, children: list[Child]) -> None:
         first_pair, add = self.first_pair, match.pairs.append
         edges, names = self.graph.edges_of(parent.node), set(map(itemgetter(0), children))
-        if edges and not names.issuperset(edges):
+        has_them_all = names.issuperset(edges)
+        if not has_them_all:
             align(self.graph, parent.node, names)
         nodes = self._counterparts(edges, children)
         for child, node in zip(children, nodes, strict=True):
@@ -129,6 +130,8 @@ class Matcher:
                 self._count += 1
             else:
                 self._pair(match, child, node, parent)
+        if has_them_all and self.graph.has_objects:
+            return
         if awaited := self.graph.awaited(parent.node, names):
             match.waiting[parent] = awaited
             if isinstance(parent.adapter, Negotiator):

@@ -21,6 +21,7 @@ from checkpoint.formats.bundle.transfer import Piece, Transfer, stream
 from checkpoint.formats.source import TensorFlowSource, overlapping
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import ReadFile, Storage
+from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
@@ -96,15 +97,20 @@ class Bundle(TensorFlowSource):
         self._locate([Read(key, None, box)])
 
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:
-        transfer = Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
+        transfer = self._transfer(reads)
         workers.expect(transfer.size)
         transfer.run(workers, fill=True)
 
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
-        transfer = Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
+        transfer = self._transfer(reads)
         workers.expect(2 * transfer.size)
         transfer.run(workers, fill=False)
         return lambda: transfer.run(workers, fill=True)
+
+    def _transfer(self, reads: Sequence[Read]) -> Transfer:
+        # On a disk the shards are open already, so this is all work in memory.
+        with collector_paused() if self.storage.tuning.cheap_to_open else contextlib.nullcontext():
+            return Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
 
     def chunks(self, key: str) -> Iterator[Array]:
         self.check_readable(key, None)

@@ -43,12 +43,12 @@ def _needs_forms(walk: Walk) -> bool:
     adapters = dict(zip(map(id, walk.adapters), walk.adapters, strict=True)).values()
     if any(isinstance(a, Negotiator) or getattr(a, "type_family", None) for a in adapters):
         return True
-    if any(_holds_data(adapter) for adapter in adapters):
+    holders = {id(adapter) for adapter in adapters if _holds_data(adapter)}
+    nodes = (n for n, a in enumerate(walk.adapters) if id(a) in holders) if holders else ()
+    if data := [node for node in nodes if not _has_trackables(walk, node)]:
         values = (n for n, a in enumerate(walk.adapters) if a.value_kind is not Kind.NONE)
-        has_values = ancestors(walk.edges, values)
-        for node, adapter in enumerate(walk.adapters):
-            if _holds_data(adapter) and has_values[node] and not _has_trackables(walk, node):
-                return True
+        if any(map(ancestors(walk.edges, values).__getitem__, data)):
+            return True
     # A handed array that could be taken for a number or for bytes.
     handed = [(walk.objects[node], walk.adapters[node]) for _, node in walk.edges[0]]
     return any(isinstance(a, builtin.ArrayAdapter) and _array_tag(obj, a) for obj, a in handed)
