@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from checkpoint.graph.live import builtin, plain_state
+from checkpoint.graph import plain_document
+from checkpoint.graph.live import builtin
 from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.config_types import record_of
@@ -18,7 +19,7 @@ def adapter_for(
     if node == NOWHERE:
         return adapter
     if isinstance(adapter, Negotiator):
-        is_plain = plain_state.ATTRIBUTE in graph.attributes.get(node, ()) or graph.is_data(node)
+        is_plain = plain_document.ATTRIBUTE in graph.attributes.get(node, ()) or graph.is_data(node)
         predates_forms = graph.has_objects and not graph.has_forms
         return adapter.for_saved(obj, Saved(graph.forms.get(node), is_plain, predates_forms))
     is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
@@ -37,7 +38,7 @@ def _for_container(
     if not (record or isinstance(obj, list | dict | tuple)):
         return adapter
     plain = builtin.plain_adapter(obj)
-    if plain_state.ATTRIBUTE in graph.attributes.get(node, ()):
+    if plain_document.ATTRIBUTE in graph.attributes.get(node, ()):
         return plain if adapter.keeps_plain_values and lister.is_plain(obj) else adapter
     form = graph.forms.get(node)
     if not (graph.children[node] or (form and form.empty_tuples)):

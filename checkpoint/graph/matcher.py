@@ -9,9 +9,9 @@ from operator import itemgetter
 from typing import Any
 
 from checkpoint.errors import UnsavableError
-from checkpoint.graph import keys
+from checkpoint.graph import keys, plain_document
 from checkpoint.graph.counterpart import adapter_for
-from checkpoint.graph.live import builtin, plain_state
+from checkpoint.graph.live import builtin
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
@@ -221,7 +221,7 @@ class Matcher:
             if not (is_variable and node in self.graph.attributes):
                 continue
             slot = adapter.get_slot(optimizer.obj, variable.obj, name)
-            plain = plain_state.ATTRIBUTE in self.graph.attributes[node]
+            plain = plain_document.ATTRIBUTE in self.graph.attributes[node]
             slot_adapter = builtin.PLAIN_SLOT if plain else match.lister.slot_adapter(slot)
             pair = self._pair(match, (name, slot, slot_adapter), node, optimizer, variable)
             if pair and slot_adapter is builtin.PLAIN_SLOT and not plain:

@@ -10,8 +10,8 @@ import attrs
 
 from checkpoint.catalog.catalog import Catalog, Expect
 from checkpoint.errors import CheckpointError, MismatchError
-from checkpoint.graph import keys
-from checkpoint.graph.live import builtin, plain_state
+from checkpoint.graph import keys, plain_document
+from checkpoint.graph.live import builtin
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, StateAdapter, TensorAdapter
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.pairs import Match, Pair
@@ -212,7 +212,7 @@ class _Draft:
                 self.steps.append(step)
         elif isinstance(adapter, StateAdapter):
             self.steps.append(steps.state_step(source, pair, adapter, saved, form))
-        elif adapter.keeps_plain_values and plain_state.ATTRIBUTE in saved:
+        elif adapter.keeps_plain_values and plain_document.ATTRIBUTE in saved:
             raise Conflict(
                 "expected tensors or objects, found plain Python data; None would take that"
             )

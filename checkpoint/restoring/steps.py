@@ -13,7 +13,7 @@ import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, silenced
 from checkpoint.formats.source import Source, TensorInfo
-from checkpoint.graph import keys
+from checkpoint.graph import keys, plain_document
 from checkpoint.graph.form import Form
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
@@ -34,7 +34,7 @@ Attributes = dict[str, str]  # Those of a saved node: name -> key.
 _ATTRIBUTE_PHRASES = {
     keys.VARIABLE_VALUE: "a variable",
     keys.PYTHON_STATE: "a PythonState string",
-    plain_state.ATTRIBUTE: "plain Python data",
+    plain_document.ATTRIBUTE: "plain Python data",
 }
 
 
@@ -139,7 +139,7 @@ def state_step(
         if obj is None and form and form.kind == "tensor":
             convert = functools.partial(rebuilt, form.type)
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
-    expect(source, key_of(saved, plain_state.ATTRIBUTE), dtypes.STRING, ())
+    expect(source, key_of(saved, plain_document.ATTRIBUTE), dtypes.STRING, ())
 
     report = Report(pair)
 
@@ -159,7 +159,7 @@ def decoded(
     try:
         return decode(dict(zip(saved, arrays, strict=True)), live)
     except ValueError as error:
-        key = saved[plain_state.ATTRIBUTE]
+        key = saved[plain_document.ATTRIBUTE]
         raise CorruptCheckpointError(f"{source.path}: {key!r}: {error}") from None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from checkpoint.formats.source import Source
-from checkpoint.graph import keys
+from checkpoint.graph import keys, plain_document
 from checkpoint.graph.form import Form
 from checkpoint.graph.live import plain_state
 from checkpoint.graph.live.plain_decoder import named_tuple
@@ -51,12 +51,12 @@ class Subtree:
         return node not in self._skip and (node in graph.forms or graph.has_values[node])
 
     def _visit(self, node: int, depth: int) -> int:
-        if depth + self._heights.get(node, 0) > plain_state.MAX_DEPTH:
-            raise Conflict(f"it contains itself or is nested over {plain_state.MAX_DEPTH} deep")
+        if depth + self._heights.get(node, 0) > plain_document.MAX_DEPTH:
+            raise Conflict(f"it contains itself or is nested over {plain_document.MAX_DEPTH} deep")
         if node not in self._heights:
             if saved := self.graph.attributes.get(node):
                 if list(saved) != [keys.VARIABLE_VALUE]:
-                    key = steps.key_of(saved, plain_state.ATTRIBUTE)
+                    key = steps.key_of(saved, plain_document.ATTRIBUTE)
                     steps.expect(self.source, key, dtypes.STRING, ())
                 self.values.append(node)
             children = () if saved else self.edges(node).values()
@@ -106,7 +106,7 @@ class Builder:
     def _leaf(self, node: int, like: Any) -> Any:
         saved, form = self._graph.attributes[node], self._graph.forms.get(node)
         arrays = self._arrays.pop(node)
-        if plain_state.ATTRIBUTE in saved:
+        if plain_document.ATTRIBUTE in saved:
             return steps.decoded(self._subtree.source, saved, arrays, lambda: like).value
         if form and form.kind == "tensor":
             return rebuilt(form.type, arrays[0], like)
@@ -135,8 +135,8 @@ def _mapping(form: Form, items: dict[str, Any]) -> Any:
     integers = set(form.integer_keys)
     pairs = {int(name) if name in integers else name: item for name, item in items.items()}
     if form.type == "defaultdict":
-        return collections.defaultdict(plain_state.FACTORIES.get(str(form.detail)), pairs)
-    mapping = plain_state.MAPPINGS.get(form.type, dict)(pairs)
+        return collections.defaultdict(plain_document.FACTORIES.get(str(form.detail)), pairs)
+    mapping = plain_document.MAPPINGS.get(form.type, dict)(pairs)
     if form.metadata and form.type == "OrderedDict":
         vars(mapping)["_metadata"] = copy.deepcopy(form.metadata)
     return mapping

@@ -84,7 +84,7 @@ def test_a_first_restore_takes_the_direct_path(prefix):
     Checkpoint(w=np.ones(10**6, np.float32)).write(prefix)
     program = f"""
 import numpy, checkpoint
-from checkpoint.formats.bundle.transfer import Transfer
+from checkpoint.formats.transfer import Transfer
 del Transfer._slab_spans
 root = checkpoint.Checkpoint(w=numpy.zeros(10**6, "f4"))
 root.read({prefix!r})

@@ -17,8 +17,8 @@ from checkpoint.errors import (
 from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
-from checkpoint.formats.bundle.transfer import Piece, Transfer, stream
 from checkpoint.formats.source import TensorFlowSource, overlapping
+from checkpoint.formats.transfer import Piece, Transfer, stream
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.collector import collector_paused

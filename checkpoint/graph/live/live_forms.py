@@ -14,11 +14,11 @@ from checkpoint.graph.form import Form, simple_text
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.graph.live.negotiation import Negotiator
-from checkpoint.graph.live.plain_state import factory_name
 from checkpoint.graph.live.refill import fields_of
 from checkpoint.graph.live.tensor_tags import tag_of
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors
+from checkpoint.graph.plain_document import factory_name
 
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 

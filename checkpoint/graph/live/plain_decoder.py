@@ -16,8 +16,8 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.adapter_registry import adapter_of_tag
 from checkpoint.graph.live.config_types import ATOMS_BY_TAG, record_of
 from checkpoint.graph.live.negotiation import Composite
-from checkpoint.graph.live.plain_state import ATTRIBUTE, FACTORIES, MAPPINGS, SEQUENCES, VERSION
 from checkpoint.graph.live.tensor_tags import rebuilt
+from checkpoint.graph.plain_document import ATTRIBUTE, FACTORIES, MAPPINGS, SEQUENCES, VERSION
 from checkpoint.tensor.tensors import Array
 from trackable.watchers import unwrap
 

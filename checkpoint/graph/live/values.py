@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint.errors import CheckpointError, UnsavableError
-from checkpoint.graph import keys
+from checkpoint.graph import keys, plain_document
 from checkpoint.graph.live import plain_state
 from checkpoint.graph.live.adapter import Adapter, Kind, StateAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import PLAIN_VALUE
@@ -57,7 +57,7 @@ def _values_of(obj: Any, adapter: Adapter, object_name: str, label: str) -> Valu
     elif isinstance(adapter, TensorAdapter):
         full_name = adapter.variable_name(obj) or DEFAULT_NAME
         named = {keys.VARIABLE_VALUE: stored_tensor(obj, adapter, label)}
-    elif adapter is PLAIN_VALUE and (scalar := plain_state.as_scalar(obj)) is not None:
+    elif adapter is PLAIN_VALUE and (scalar := plain_document.as_scalar(obj)) is not None:
         full_name = DEFAULT_NAME
         named = {keys.VARIABLE_VALUE: scalar}
     elif isinstance(adapter, StateAdapter):
