@@ -31,7 +31,7 @@ from checkpoint.saving.background import BackgroundSave, can_run_in_background
 from checkpoint.saving.save_plan import plan_save, run_save
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import PathArg, absolute
-from checkpoint.support.cleanup import always, guarded, guarded_context
+from checkpoint.support.cleanup import always, guarded, guarded_context, outlasting
 from checkpoint.support.turns import Turns
 from checkpoint.support.workers import Workers
 from trackable import untracked
@@ -79,9 +79,9 @@ def session_of(checkpoint: Any) -> Session:
     # With `setdefault`, two threads that come at once get the same one. A shallow copy of the
     # checkpoint shares this dict, but has another `id`.
     sessions: dict[int, Session] = vars(checkpoint).setdefault(_SESSIONS, _Sessions())
-    session = sessions.get(id(checkpoint))
-    if session is not None and session.checkpoint is not checkpoint:
-        sessions.pop(id(checkpoint), None)  # It was that of a copy that is gone.
+    for identity, session in list(sessions.items()):
+        if session.checkpoint is None:  # It was that of a copy that is gone.
+            sessions.pop(identity, None)
     return sessions.get(id(checkpoint)) or sessions.setdefault(id(checkpoint), Session(checkpoint))
 
 
@@ -108,6 +108,14 @@ class Session:
     @guarded
     def in_turn(self, action: Callable[[], T]) -> T:
         """Run a whole call of the `Checkpoint` or of a manager, once other threads' have ended."""
+        self._refuse_nesting()
+        # A subclass may wait for more than we do, even for a thread that needs a turn of its own.
+        self.checkpoint.sync()
+        with self._turns.taken():
+            self._wait()
+            return action()
+
+    def _refuse_nesting(self) -> None:
         background = self._background
         if self._turns.is_joined() or (background and background.is_this_thread()):
             raise UsageError(
@@ -115,12 +123,17 @@ class Session:
                 "called again, as by a signal handler or a callback. The second call did nothing. "
                 "To save on a signal, use SaveOnSignal"
             )
-        with self._turns.taken():
-            return action()
 
+    @guarded
     def sync(self) -> None:
         """Wait for the background save, and raise its failure, once."""
-        self._wait() if self._turns.is_joined() else self.in_turn(self._wait)
+        if self._turns.is_joined():
+            return self._wait()
+        self._refuse_nesting()
+        if background := self._background:
+            background.join()  # Not yet in turn, so that a signal handler can save meanwhile.
+        with self._turns.taken():
+            self._wait()
 
     def _wait(self) -> None:
         background = self._background
@@ -137,7 +150,6 @@ class Session:
 
         This and `restore` are called through `in_turn`.
         """
-        self._sync_first()
         live = LiveGraph(view_of(self.checkpoint))
         with self.meeting(options, live) as meeting, contextlib.ExitStack() as on_failure:
             destination = choose()
@@ -155,10 +167,6 @@ class Session:
             on_failure.pop_all()
         return destination
 
-    def _sync_first(self) -> None:
-        self.checkpoint.sync()  # A subclass may wait for more than we do.
-        self._wait()
-
     def _start_background(
         self,
         live: LiveGraph,
@@ -170,13 +178,18 @@ class Session:
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         self._buffers = snapshot.buffers
-        plan = plan_save(graph, absolute(destination.prefix), options, meeting, destination.step)
+        prefix, started = absolute(destination.prefix), list[BackgroundSave]()
+        plan = outlasting(
+            lambda: plan_save(graph, prefix, options, meeting, destination.step),
+            is_handed_over=lambda: any(save.is_started for save in started),
+        )
         if meeting:
             # If only one rank had failed so far, the others would hear of it one call later, and
             # the ranks' calls and counters would never be in step again.
             meeting.agree("calls", lambda: b"background save")
         write = functools.partial(run_save, plan, destination.bookkeeping)
         self._background = BackgroundSave(write, destination.prefix, destination.undo)
+        started.append(self._background)
         self._background.start()
 
     def live_graph(self) -> LiveGraph:
@@ -187,7 +200,6 @@ class Session:
         self, path: PathArg | None, request: Request, live: LiveGraph | None = None
     ) -> RestoreStatus:
         checkpoint = self.checkpoint
-        self._sync_first()
         view = functools.partial(view_of, checkpoint)
         if path is None:
             return RestoreStatus(None, view)

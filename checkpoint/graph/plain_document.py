@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import base64
 import collections
+import contextlib
 import json
 import math
 import struct
@@ -42,6 +43,24 @@ def as_scalar(value: Any) -> Array | None:
 
 def factory_name(mapping: collections.defaultdict[Any, Any]) -> str | None:
     return next((name for name, kind in FACTORIES.items() if mapping.default_factory is kind), None)
+
+
+def metadata_of(state_dict: Any) -> dict[str, dict[str, Any]]:
+    """Return the entries of a state dict's `_metadata` that JSON can hold."""
+    found = {}
+    for path, entry in getattr(state_dict, "_metadata", {}).items():
+        with contextlib.suppress(TypeError, ValueError):
+            found[str(path)] = json.loads(json.dumps(dict(entry)))
+    return found
+
+
+def outer_items(document: Array) -> list[tuple[Any, Any]]:
+    """Return the still encoded items of a mapping or record, or else the value with no name."""
+    value = json.loads(document.item())["value"]
+    for tag, content in value.items() if isinstance(value, dict) else ():
+        if tag in MAPPINGS or tag in ("record", "defaultdict"):
+            return [(name, item) for name, item in (content if tag in MAPPINGS else content[1])]
+    return [("", value)]
 
 
 class Encoder(abc.ABC):

@@ -154,6 +154,8 @@ class CheckpointManager(HoldsNoState):
         metric: Any = None,
     ) -> str | None:
         """Save, and then rotate. Returns the prefix, or None if the interval has not passed."""
+        if not self._is_due(self._step(), check_interval):  # This must not wait for the last save.
+            return None
         save = functools.partial(self._save, checkpoint_number, check_interval, options, metric)
         return session_of(self._checkpoint).in_turn(functools.partial(save, may_replace=True))
 
@@ -164,6 +166,12 @@ class CheckpointManager(HoldsNoState):
         )
         session_of(self._checkpoint).in_turn(save)
         self.sync()
+
+    def _is_due(self, step: int | None, check_interval: bool) -> bool:
+        if step is None or (last_step := self._last_step) is None:
+            return True
+        is_early = check_interval and step < last_step + (self._interval or 0)
+        return step != last_step and not is_early
 
     def meeting(self) -> contextlib.AbstractContextManager[Meeting | None]:
         """Meet the ranks that this manager saves with, if there are any."""
@@ -179,10 +187,8 @@ class CheckpointManager(HoldsNoState):
     ) -> str | None:
         """The number passes over saves that have a metric, unless it is given and `may_replace`."""
         step, last_step = self._step(), self._last_step
-        if step is not None and last_step is not None:
-            due = step >= last_step + (self._interval or 0)
-            if step == last_step or (check_interval and not due):
-                return None
+        if not self._is_due(step, check_interval):
+            return None
         try:
             score = None if metric is None else float(metric)
             number = None if checkpoint_number is None else int(checkpoint_number)
@@ -269,7 +275,6 @@ class CheckpointManager(HoldsNoState):
         session = session_of(self._checkpoint)
 
         def resume() -> str | None:
-            self.sync()
             self._restore_status = None
             with contextlib.suppress(_FirstRun), session.with_counter():
                 return self._resume(request)

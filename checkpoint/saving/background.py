@@ -10,6 +10,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from checkpoint.errors import UsageError
+from checkpoint.storage import locks
 from checkpoint.support.cleanup import always, guarded
 from checkpoint.support.workers import Background
 
@@ -31,6 +33,12 @@ class BackgroundSave:
         _running.add(self._thread)
         self._thread.start()
         self._thread.wait_until_running()
+        if _exiting:  # The exit may have begun, and have looked for running saves, meanwhile.
+            self._thread.wait()
+
+    @property
+    def is_started(self) -> bool:
+        return self._thread.is_started
 
     def _run(self, write: Callable[[], None], prefix: str) -> None:
         try:
@@ -44,11 +52,22 @@ class BackgroundSave:
             _running.discard(self._thread)
 
     def is_this_thread(self) -> bool:
-        return self._thread.thread == threading.get_ident()
+        return self._thread.is_this_thread()
+
+    def join(self) -> None:
+        def refuse_deadlock() -> None:
+            if locks.holds_up(self._thread.thread):
+                raise UsageError(
+                    "this call waits for a background save from inside another save to the same "
+                    "folder, as from a signal handler. The background save goes on once that has "
+                    "ended. To save on a signal, use SaveOnSignal"
+                )
+
+        self._thread.wait(refuse_deadlock)
 
     def wait(self) -> BaseException | None:
         """Wait for the save to end, and return its failure once that has been undone."""
-        self._thread.wait()
+        self.join()
         if self._unheard:
             self._unheard()
             if self._undo:

@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_r
 from checkpoint.formats.bundle.shard_writer import known_size, write_shard
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.writer import join_indexes, publish
+from checkpoint.graph import plain_document
 from checkpoint.graph.keys import (
     ATTRIBUTES,
     GRAPH_KEY,
@@ -39,7 +40,8 @@ from checkpoint.tensor.regions import Extents
 from checkpoint.tensor.tensors import Sliced, Tensor
 
 _WORTH_SPREADING = 64  # Bytes.
-_STEP = re.compile(r"(.*/)?(global_)?(step|iteration)s?")
+_STEP_WORD = re.compile("step|iteration")
+_STEP = re.compile(rf"(.*/)?(global_)?({_STEP_WORD.pattern})s?")
 
 
 def write_together(
@@ -95,11 +97,25 @@ def write_together(
 
 def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """Return the integers that count training steps. An optimizer's may differ between ranks."""
+    found: dict[str, Any] = {}
+    for key, value in tensors.items():
+        path, _, attribute = key.partition(ATTRIBUTES)
+        if not isinstance(value, np.ndarray) or value.ndim or OPTIMIZER_SLOT in key:
+            continue
+        if key.endswith(VARIABLE_SUFFIX):
+            found[path] = value
+        elif attribute == plain_document.ATTRIBUTE and _STEP_WORD.search(
+            path + value.item().decode()
+        ):
+            for name, item in plain_document.outer_items(value):
+                is_tensor = isinstance(item, dict) and "scalar" in item
+                stored = tensors[f"{key}_{item['scalar']}"] if is_tensor else item
+                found[f"{path}/{name}" if name else path] = stored
     return {
-        key.removesuffix(VARIABLE_SUFFIX): int(value)
-        for key, value in tensors.items()
-        if isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "iu"
-        if _STEP.fullmatch(key.removesuffix(VARIABLE_SUFFIX)) and OPTIMIZER_SLOT not in key
+        path: int(value)
+        for path, value in found.items()
+        if _STEP.fullmatch(path)
+        if type(value) is int or (isinstance(value, np.ndarray) and value.dtype.kind in "iu")
     }
 
 

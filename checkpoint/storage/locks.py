@@ -64,6 +64,11 @@ def thread_lock(name: str) -> Iterator[bool]:
             yield True
 
 
+def holds_up(thread: int | None) -> bool:
+    """Tell whether that thread waits for a lock that this one has."""
+    return any(turns.holds_up(thread) for turns in list(_turns.values()))
+
+
 @guarded_context
 def folder_lock(folder: str) -> Iterator[None]:
     # The folder itself is the lock, so that no lock file is left behind.

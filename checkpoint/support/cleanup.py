@@ -51,10 +51,27 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def outlasting(function: Callable[[], T], is_handed_over: Callable[[], bool]) -> T:
+    """Run `function`, whose cleanup falls to another thread if `is_handed_over` in the end."""
+    outer, actions = _state.call, cast("list[Callable[[], object]]", [])
+
+    def end() -> None:
+        if not is_handed_over():
+            _end(actions, _state.call)
+
+    always(end)
+    try:
+        _state.call = actions
+        return function()
+    finally:
+        _state.call = outer
+
+
 def _end(actions: list[Callable[[], object]], outer: list[Callable[[], object]] | None) -> None:
     while actions:
         count = len(actions)
-        with contextlib.suppress(Exception):  # The call's own result or error matters more.
+        # The call's own result or error matters more. Any other error is a signal handler's.
+        with contextlib.suppress(OSError, ValueError):
             actions[count - 1]()
         del actions[count - 1]  # The action may have registered more.
     _state.call = outer

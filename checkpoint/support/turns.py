@@ -32,6 +32,11 @@ class Turns:
         """Tell whether this thread has its turn or waits for it, so that it cannot queue again."""
         return self._own() is not None
 
+    def holds_up(self, thread: int | None) -> bool:
+        """Tell whether that thread waits behind this one."""
+        threads, own = [ticket.thread for ticket in self._tickets()], threading.get_ident()
+        return own in threads and thread in threads[threads.index(own) + 1 :]
+
     def is_joined_by_this_call(self) -> bool:
         own = self._own()
         return own is not None and own.call is current_call()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,8 @@ class Background:
             if self._decision.setdefault("runs", True) and self._action:
                 self._action()
         finally:
+            # Asking for the current thread, as logging does, leaves an entry that nothing removes.
+            vars(threading).get("_active", {}).pop(_thread.get_ident(), None)
             self._action = self.thread = None
             self._has_ended = True
             self._alarm.release()
@@ -62,9 +65,18 @@ class Background:
         if not self._is_started:
             self._is_started = self._decision.setdefault("runs", False)
 
-    def wait(self) -> None:
+    @property
+    def is_started(self) -> bool:
+        return self._is_started
+
+    def is_this_thread(self) -> bool:
+        # A forked child's threads may get the numbers that its parent's had.
+        return self.thread == _thread.get_ident() and self._process == os.getpid()
+
+    def wait(self, now_and_then: Callable[[], object] = lambda: None) -> None:
         while self._is_started and not self._has_ended and self._process == os.getpid():
-            self._alarm.acquire(timeout=0.05)
+            if not self._alarm.acquire(timeout=0.05):
+                now_and_then()
 
 
 class Workers:
@@ -153,7 +165,11 @@ class Workers:
             failures.insert(0, error)
         _join(helpers, failures)
         if failures:
-            raise failures[0]
+            try:
+                raise failures[0]
+            finally:
+                # Its traceback holds this list, and the cycle would keep files open.
+                failures[:] = [InterruptedError()]
         if finished:
             self.advance(sum(finished))
 
