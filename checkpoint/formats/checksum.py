@@ -1,12 +1,14 @@
-"""CRC-32C, masked as TensorFlow stores it, and joined across pieces."""
+"""Checksums that can be joined across pieces: TensorFlow's masked CRC-32C, and zip's CRC-32."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from crc32c import crc32c
 
-__all__ = ["crc32c", "join", "mask"]
+__all__ = ["MASKED", "UNCHECKED", "Scheme", "crc32c", "join", "mask", "zip_scheme"]
 
 _POLYNOMIAL = 0x82F63B78
 _ZEROS = memoryview(bytes(1 << 18))
@@ -44,3 +46,19 @@ def _x_to_the(power: int) -> int:
     lowest = power & -power
     part = lowest if lowest < power else power // 2
     return _multiply(_x_to_the(part), _x_to_the(power - part))
+
+
+class Scheme(NamedTuple):
+    update: Callable[[Any, int], int]  # Takes more bytes, and the checksum so far.
+    join: Callable[[int, int, int], int]
+    as_stored: Callable[[int], int] = int
+
+
+MASKED = Scheme(crc32c, join, mask)
+UNCHECKED = Scheme(lambda *_: 0, lambda *_: 0)
+
+
+def zip_scheme() -> Scheme:
+    from zlib_ng import zlib_ng  # It is four times as fast as zlib, and can join.
+
+    return Scheme(zlib_ng.crc32, zlib_ng.crc32_combine)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from checkpoint.errors import UsageError
+from checkpoint.errors import CorruptCheckpointError, UsageError
 from checkpoint.formats.source import Source
-from checkpoint.storage import Storage
+from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor.tensors import Lazy
 
 if TYPE_CHECKING:
@@ -34,6 +35,23 @@ class Candidate:
         with contextlib.closing(self.storage.open(self.path, fetch_whole=0)) as file:
             return file.read(0, min(file.size, _HEAD_SIZE))
 
+    @functools.cached_property
+    def members(self) -> list[str]:
+        """The names in the file if it is a zip archive."""
+        if not self.head.startswith(b"PK\x03\x04"):
+            return []
+        from checkpoint.formats.archive import Archive
+
+        with contextlib.closing(self.storage.open(self.path, fetch_whole=0)) as file:
+            try:
+                return list(Archive(file, self.storage).members)
+            except CorruptCheckpointError:
+                return []
+
+    def holds(self, name: str) -> bool:
+        """Tell whether the path is a folder with this file in it."""
+        return not self.head and self.storage.is_file(pathnames.join(self.path, name))
+
 
 class Export(NamedTuple):
     """Tensors to write, each of which knows its dtype and shape before it is loaded."""
@@ -44,6 +62,7 @@ class Export(NamedTuple):
     options: CheckpointOptions
     metadata: Mapping[str, str]
     bit_types: Mapping[str, str]  # By key, the type whose bits a tensor of integers holds.
+    nested_data: Callable[[], Any] | None = None  # Reads all of it, as PyTorch's types.
 
 
 class Writer(NamedTuple):
@@ -53,6 +72,7 @@ class Writer(NamedTuple):
     separator: str = "/"  # Joins the steps of a path into a name.
     holds_objects: bool = False  # Whether the object graph is written, and keys follow from it.
     holds_metadata: bool = False
+    takes_nested_data: bool = False  # Whether it writes that in the place of named tensors.
     bit_types: Container[str] = ()  # The types beyond TensorFlow's that it has a name for.
 
 
@@ -63,6 +83,12 @@ class Format(NamedTuple):
     # folder, where an earlier one is preferred. Reading goes by them only if no content is known.
     suffixes: tuple[str, ...] = ()
     writers: tuple[Writer, ...] = ()
+    # What the file is called in a model's folder. Such a name comes before any other file.
+    usual_names: tuple[str, ...] = ()
+    # Endings that find the file in a folder if nothing else does, and that mean no more than that.
+    usual_suffixes: tuple[str, ...] = ()
+    # For a format that is a folder: the files by which it is known, and which stand for it.
+    markers: tuple[str, ...] = ()
 
     def fits_name(self, path: str) -> bool:
         return path.lower().endswith(self.suffixes)
@@ -71,3 +97,13 @@ class Format(NamedTuple):
 def refuse_shards(options: CheckpointOptions, format: str) -> None:
     if options.max_shard_size:
         raise UsageError(f"the format {format} is one file, so max_shard_size cannot apply")
+
+
+def library(name: str, extra: str, path: str) -> Any:
+    """Import what a format needs. `name` is ours, never a file's."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise UsageError(
+            f'{path} needs the package {name}: pip install "trackable-checkpoint[{extra}]"'
+        ) from None

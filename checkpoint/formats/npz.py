@@ -20,26 +20,16 @@ from checkpoint.formats import wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.format_record import Candidate, Export, Format, Writer, refuse_shards
+from checkpoint.formats.leaves import MAX_DEFLATE_RATIO
 from checkpoint.formats.source import Info, WholeTensors, unreadable
-from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.storage import Storage, WriteFile
+from checkpoint.formats.streams import Writing, blaming, stream_of
+from checkpoint.storage import Storage
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array
 
-_MAX_DEFLATE_RATIO = 1032
 _MAX_HEADER = 10_000  # numpy's own limit, which it applies only after reading the header.
 _STEP = 1 << 22
-
-
-class _Writing(io.RawIOBase):
-    def __init__(self, file: WriteFile) -> None:
-        self._file, self._position = file, 0
-
-    def write(self, data: Any) -> int:
-        self._file.write(self._position, data)
-        self._position += len(data)
-        return len(data)
 
 
 class _Header(NamedTuple):
@@ -88,7 +78,7 @@ class Npz(WholeTensors):
         if dtype is None:
             raise ValueError(f"it holds {numpy_dtype}, not numbers or strings")
         shape = wire.parse_shape(wire.shape_proto(shape))
-        count, room = math.prod(shape), self._file.size * _MAX_DEFLATE_RATIO
+        count, room = math.prod(shape), self._file.size * MAX_DEFLATE_RATIO
         # The checksum is reached only by reading a member to its very end.
         if start + count * numpy_dtype.itemsize != member.file_size or count > room:
             raise ValueError(f"it is damaged: its size does not fit the shape {shape}")
@@ -141,7 +131,7 @@ def _write(export: Export) -> None:
     )
     size = sum(t.dtype.nbytes(t.shape or ()) for t in named.values() if t.dtype)
     workers.expect(size)
-    with committing_file(storage, path) as file, zipfile.ZipFile(_Writing(file), "w") as archive:
+    with committing_file(storage, path) as file, zipfile.ZipFile(Writing(file), "w") as archive:
         file.reserve(0, size)
         for name, tensor in named.items():
             array = np.asarray(tensors.load(tensor, name))

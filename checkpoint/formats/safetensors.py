@@ -9,9 +9,8 @@ import contextlib
 import itertools
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,16 +20,15 @@ from checkpoint.errors import (
     CorruptCheckpointError,
     UnsavableError,
     UsageError,
-    storage_errors,
 )
 from checkpoint.formats import mishaps, wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.format_record import Export, Format, Writer
-from checkpoint.formats.source import Info, WholeTensors, unreadable
-from checkpoint.graph.form import Form
-from checkpoint.graph.keys import VARIABLE_VALUE
-from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.formats.leaf_source import LeafSource
+from checkpoint.formats.leaves import Block, Leaf, View, unreadable_leaf
+from checkpoint.formats.source import Info, unreadable
+from checkpoint.formats.weight_map import INDEX_SUFFIX, beside, joined_shards, read_weight_map
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.support.phrases import is_text
 from checkpoint.support.workers import Workers
@@ -38,7 +36,9 @@ from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import CHUNK, Array, Lazy
 
-INDEX_SUFFIX = ".index.json"
+if TYPE_CHECKING:
+    from checkpoint.graph.saved.saved_graph import SavedGraph
+
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _DEFAULT_SHARD_SIZE = 5 * 10**9
 _NAMES = {
@@ -65,107 +65,39 @@ _PACKED_CODES = {name: (code, bits) for code, (name, bits) in _PACKED.items()}
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError, wire.Malformed)
 
 
-class Stored(NamedTuple):
-    dtype: dtypes.DType
-    shape: Shape
-    file: ReadFile
-    offset: int
-    code: str
-
-
-class Safetensors(WholeTensors):
+class Safetensors(LeafSource):
     """One file, or the shards that a JSON index names."""
 
     description = "safetensors"
-    has_checksums = False
 
     def __init__(self, storage: Storage, path: str) -> None:
-        self.path = path
-        self._tensors: dict[str, Stored] = {}
-        self._files: list[ReadFile] = []
+        super().__init__(storage, path)
         metadata: dict[str, str] = {}
         self.metadata = metadata
-        weight_map = (
-            _read_weight_map(storage, path) if path.lower().endswith(INDEX_SUFFIX) else None
-        )
-        shards = sorted(set(weight_map.values())) if weight_map is not None else None
-        for shard in [None] if shards is None else shards:
-            each = path if shard is None else _beside(path, shard)
-            with storage_errors(f"read {each}"):
-                self._files.append(storage.open(each))
-            for name, stored in _read_header(self._files[-1], metadata).items():
-                # Another shard may have a stale tensor of the same name.
-                if (weight_map or {}).get(name, shard) != shard:
-                    continue
-                if self._tensors.setdefault(name, stored) is not stored:
-                    raise CorruptCheckpointError(
-                        f"{path} does not say which shard's {name!r} counts"
-                    )
-        self.problems = {
-            name: f"its dtype {stored.code!r} is unknown, or its rows do not fill whole bytes"
-            for name, stored in self._tensors.items()
-            if not stored.dtype.size
-        }
-        if absent := [name for name in weight_map or () if name not in self._tensors]:
-            raise CorruptCheckpointError(
-                f"{path} lists {absent[0]!r}, which is not in the shard that it names"
-            )
 
-    @property
-    def tensors(self) -> Mapping[str, Stored]:
-        return self._tensors
+        def read(shard: str) -> dict[str, Leaf]:
+            return _read_header(self.open_file(shard), metadata)
+
+        is_index = path.lower().endswith(INDEX_SUFFIX)
+        self.leaves = joined_shards(storage, path, read) if is_index else read(path)
 
     def graph_of_names(self) -> SavedGraph:
+        from checkpoint.graph.form import Form
+        from checkpoint.graph.saved.name_graph import NameGraph
+
         graph = super().graph_of_names()
-        for node, attributes in graph.attributes.items():
-            name, bits = _PACKED.get(self._tensors[attributes[VARIABLE_VALUE]].code, ("", 0))
-            if name:
-                graph.forms[node] = Form(
-                    "tensor", f"{'array' if bits == 6 else 'torch'}:dtype={name}"
-                )
+        assert isinstance(graph, NameGraph)
+        for key, leaf in self.leaves.items():
+            if leaf.tag:
+                graph.forms[graph.nodes_by_name[key]] = Form("tensor", leaf.tag)
+        # `save_model` stores a tied weight once, and notes its other names in the metadata.
+        for name, stored in self.metadata.items():
+            if stored in self.leaves and name not in self.leaves and name != "format":
+                graph.add_tie(name, stored)
         return graph
 
-    def load(self, key: str) -> Array:
-        dtype, shape, file, offset, _ = self._tensors[key]
-        array = np.empty(shape, dtype.dtype)
-        file.read_into(offset, array.reshape(-1).view(np.uint8).data)
-        file.check_unchanged()
-        return array
 
-    def chunks(self, key: str) -> Iterator[Array]:
-        self.check_readable(key, None)
-        dtype, shape, file, offset, _ = self._tensors[key]
-        size, step = dtype.nbytes(shape), CHUNK * dtype.size
-        for start in range(0, size, step):
-            data = file.read(offset + start, min(step, size - start))
-            if start + step >= size:
-                file.check_unchanged()
-            yield np.frombuffer(data, np.uint8).view(dtype.dtype)
-
-    def close(self) -> None:
-        for file in self._files:
-            file.close()
-
-
-def _beside(path: str, name: str) -> str:
-    return pathnames.join(pathnames.dirname(path), name)
-
-
-def _read_weight_map(storage: Storage, path: str) -> dict[str, str]:
-    with storage_errors(f"read {path}"):
-        data = storage.read_bytes(path, _MAX_HEADER)
-    try:
-        weight_map: dict[str, str] = json.loads(data)["weight_map"]
-        for name in weight_map.values():
-            if not name or any(character in name for character in "/\\\0"):
-                raise ValueError(f"the shard {name!r} is not a file name")
-            os.fsencode(name)
-    except _INVALID as error:
-        raise CorruptCheckpointError(f"{path} is not a safetensors index: {error!r:.200}") from None
-    return weight_map
-
-
-def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
+def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
     """Return the file's tensors, and add its metadata to `metadata`."""
     size = int.from_bytes(file.read(0, min(8, file.size)), "little")
     if size > min(file.size - 8, _MAX_HEADER):
@@ -191,7 +123,7 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
                 raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
             if 8 + size + stop > file.size:
                 raise CorruptCheckpointError(mishaps.too_short(file, name, 8 + size + stop))
-            found[name] = Stored(dtype, shape, file, 8 + size + start, code)
+            found[name] = _leaf(Block(file, 8 + size + start, stop - start), code, dtype, shape)
             ranges += [(start, stop, name)] if stop > start else []
         for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
             if start < stop:
@@ -203,6 +135,17 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Stored]:
             f"{file.path}: its safetensors header is damaged: {error!s:.200}"
         ) from None
     return found
+
+
+def _leaf(block: Block, code: str, dtype: dtypes.DType, shape: Shape) -> Leaf:
+    if not dtype.size:
+        problem = f"its dtype {code!r} is unknown, or its rows do not fill whole bytes"
+        return unreadable_leaf(code, problem)
+    view = View(block, dtype, shape)
+    if code in _PACKED:
+        name, bits = _PACKED[code]
+        view.tag = f"{'array' if bits == 6 else 'torch'}:dtype={name}"
+    return view
 
 
 def _layout(code: str, shape: Shape) -> Info:
@@ -249,7 +192,7 @@ def _write(export: Export) -> None:
         used += _size(tensor)
     old: set[str] = set()
     with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
-        old = set(_read_weight_map(storage, path).values())
+        old = set(read_weight_map(storage, path).values())
     stem = pathnames.basename(path)[: -len(INDEX_SUFFIX)].removesuffix(".safetensors")
     for base in stem, stem + "-new":  # The files that the live index names are never replaced.
         names = [f"{base}-{i + 1:05d}-of-{len(shards):05d}.safetensors" for i in range(len(shards))]
@@ -260,16 +203,16 @@ def _write(export: Export) -> None:
     unwanted = set(names)
     try:
         for name, shard in zip(names, shards, strict=True):
-            _write_file(export, _beside(path, name), shard, workers)
+            _write_file(export, beside(path, name), shard, workers)
         if storage.puts_can_arrive_late:  # An index that arrives after all needs its shards.
             unwanted.clear()
         with committing_file(storage, path) as file:
             file.write(0, json.dumps(index, indent=2).encode())
     finally:
         with contextlib.suppress(CheckpointError, OSError):
-            live = set(_read_weight_map(storage, path).values()) if storage.is_file(path) else set()
+            live = set(read_weight_map(storage, path).values()) if storage.is_file(path) else set()
             for name in (unwanted | {n for n in old if n.startswith(stem + "-")}) - live:
-                storage.remove(_beside(path, name))
+                storage.remove(beside(path, name))
 
 
 def _size(tensor: Lazy) -> int:
@@ -310,6 +253,11 @@ FORMAT = Format(
     lambda candidate: mishaps.is_safetensors(candidate.head),
     lambda candidate: Safetensors(candidate.storage, candidate.path),
     suffixes=(INDEX_SUFFIX, ".safetensors"),
+    usual_names=tuple(
+        f"{stem}.safetensors{ending}"
+        for stem in ("model", "diffusion_pytorch_model", "adapter_model")
+        for ending in ("", INDEX_SUFFIX)
+    ),
     writers=(
         Writer(
             "safetensors",

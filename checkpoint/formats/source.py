@@ -52,6 +52,7 @@ class Source(abc.ABC):
     path: str
     threads: int | None = None
     has_checksums = True
+    loads_own_types = False  # Whether `load` gives tensors the types that the file notes for them.
     metadata: Mapping[str, str] = types.MappingProxyType({})  # Text that is about the whole file.
 
     @property
@@ -170,6 +171,8 @@ class Source(abc.ABC):
 
 class TensorFlowSource(Source):
     """TensorFlow's own files, whose names follow the rules of its `Saver`."""
+
+    loads_own_types = True
 
     def graph_of_names(self) -> SavedGraph:
         from checkpoint.graph.saved.name_graph import SaverGraph

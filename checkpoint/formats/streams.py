@@ -1,4 +1,4 @@
-"""A storage's file as the seekable stream that `zipfile` and other libraries read."""
+"""A storage's files as the streams that `zipfile` and other libraries read and write."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from checkpoint.errors import CheckpointError, CorruptCheckpointError
 from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.interface import WriteFile
 
 
 class _Stream(io.RawIOBase):
@@ -34,6 +35,40 @@ class _Stream(io.RawIOBase):
             self._file.read_into(self._position, view)
         self._position += len(view)
         return len(view)
+
+
+class Window(ReadFile):
+    """A file that is stored inside another. Closing it leaves that one open."""
+
+    def __init__(self, file: ReadFile, offset: int, size: int) -> None:
+        self.path, self.size, self._file, self._offset = file.path, size, file, offset
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._file.read(self._offset + offset, size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._file.read_into(self._offset + offset, buffer)
+
+    def replaced(self) -> bool:
+        return self._file.replaced()
+
+    def check_unchanged(self) -> None:
+        self._file.check_unchanged()
+
+    def close(self) -> None:
+        pass
+
+
+class Writing(io.RawIOBase):
+    """A new file as a stream that cannot seek."""
+
+    def __init__(self, file: WriteFile) -> None:
+        self._file, self._position = file, 0
+
+    def write(self, data: Any) -> int:
+        self._file.write(self._position, data)
+        self._position += len(data)
+        return len(data)
 
 
 def stream_of(file: ReadFile, storage: Storage) -> io.BufferedReader:

@@ -1,4 +1,4 @@
-"""Moving the bytes of a bundle's data files into arrays, with every checksum checked."""
+"""Moving the bytes of stored tensors into arrays, with every checksum checked."""
 
 from __future__ import annotations
 
@@ -50,8 +50,13 @@ class Transfer:
     """The reads of one request, in file order: small tensors in batches, large ones in spans."""
 
     def __init__(
-        self, tuning: Tuning, pieces: dict[ReadFile, list[Piece]], big_endian: bool
+        self,
+        tuning: Tuning,
+        pieces: dict[ReadFile, list[Piece]],
+        big_endian: bool,
+        scheme: checksum.Scheme = checksum.MASKED,
     ) -> None:
+        self._scheme = scheme
         self._order = ">" if big_endian else "<"
         self._step = tuning.read_step
         self._slab = tuning.scratch_size
@@ -127,8 +132,8 @@ class Transfer:
         for file, (_, entry, key, _, _), parts in checks:
             crc = 0
             for span in parts:
-                crc = checksum.join(crc, span.crc, span.size)
-            if mask(crc) != entry.crc:
+                crc = self._scheme.join(crc, span.crc, span.size)
+            if self._scheme.as_stored(crc) != entry.crc:
                 raise _damaged(file, key, entry)
 
     def _close_caches(self) -> None:
@@ -140,12 +145,12 @@ class Transfer:
         file, start, size, pieces = self._batches[number]
         data = self._kept.pop(number, None)
         if data is None:
-            data = file.read(start, size)
+            data, (update, _, as_stored) = file.read(start, size), self._scheme
             for offset, entry, key, _, _ in pieces:
                 stored = data[offset - start : offset - start + entry.size]
                 if not entry.dtype.size:
                     self._read_elements(file, key, entry, _reader(stored), None, None)
-                elif mask(crc32c(stored)) != entry.crc:
+                elif as_stored(update(stored, 0)) != entry.crc:
                     raise _damaged(file, key, entry)
         if keep:
             self._kept[number] = data
@@ -217,7 +222,7 @@ class Transfer:
                         file.read_into(offset, part)
                     else:
                         part = cached[offset - start : offset - start + size]
-                    span.crc = crc32c(part, span.crc)
+                    span.crc = self._scheme.update(part, span.crc)
                     if cached is not None and target is not None:
                         # A copy by vector loop: on AMD, memcpy is slow between unequal alignments.
                         np.positive(part, out=target)

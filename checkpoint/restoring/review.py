@@ -63,7 +63,7 @@ def _check_fit(outcome: Outcome, plan: RestorePlan) -> None:
         takers: dict[int, Pair] = {}
         for pair in plan.restored:
             first = outcome.takers.get(pair.node, takers.setdefault(pair.node, pair))
-            if first is not pair:
+            if first is not pair and pair.node not in outcome.graph.tied:
                 conflicts[pair] = (
                     f"it has the same name as {first.path}, and this checkpoint is matched by name"
                 )

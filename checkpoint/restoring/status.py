@@ -69,7 +69,7 @@ class RestoreStatus:
         """Fail if a live value was neither restored nor excluded."""
         done = self._done()
         missing = [*self.missing, *(pair.path for pair in done.mismatched)]
-        if not done.graph.has_objects:  # It cannot have been written by `save`.
+        if not done.graph.may_have_save_counter:
             missing = [path for path in missing if path != keys.SAVE_COUNTER]
         if missing:
             raise UnmatchedError(f"not restored from {done.path}: {some_of(missing, 10)}")

@@ -22,8 +22,8 @@ from checkpoint.adapters.pytorch.torch_tensors import (
     to_torch_like,
 )
 from checkpoint.graph.live.adapter import Adapter
-from checkpoint.graph.live.live_forms import metadata_of
 from checkpoint.graph.live.negotiation import Adapted, Given
+from checkpoint.graph.plain_document import metadata_of
 from trackable import Trackable
 
 

@@ -18,7 +18,7 @@ from checkpoint.graph.live.refill import fields_of
 from checkpoint.graph.live.tensor_tags import tag_of
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors
-from checkpoint.graph.plain_document import factory_name
+from checkpoint.graph.plain_document import factory_name, metadata_of
 
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 
@@ -115,12 +115,3 @@ def _bare_form(obj: Any) -> Form:
         name, factory = "defaultdict", factory_name(obj)
     integers = [str(key) for key in obj if type(key) is int] if isinstance(obj, dict) else []
     return Form("container", name, factory, integers, metadata=metadata_of(obj))
-
-
-def metadata_of(state_dict: Any) -> dict[str, dict[str, Any]]:
-    """Return the entries of a state dict's `_metadata` that JSON can hold."""
-    found = {}
-    for path, entry in getattr(state_dict, "_metadata", {}).items():
-        with contextlib.suppress(TypeError, ValueError):
-            found[str(path)] = json.loads(json.dumps(dict(entry)))
-    return found

@@ -15,16 +15,25 @@ class NameGraph(SavedGraph):
     Such a variable may be anywhere, so every live object is searched, whether it has a node or not.
     """
 
-    has_objects = False
+    has_objects = may_have_save_counter = False
     values_have_one_taker = True
 
     def __init__(self, names: Iterable[str], separator: str) -> None:
         super().__init__()
         self.children.append({})
+        self._separator = separator
         self.nodes_by_name: dict[str, int] = {}
         for name in names:
             node = self.nodes_by_name[name] = self.make_path(name.split(separator))
             self.attributes[node] = {keys.VARIABLE_VALUE: name}
+
+    def add_tie(self, name: str, stored: str) -> None:
+        """Give the tensor `stored` another name."""
+        *steps, last = name.split(self._separator)
+        parent, node = self.make_path(steps), self.nodes_by_name[stored]
+        if last not in self.children[parent]:
+            self.link(parent, last, node)
+            self.tied = self.tied | {node}
 
     def changed(self) -> None:
         super().changed()

@@ -48,6 +48,8 @@ class SavedGraph:
 
     has_objects = True  # False if the nodes are only a grouping of the tensors' names.
     values_have_one_taker = False  # Whether two live variables that match one value are an error.
+    tied: frozenset[int] = frozenset()  # The values that several may take even so.
+    may_have_save_counter = True  # False if `Checkpoint.save` cannot have written it.
     may_have_spare_values = False  # Whether `assert_consumed` accepts values that nothing took.
 
     def __init__(self) -> None:

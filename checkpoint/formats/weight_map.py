@@ -1,0 +1,56 @@
+"""The JSON index of a sharded model, which says in which file beside it each weight is."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from checkpoint.errors import CorruptCheckpointError, storage_errors
+from checkpoint.storage import Storage, pathnames
+
+INDEX_SUFFIX = ".index.json"
+_MAX_SIZE = 100_000_000
+
+T = TypeVar("T")
+
+
+def plain_file_name(name: Any) -> str:
+    """A file may name only the files of its own folder."""
+    if not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/\\\0"):
+        raise ValueError(f"the shard {name!r:.80} is not a file name")
+    os.fsencode(name)
+    return name
+
+
+def beside(path: str, name: str) -> str:
+    return pathnames.join(pathnames.dirname(path), name)
+
+
+def read_weight_map(storage: Storage, path: str) -> dict[str, str]:
+    with storage_errors(f"read {path}"):
+        data = storage.read_bytes(path, _MAX_SIZE)
+    try:
+        return {key: plain_file_name(name) for key, name in json.loads(data)["weight_map"].items()}
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{path} is not an index of shards: {error!r:.200}") from None
+
+
+def joined_shards(
+    storage: Storage, path: str, read: Callable[[str], Mapping[str, T]]
+) -> dict[str, T]:
+    """Return the weights of all shards. `read` gives those of one, from its path."""
+    weight_map = read_weight_map(storage, path)
+    weights: dict[str, T] = {}
+    for shard in sorted(set(weight_map.values())):
+        for name, weight in read(beside(path, shard)).items():
+            if weight_map.get(name, shard) != shard:  # This shard has a stale one of that name.
+                continue
+            if weights.setdefault(name, weight) is not weight:
+                raise CorruptCheckpointError(f"{path} does not say which shard's {name!r} counts")
+    if absent := [name for name in weight_map if name not in weights]:
+        raise CorruptCheckpointError(
+            f"{path} lists {absent[0]!r}, which is not in the shard that it names"
+        )
+    return weights
