@@ -1,0 +1,165 @@
+"""Orbax's folders. `_METADATA` lists the tree's leaves, and tensorstore reads the arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from checkpoint.errors import storage_errors
+from checkpoint.formats.format_record import Format, library
+from checkpoint.formats.leaves import ALWAYS_AFFORDABLE, Leaf, checked_shape, unreadable_leaf
+from checkpoint.formats.streams import blaming, stream_of
+from checkpoint.formats.tree_source import Budget, TreeSource, nested
+from checkpoint.formats.weight_map import plain_file_name
+from checkpoint.storage import Storage, pathnames
+from checkpoint.tensor import dtypes, regions
+
+_TREE, _STEP = "_METADATA", "_CHECKPOINT_METADATA"
+_MAX_JSON = 100_000_000
+_MAX_ZSTD_RATIO = 1 << 15
+_POSITION = 1  # The `key_type` of a place in a sequence.
+_EMPTY: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+
+
+class OrbaxFolder(TreeSource):
+    """One tree, or a step's folder with a subfolder for each item that was saved."""
+
+    description = "Orbax"
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        super().__init__(storage, path)
+        self._tensorstore = library("tensorstore", "orbax", path)
+        self._context = self._tensorstore.Context()
+        self._budget = Budget()
+        self._copies = contextlib.ExitStack()
+        with blaming(path, "its tree"):
+            self.set_tree(
+                self._tree(path) if self._has(path, _TREE) else self._items(),
+                self._budget,
+                itemize=True,
+            )
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def _has(self, folder: str, name: str) -> bool:
+        with storage_errors(f"read {folder}"):
+            return self.storage.is_file(pathnames.join(folder, name))
+
+    def _json(self, folder: str, name: str) -> Any:
+        with storage_errors(f"read {pathnames.join(folder, name)}"):
+            data = self.storage.read_bytes(pathnames.join(folder, name), _MAX_JSON)
+        self._budget.earn(len(data))
+        return json.loads(data)
+
+    def _items(self) -> Any:
+        items = {}
+        with storage_errors(f"read {self.path}"):
+            names = sorted(self.storage.names_in(self.path))
+            folders = [n for n in names if self.storage.is_folder(pathnames.join(self.path, n))]
+        for name in folders:
+            folder = pathnames.join(self.path, name)
+            if self._has(folder, _TREE):
+                items[name] = self._tree(folder)
+            elif self._has(folder, "metadata"):
+                items[name] = self._json(folder, "metadata")
+            else:
+                items[name] = unreadable_leaf("item", "it is neither a tree nor JSON")
+        if not items:
+            raise ValueError(f"it has no {_TREE} and no items, so its save did not finish")
+        # A manager gives its one item such a name, and its metrics a folder beside it.
+        [only, *others] = sorted(items.keys() - {"metrics"}) or ["metrics"]
+        return items[only] if only in ("default", "pytree") and not others else items
+
+    def _tree(self, folder: str) -> Any:
+        metadata = self._json(folder, _TREE)
+        strings = self._json(folder, "_strings.json") if self._has(folder, "_strings.json") else {}
+        with storage_errors(f"read {folder}"):
+            local = self._on_this_machine(folder)
+            sizes = (
+                os.path.getsize(os.path.join(at, n))
+                for at, _, names in os.walk(local)
+                for n in names
+            )
+            limit = ALWAYS_AFFORDABLE + _MAX_ZSTD_RATIO * sum(sizes)
+        values = []
+        for entry in metadata["tree_metadata"].values():
+            steps, kind = entry["key_metadata"], entry["value_metadata"]["value_type"]
+            name = ".".join(str(step["key"]) for step in steps)
+            if kind == "string":
+                value = strings[name]
+            elif kind in _EMPTY or kind == "NamedTuple":
+                # Orbax writes an empty named tuple, such as optax's EmptyState, as None too.
+                value = _EMPTY.get(kind, tuple)()
+            elif entry["value_metadata"].get("skip_deserialize"):
+                value = unreadable_leaf(kind, "it is in the `checkpoint` file of an old Orbax")
+            else:
+                value = self._array(local, name, metadata, limit)
+                if kind == "scalar" and not (value.problem or value.shape):
+                    value = value.load(()).item()
+            path = [int(s["key"]) if s["key_type"] == _POSITION else str(s["key"]) for s in steps]
+            values.append((path, value))
+        return nested(values, self._budget)
+
+    def _on_this_machine(self, folder: str) -> str:
+        """tensorstore has clients of its own for stores, which would not have our settings."""
+        if not pathnames.is_url(folder):
+            return os.path.abspath(folder)
+        copy = self._copies.enter_context(tempfile.TemporaryDirectory())
+        queue = [(folder, copy)]
+        for source, target in queue:
+            for name in filter(None, self.storage.names_in(source)):
+                path, local = (
+                    pathnames.join(source, name),
+                    os.path.join(target, plain_file_name(name)),
+                )
+                if self.storage.is_folder(path):
+                    os.mkdir(local)
+                    queue.append((path, local))
+                elif self.storage.is_file(path):
+                    with (
+                        contextlib.closing(self.storage.open(path)) as file,
+                        open(local, "wb") as new,
+                    ):
+                        shutil.copyfileobj(stream_of(file, self.storage), new, 1 << 23)
+        return copy
+
+    def _array(self, folder: str, name: str, metadata: dict[str, Any], limit: int) -> Leaf:
+        if "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
+            return unreadable_leaf("array", "its name would lead out of the folder")
+        store: dict[str, Any] = {"driver": "file", "path": os.path.join(folder, name, "")}
+        if os.path.exists(os.path.join(folder, "manifest.ocdbt")):
+            base = {"driver": "file", "path": os.path.join(folder, "")}
+            store = {"driver": "ocdbt", "base": base, "path": name + "/"}
+        spec = {
+            "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+            "kvstore": store,
+            # If every chunk was written, a missing one is damage and does not stand for zeros.
+            "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
+        }
+        try:
+            array = self._tensorstore.open(spec, read=True, context=self._context).result()
+        except ValueError as error:
+            return unreadable_leaf("array", str(error))
+        dtype, shape = dtypes.from_numpy(array.dtype.numpy_dtype), checked_shape(array.shape)
+        if dtype is None or not dtype.size:
+            return unreadable_leaf(array.dtype.name, f"its dtype {array.dtype.name} is unknown")
+        chunk = tuple(array.chunk_layout.write_chunk.shape or ())
+        if max(dtype.nbytes(shape), dtype.nbytes(chunk)) > limit:
+            return unreadable_leaf("array", f"the folder is too small for the shape {shape}")
+        return Leaf(
+            dtype, shape, lambda box: np.asarray(array[regions.index_of(box)].read().result())
+        )
+
+
+FORMAT = Format(
+    lambda candidate: candidate.holds(_TREE) or candidate.holds(_STEP),
+    lambda candidate: OrbaxFolder(candidate.storage, candidate.path),
+    markers=(_TREE, _STEP),
+)
