@@ -1,0 +1,213 @@
+"""From the `Call`s of a pickle to a tree of data. An unknown class keeps its name and its state."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import pathlib
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from checkpoint.formats.pytorch import pickled_arrays
+from checkpoint.formats.pytorch.unpickler import Call, check_keys
+from checkpoint.formats.tree_source import Budget, SavedObject, Tagged
+from checkpoint.graph.plain_document import FACTORIES, MAX_DEPTH
+
+_AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, bytearray})
+_OLD_MODULES = re.compile(r"^__builtin__(?=\.)")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_CONTAINERS: dict[str, Any] = {
+    f"builtins.{kind.__name__}": kind for kind in (set, frozenset, list, tuple)
+}
+_MAPPINGS: dict[str, Any] = {
+    "builtins.dict": dict,
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.Counter": collections.Counter,
+}
+_PATH = re.compile(r"pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path")
+
+
+class Interpreter:
+    """Knows Python's and numpy's types. A subclass adds torch's."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._depth = 0
+        # By `id`, with the original, so that the `id` stays its own.
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self._postponed: list[tuple[SavedObject, dict[Any, Any]]] = []
+
+    def tree(self, pickled: Any) -> Any:
+        tree = self.value(pickled)
+        # These often refer to other modules, which must have found their own places first.
+        for module, attributes in self._postponed:
+            module.other_attributes = self._pairs(attributes.items())
+        return tree
+
+    def value(self, pickled: Any) -> Any:
+        if type(pickled) in _AS_THEY_ARE:
+            return pickled
+        if id(pickled) not in self._done:
+            if self._depth > 2 * MAX_DEPTH:
+                raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+            self._done[id(pickled)] = pickled, SavedObject("cycle", {})
+            self._depth += 1
+            self._done[id(pickled)] = pickled, self._new_value(pickled)
+            self._depth -= 1
+        return self._done[id(pickled)][1]
+
+    def _new_value(self, pickled: Any) -> Any:
+        if isinstance(pickled, Call):
+            name = _OLD_MODULES.sub("builtins", pickled.name)
+            return self.name(name) if pickled.arguments is None else self.call(name, pickled)
+        if isinstance(pickled, dict):
+            return self._pairs(pickled.items())
+        if isinstance(pickled, set | frozenset):
+            return type(pickled)(map(self._key, pickled))
+        if isinstance(pickled, list | tuple):
+            return type(pickled)(self._values(pickled))
+        raise ValueError(f"it holds a {type(pickled).__name__}")
+
+    def _values(self, items: Any) -> list[Any]:
+        self.budget.spend(len(items))
+        return list(map(self.value, items))
+
+    def _key(self, pickled: Any) -> Any:
+        """A key must be hashable when it comes back, so an object's is its text."""
+        self.budget.spend()
+        key = self.value(pickled)
+        if isinstance(key, SavedObject):
+            arguments = key.fields.get("args", ())
+            simple = [f"{each!s:.100}" for each in arguments[:9] if type(each) in _AS_THEY_ARE]
+            return f"{key.name}({', '.join(simple)})" if simple else key
+        check_keys([key])
+        return key
+
+    def _pairs(self, pairs: Iterable[Any]) -> dict[Any, Any]:
+        found = {}
+        for key, item in pairs:
+            found[self._key(key)] = self.value(item)
+        return found
+
+    def name(self, name: str) -> Any:
+        """Return what stands for a class or function that is itself a value."""
+        return name
+
+    def call(self, name: str, call: Call) -> Any:
+        arguments = call.arguments or ()
+        first = arguments[0] if arguments else ()
+        if name in _MAPPINGS or name == "collections.defaultdict":
+            return self._mapping(name, call)
+        if name in _CONTAINERS:
+            is_set = name.endswith("set")
+            items = [*first, *call.items]
+            return _CONTAINERS[name](map(self._key, items) if is_set else self._values(items))
+        if name == "collections.deque":
+            return collections.deque(self._values([*first, *call.items]), *arguments[1:2])
+        if name in ("builtins.complex", "builtins.range", "builtins.xrange"):
+            return complex(*arguments) if "complex" in name else range(*arguments)
+        if name in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
+            return self._bytes(name, first)
+        if name.endswith("reg._reconstructor") and isinstance(first, Call):
+            return self._reconstructed(first.name, call)
+        if name == "builtins.getattr" and isinstance(first, Call) and first.arguments is None:
+            return Tagged("enum", first.name.rpartition(".")[2], *[self.value(arguments[1])] * 2)
+        if _PATH.fullmatch(name):
+            self.budget.spend(0, sum(map(len, arguments)))
+            is_windows = "Windows" in name
+            path = (pathlib.PureWindowsPath if is_windows else pathlib.PurePosixPath)(*arguments)
+            return Tagged("WindowsPath" if is_windows else "Path", path.as_posix())
+        if name.startswith("datetime.") and (found := self._time(name.partition(".")[2], call)):
+            return found
+        array = pickled_arrays.array_of(name, call, self.value, self.budget)
+        return self._object(name, call) if array is None else array
+
+    def _mapping(self, name: str, call: Call) -> Any:
+        first = call.arguments[0] if call.arguments else ()
+        if name not in _MAPPINGS:
+            factory = (
+                FACTORIES.get(first.name.partition(".")[2]) if isinstance(first, Call) else None
+            )
+            return collections.defaultdict(factory, self._pairs(call.pairs))
+        given = first.items() if isinstance(first, dict) else first
+        mapping = _MAPPINGS[name](self._pairs([*given, *call.pairs]))
+        if isinstance(call.state, dict) and type(mapping) is collections.OrderedDict:
+            vars(mapping)["_metadata"] = self._versions(self.value(call.state.get("_metadata")))
+        return mapping
+
+    def _versions(self, metadata: Any) -> dict[str, dict[str, Any]]:
+        """Return the plain entries of a state dict's `_metadata`."""
+        found: dict[str, dict[str, Any]] = {}
+        for path, entry in metadata.items() if isinstance(metadata, dict) else ():
+            self.budget.spend()
+            for key, item in entry.items() if isinstance(entry, dict) else ():
+                if type(path) is type(key) is str and type(item) in (bool, int, float, str):
+                    self.budget.spend(1, len(f"{path}{key}{item}"))
+                    found.setdefault(path, {})[key] = item
+        return found
+
+    def _bytes(self, name: str, given: Any) -> bytes | bytearray:
+        data = b"" if given == () else self.value(given)
+        if not isinstance(data, str | bytes):
+            raise ValueError(f"it makes bytes of a {type(data).__name__}")
+        self.budget.spend(0, len(data))
+        data = data.encode("latin-1") if isinstance(data, str) else data
+        return bytearray(data) if name.endswith("bytearray") else data
+
+    def _reconstructed(self, name: str, call: Call) -> Any:
+        """The first two protocols give a class, its built-in base, and what that base holds."""
+        _, _, held = call.arguments or ()
+        made = Call(name, () if held is None or isinstance(held, dict) else (held,))
+        made.state, made.items = call.state, call.items
+        made.pairs = [*held.items(), *call.pairs] if isinstance(held, dict) else call.pairs
+        return self.value(made)
+
+    def _time(self, kind: str, call: Call) -> Tagged | None:
+        arguments = call.arguments or ()
+        if kind == "timedelta":
+            return Tagged(kind, self._values(arguments))
+        if kind not in ("datetime", "date", "time") or len(arguments) != 1:
+            return None  # One with a time zone stays a record.
+        make: Callable[[bytes], Any] = getattr(datetime, kind)
+        return Tagged(kind, make(pickled_arrays.raw_bytes(self.value(arguments[0]))).isoformat())
+
+    def _object(self, name: str, call: Call) -> Any:
+        state = call.state
+        is_pair = isinstance(state, tuple) and len(state) == 2
+        if is_pair and isinstance(state[0], dict | None) and isinstance(state[1], dict):
+            self.budget.spend(len(state[0] or ()) + len(state[1]))
+            state = (state[0] or {}) | state[1]  # The attributes, and those in `__slots__`.
+        if isinstance(state, dict):
+            if name.startswith("omegaconf.") and (inner := state.keys() & {"_content", "_val"}):
+                return self.value(state[min(inner)])
+            if name.startswith("__torch__") or all(each in state for each in _MEMBERS):
+                return self._module(name, state)
+        if (call.pairs or call.items) and not (state or call.arguments):
+            return self._pairs(call.pairs) if call.pairs else self._values(call.items)
+        fields = self._pairs(state.items()) if isinstance(state, dict) else {}
+        fields |= self._pairs(call.pairs)
+        extras = {"args": call.arguments, "items": call.items}
+        extras = {key: each for key, each in extras.items() if each}
+        if not isinstance(state, dict | None):
+            extras["state"] = state
+        for key, each in extras.items():
+            fields[f"_pickled_{key}" if key in fields else key] = self.value(each)
+        return SavedObject(name, fields)
+
+    def _module(self, name: str, state: dict[Any, Any]) -> SavedObject:
+        self.budget.spend(len(state))
+        if name.startswith("__torch__"):  # A TorchScript module has its members as attributes.
+            members = self._pairs(item for item in state.items() if isinstance(item[1], Call))
+            others = {key: item for key, item in state.items() if key not in members}
+        else:
+            members = {k: v for each in _MEMBERS for k, v in self.value(state[each]).items()}
+            others = {key: item for key, item in state.items() if key not in _MEMBERS}
+        self.budget.spend(len(members))
+        left_out = self.value(state.get("_non_persistent_buffers_set")) or ()
+        fields = {k: v for k, v in members.items() if v is not None and k not in left_out}
+        module = SavedObject(name, fields, is_module=True)
+        if left_out:
+            others["_buffers"] = state.get("_buffers")
+        self._postponed.append((module, others))
+        return module
