@@ -1,0 +1,157 @@
+"""The files that hold a pickle and its storages: zip, legacy and tar, or the bare pickle."""
+
+from __future__ import annotations
+
+import io
+import operator
+import struct
+import tarfile
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from checkpoint.formats.archive import Archive
+from checkpoint.formats.leaves import Block
+from checkpoint.formats.pytorch.pickled_tensors import (
+    TorchInterpreter,
+    TorchStorage,
+    element_size,
+    storage_kind,
+)
+from checkpoint.formats.pytorch.unpickler import MAX_PICKLE_SIZE, check_keys, unpickle
+from checkpoint.formats.streams import blaming, stream_of
+from checkpoint.formats.tree_source import Budget
+from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.interface import BytesFile
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_PICKLE_NAME = "data.pkl"
+
+
+def pickle_member(names: Iterable[str]) -> str | None:
+    """The members are in one folder, which is named after the file as it was first called."""
+    return next((name for name in names if name.partition("/")[2] == _PICKLE_NAME), None)
+
+
+def is_old_tar(head: bytes) -> bool:
+    first_name = head[:100].rstrip(b"\0")
+    return head[257:262] == b"ustar" and first_name in (b"sys_info", b"././@PaxHeader")
+
+
+class TorchReader:
+    """Reads any number of files into trees, under one budget."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.budget = Budget()
+        self.has_checksums = True  # Until a file without them is read.
+
+    def tree(self, file: ReadFile) -> Any:
+        head = file.read(0, min(file.size, 512))
+        with blaming(file.path, "its pickle"):
+            if head.startswith(b"PK\x03\x04"):
+                return self._zip(file)
+            self.has_checksums = False
+            if is_old_tar(head):
+                return self._tar(file)
+            pickled, resolve = self._legacy(file)
+            return self._interpreter(file, resolve).tree(pickled)
+
+    def _interpreter(self, file: ReadFile, resolve: Callable[[Any], Any]) -> TorchInterpreter:
+        def read_embedded(data: bytes) -> TorchStorage:
+            pickled, resolve_inner = self._legacy(BytesFile(file.path, data), Budget())
+            return resolve_inner(*pickled.arguments)
+
+        return TorchInterpreter(self.budget, resolve, read_embedded)
+
+    def _zip(self, file: ReadFile) -> Any:
+        archive = Archive(file, self._storage)
+        name = pickle_member(archive.members)
+        if name is None:
+            raise ValueError(f"it has no {_PICKLE_NAME}")
+        folder = name.removesuffix(_PICKLE_NAME)
+        # After `set_crc32_options(False)`, torch writes zero for every checksum.
+        archive.has_checksums = any(member.CRC for member in archive.members.values())
+        self.has_checksums &= archive.has_checksums
+        order = folder + "byteorder"
+        big_endian = order in archive.members and archive.read(order, 100) == b"big"
+
+        def resolve(identity: Any) -> TorchStorage:
+            _, storage_class, key, location, _ = identity
+            block = archive.block(f"{folder}data/{key:.200s}")
+            return TorchStorage(block, storage_kind(storage_class), location, big_endian)
+
+        data = archive.read(name, MAX_PICKLE_SIZE)
+        pickled = unpickle(io.BytesIO(data), len(data), self.budget).value
+        return self._interpreter(file, resolve).tree(pickled)
+
+    def _legacy(
+        self, file: ReadFile, budget: Budget | None = None
+    ) -> tuple[Any, Callable[[Any], TorchStorage]]:
+        """Five pickles: a magic number, a version, the system, the data and the storages' keys.
+
+        The storages follow in that order, each after its number of elements. They are
+        little-endian on every system.
+        """
+        stream, budget = stream_of(file, self._storage), budget or self.budget
+        blocks: dict[Any, Block] = {}
+
+        def resolve(identity: Any) -> TorchStorage:
+            _, storage_class, key, location, _, *view = identity
+            kind = storage_kind(storage_class)
+            start = operator.index(view[0][1]) * element_size(kind) if view and view[0] else 0
+            return TorchStorage(blocks[key], kind, location, start=start)
+
+        first = unpickle(stream, file.size, budget).value
+        if type(first) is not int or first != _LEGACY_MAGIC:
+            return first, resolve
+        _, _, data, keys = (unpickle(stream, file.size, budget) for _ in range(4))
+        stored = data.persistent_ids
+        check_keys([*(each[2] for each in stored), *keys.value])
+        kinds = {each[2]: storage_kind(each[1]) for each in stored}
+        position = stream.tell()
+        for key in keys.value:
+            blocks[key] = _counted_block(file, position, kinds[key])
+            position += 8 + blocks[key].size
+        return data.value, resolve
+
+    def _tar(self, file: ReadFile) -> Any:
+        """Before torch 0.1.10, storages and tensors had members of their own beside the pickle."""
+        stream = stream_of(file, self._storage)
+        with tarfile.open(fileobj=stream, mode="r:") as archive:
+            starts = {member.name: member.offset_data for member in archive}
+
+        def pickled() -> Any:
+            value = unpickle(stream, file.size, self.budget).value
+            check_keys([value] if isinstance(value, tuple) else ())
+            return value
+
+        def integers(count: int) -> tuple[int, ...]:
+            return struct.unpack(f"<{count}q", stream.read(8 * count))
+
+        storages: dict[int, TorchStorage] = {}
+        tensors: dict[int, Any] = {}
+        interpreter = self._interpreter(
+            file, lambda key: tensors.get(int(key)) or storages[int(key)]
+        )
+        stream.seek(starts["storages"])
+        for _ in range(pickled()):
+            key, location, storage_class = pickled()
+            block = _counted_block(file, stream.tell(), kind := storage_kind(storage_class))
+            storages[key] = TorchStorage(block, kind, location)
+            stream.seek(block.offset + block.size)
+        for key, root, offset, _ in pickled():
+            start = operator.index(offset) * element_size(storages[root].kind)
+            storages[operator.index(key)] = storages[operator.index(root)]._replace(start=start)
+        stream.seek(starts["tensors"])
+        for _ in range(pickled()):
+            key, storage_key, _ = pickled()
+            rank = min(integers(1)[0] & 0xFFFFFFFF, 65)
+            sizes, strides, [offset] = integers(rank), integers(rank), integers(1)
+            tensors[key] = interpreter.view(storages[storage_key], offset, sizes, strides)
+        stream.seek(starts["pickle"])
+        return interpreter.tree(unpickle(stream, file.size, self.budget).value)
+
+
+def _counted_block(file: ReadFile, position: int, kind: str) -> Block:
+    count = int.from_bytes(Block(file, position, 8).read(0, 8), "little")
+    return Block(file, position + 8, count * element_size(kind))

@@ -1,0 +1,76 @@
+"""The row of `torch.save`'s files in the registry. Lightning's checkpoints are such files too."""
+
+from __future__ import annotations
+
+from checkpoint.formats.format_record import (
+    Candidate,
+    Export,
+    Format,
+    Writer,
+    library,
+    refuse_shards,
+)
+from checkpoint.formats.source import Source
+from checkpoint.formats.weight_map import INDEX_SUFFIX, beside, read_weight_map
+
+
+def _is_torch_file(candidate: Candidate) -> bool:
+    head = candidate.head
+    if head[:1] == b"\x80":  # A pickle begins with its protocol.
+        return head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+    if head.startswith(b"PK") or head[257:262] == b"ustar":
+        from checkpoint.formats.pytorch import layouts
+
+        return layouts.is_old_tar(head) or layouts.pickle_member(candidate.members) is not None
+    return False
+
+
+def _is_index(candidate: Candidate) -> bool:
+    return candidate.path.lower().endswith(INDEX_SUFFIX) and b"{" in candidate.head[:20]
+
+
+def _recognizes(candidate: Candidate) -> bool:
+    if not _is_index(candidate):
+        return _is_torch_file(candidate)
+    first = min(read_weight_map(candidate.storage, candidate.path).values(), default=None)
+    return first is not None and _is_torch_file(
+        Candidate(candidate.storage, beside(candidate.path, first))
+    )
+
+
+def _open(candidate: Candidate) -> Source:
+    from checkpoint.formats.pytorch.torch_source import TorchSource
+
+    return TorchSource(candidate.storage, candidate.path, _is_index(candidate))
+
+
+def _check(export: Export) -> None:
+    refuse_shards(export.options, "torch")
+    library("torch", "torch", export.path)
+
+
+def _write(export: Export) -> None:
+    from checkpoint.formats.bundle.commit import committing_file
+    from checkpoint.formats.streams import Writing
+
+    assert export.nested_data is not None
+    data = export.nested_data()
+    with committing_file(export.storage, export.path) as file:
+        file.reserve(0, 0)
+        try:
+            library("torch", "torch", export.path).save(data, Writing(file))
+        except RuntimeError as error:  # torch trips over a write that has failed.
+            raise error.__context__ or error from None
+
+
+FORMAT = Format(
+    _recognizes,
+    _open,
+    writers=(Writer("torch", _check, _write, separator=".", takes_nested_data=True),),
+    usual_names=tuple(
+        f"{stem}.bin{ending}"
+        for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
+        for ending in ("", INDEX_SUFFIX)
+    ),
+    usual_suffixes=(".pt", ".pth", ".pth.tar", ".ckpt", ".bin" + INDEX_SUFFIX),
+)
