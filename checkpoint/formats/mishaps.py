@@ -7,7 +7,7 @@ from checkpoint.storage import ReadFile
 _BY_FIRST_BYTES = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; fetch it with `git lfs pull`",
     b"/annex/objects/": "a git-annex pointer, not the data; fetch it with `git annex get`",
-    b"\x89HDF\r\n\x1a\n": "an HDF5 file (Keras .h5); open it with h5py or Keras",
+    b"\x89HDF\r\n\x1a\n": "an HDF5 file",
     b"\x93NUMPY": "a numpy .npy array; open it with numpy.load",
     b"GGUF": "a GGUF model file",
     b"\x1f\x8b": "a gzip archive; unpack it first",
@@ -15,7 +15,7 @@ _BY_FIRST_BYTES = {
     b"<html": "a web page, which a failed download leaves behind",
     **dict.fromkeys(
         (bytes([0x80, protocol]) for protocol in range(2, 6)),
-        "a pickle, as from an old torch.save; open it with torch.load",
+        "a pickle, as from an old torch.save",
     ),
 }
 
@@ -33,10 +33,12 @@ def identify(file: ReadFile) -> str | None:
         return "a safetensors file"
     if head.startswith(b"PK\x03\x04"):
         names = head + file.read(max(file.size - 65536, 0), min(file.size, 65536))
+        if b"PK\x05\x06" not in names:  # How the record that ends every zip begins.
+            return "a zip archive that was cut short, as by an unfinished download or copy"
         if b"data.pkl" in names:
-            return "a torch.save file; open it with torch.load"
+            return "a torch.save file, perhaps with a damaged list of members"
         if b"model.weights.h5" in names:
-            return "a .keras archive; open it with Keras"
+            return "a .keras archive, perhaps with a damaged list of members"
         return "a numpy .npz archive" if b".npy" in names else "a zip archive; unpack it first"
     if head[257:262] == b"ustar":
         return "a tar archive; unpack it first"
@@ -46,17 +48,17 @@ def identify(file: ReadFile) -> str | None:
     return None
 
 
-def not_a_table(file: ReadFile) -> str:
+def not_a_table(file: ReadFile, expected: str = "a TensorFlow checkpoint file") -> str:
     """Explain a file that lacks the footer of an index or a V1 checkpoint."""
     what = identify(file)
     if what:
-        return f"{file.path} is not a TensorFlow checkpoint file: it is {what}"
+        return f"{file.path} is not {expected}: it is {what}"
     if file.read(0, min(file.size, 2)) == b"\0\0":  # How the first record of a table begins.
         return (
             f"{file.path} ends after {file.size:,} bytes without its footer: it is damaged "
             "or was cut short, as by an unfinished download or copy"
         )
-    return f"{file.path} is not a TensorFlow checkpoint file, or is cut short: it has no footer"
+    return f"{file.path} is not {expected}: it begins with {file.read(0, min(file.size, 16))!r}"
 
 
 def too_short(file: ReadFile, key: str, needed: int) -> str:

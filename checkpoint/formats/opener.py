@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 _RETRIES = 2
+_STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
+_UNFINISHED = re.compile("tmp", re.IGNORECASE)
 
 
 class OpenPrefix(str):
@@ -70,7 +73,7 @@ def _open(candidate: Candidate) -> Source:
     if found := recognized or registry.format_of_name(candidate.path):
         return found.open(candidate)
     with contextlib.closing(candidate.storage.open(candidate.path)) as file:
-        raise CorruptCheckpointError(mishaps.not_a_table(file))
+        raise CorruptCheckpointError(mishaps.not_a_table(file, "a checkpoint of a known format"))
 
 
 def resolve(storage: Storage, path: str) -> str:
@@ -114,23 +117,59 @@ def _resolve_file(storage: Storage, path: str) -> str:
             f"{prefix}{INDEX_SUFFIX} is missing, and {name} cannot be read without it"
         )
     describes_folder = name in (*run_folder.SAVED_MODEL_FILES, STATE_FILE)
+    # Looking at the name first spares most calls the import of every format.
+    if (name.startswith((".", "_")) and name in _markers()) or (
+        name.endswith(".distcp") and _is_marked(storage, folder)
+    ):
+        return _resolve_folder(storage, folder)
     if describes_folder and not run_folder.has_footer(storage, path):
         return _resolve_folder(storage, folder)
     return path
+
+
+def _markers() -> set[str]:
+    return {name for each in registry.formats() for name in each.markers}
+
+
+def _is_marked(storage: Storage, folder: str) -> bool:
+    return any(storage.is_file(pathnames.join(folder, name)) for name in _markers())
+
+
+def _latest_step(storage: Storage, folder: str, names: list[str]) -> str | None:
+    """Other libraries' managers give each save a folder, whose name ends in its step."""
+    steps = [m for m in map(_STEP_FOLDER.fullmatch, names) if m and not _UNFINISHED.search(m[0])]
+    if len({match[1] for match in steps}) != 1:
+        return None
+    paths = (pathnames.join(folder, m[0]) for m in sorted(steps, key=lambda m: -int(m[2])))
+    return next((path for path in paths if _is_marked(storage, path)), None)
+
+
+def _files_in(names: list[str]) -> list[str]:
+    """Return the names that are likeliest to be the checkpoint."""
+    formats = list(registry.formats())
+    if usual := [name for each in formats for name in each.usual_names if name in names]:
+        return [name for name in usual if name.startswith(usual[0].removesuffix(".index.json"))]
+    files: list[str] = []
+    for each in formats:
+        by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
+        files += next(filter(None, by_suffix), [])
+    endings = tuple(end for each in formats for end in each.usual_suffixes)
+    return files or [name for name in names if name.lower().endswith(endings)]
 
 
 def _resolve_folder(storage: Storage, folder: str) -> str:
     found = run_folder.checkpoint_in(storage, folder)
     if found is not None:
         return found
+    if _is_marked(storage, folder):
+        return folder.removesuffix("/.") or "."
     names = sorted(storage.names_in(folder))
-    files: list[str] = []
-    for each in registry.formats():
-        by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
-        files += next(filter(None, by_suffix), [])
+    files = _files_in(names)
     files = [name for name in files if name.lower().endswith(".json")] or files  # Lists of shards.
     if len(files) == 1:
         return pathnames.join(folder, files[0])
+    if not files and (found := _latest_step(storage, folder, names)):
+        return found
     holds = f"it holds {some_of(names)}" if names else "it is empty"
     several = "; name the file to read" if files else ""
     raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}{several}")

@@ -14,6 +14,11 @@ MODULES = [
     "checkpoint.formats.v1",
     "checkpoint.formats.safetensors",
     "checkpoint.formats.npz",
+    "checkpoint.formats.pytorch.torch_format",
+    "checkpoint.formats.keras.keras_format",
+    "checkpoint.formats.pytorch.distributed_folder",
+    "checkpoint.formats.orbax_folder",
+    "checkpoint.formats.flax_msgpack",
 ]
 
 

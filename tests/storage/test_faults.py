@@ -214,7 +214,7 @@ def test_windows_paths(monkeypatch):
     users = {
         p.name for p in sources if p.parent.name != "storage" and "os.path.join(" in p.read_text()
     }
-    assert users == {"save_plan.py"}  # That is a scratch folder on this machine.
+    assert users == {"save_plan.py", "orbax_folder.py"}  # Those join paths on this machine.
 
 
 @pytest.mark.parametrize("metric", [None, 1])

@@ -1,0 +1,53 @@
+"""The row of Keras's files in the registry."""
+
+from __future__ import annotations
+
+import json
+
+from checkpoint.formats.archive import Archive
+from checkpoint.formats.format_record import Candidate, Format, library
+from checkpoint.formats.keras import weight_names
+from checkpoint.formats.keras.hdf5 import read_groups
+from checkpoint.formats.leaves import Block
+from checkpoint.formats.streams import blaming, stream_of
+from checkpoint.formats.tree_source import Budget, TreeSource
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_WEIGHTS, _CONFIG = "model.weights.h5", "config.json"
+_MAX_CONFIG = 100_000_000
+
+
+class KerasFile(TreeSource):
+    description = "Keras"
+
+    def __init__(self, candidate: Candidate) -> None:
+        super().__init__(candidate.storage, candidate.path)
+        h5py = library("h5py", "keras", self.path)
+        file, config = self.open_file(self.path), None
+        with blaming(self.path, "its weights"):
+            if candidate.members:
+                archive = Archive(file, self.storage)
+                if _CONFIG in archive.members:
+                    config = json.loads(archive.read(_CONFIG, _MAX_CONFIG))
+                archive.block(_WEIGHTS).check(_WEIGHTS)  # The HDF5 library copes badly with damage.
+                file, self.has_checksums = archive.open(_WEIGHTS), True
+            self._hdf5 = h5py.File(stream_of(file, self.storage), "r")
+            try:
+                budget = Budget(file.size)
+                top = read_groups(h5py, self._hdf5, Block(file, 0, file.size), budget)
+                self.set_tree(weight_names.tree_of(top, config), budget, itemize=True)
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._hdf5.close()
+        super().close()
+
+
+FORMAT = Format(
+    lambda candidate: candidate.head.startswith(_SIGNATURE) or _WEIGHTS in candidate.members,
+    KerasFile,
+    usual_names=("tf_model.h5", _WEIGHTS),
+    usual_suffixes=(".keras", ".h5", ".hdf5"),
+)
