@@ -13,6 +13,7 @@ from .api.checkpoint_reader import (
 )
 from .api.named_tensors import merge_checkpoints, restore_tensors, save_tensors
 from .api.rank_state import PerRank
+from .api.save_and_load import load, save
 from .errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -65,6 +66,7 @@ __all__ = [
     "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
+    "load",
     "load_checkpoint",
     "load_variable",
     "merge_checkpoints",
@@ -72,6 +74,7 @@ __all__ = [
     "register_adapter",
     "register_checkpoint_saver",
     "restore_tensors",
+    "save",
     "save_tensors",
     "save_util",
 ]

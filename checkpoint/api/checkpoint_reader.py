@@ -113,8 +113,19 @@ def list_variables(
 def load_variable(
     ckpt_dir_or_file: PathArg, name: str, options: CheckpointOptions | None = None
 ) -> Any:
-    with load_checkpoint(ckpt_dir_or_file, options) as reader:
-        return reader.get_tensor(name if reader.has_tensor(name) else name.removesuffix(":0"))
+    """Return the tensor with this key, or the tensor or plain value at this object path."""
+    with opened(ckpt_dir_or_file, options) as source:
+        if source.find(name) is None:
+            from checkpoint.restoring.loaded_types import LoadedTypes  # Keys need none of this.
+            from checkpoint.restoring.lookup import locate
+
+            try:
+                name, is_plain, value = locate(source, name, LoadedTypes("numpy", False, ()))
+            except UsageError as error:
+                raise TensorNotFoundError(f"{source.path}: {error}") from None
+            if is_plain:
+                return value
+        return CheckpointReader(source, options, owned=False).get_tensor(name)
 
 
 def object_metadata(

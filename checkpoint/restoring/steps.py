@@ -18,7 +18,7 @@ from checkpoint.graph.form import Form
 from checkpoint.graph.live import builtin, plain_state
 from checkpoint.graph.live.adapter import StateAdapter, TensorAdapter
 from checkpoint.graph.live.negotiation import Guarded
-from checkpoint.graph.live.plain_decoder import Decoded, decode
+from checkpoint.graph.live.plain_decoder import FOR_A_RESTORE, Decoded, Types, decode
 from checkpoint.graph.live.tensor_tags import rebuilt
 from checkpoint.graph.pairs import Pair
 from checkpoint.restoring.report import Report
@@ -139,9 +139,15 @@ def state_step(
         if obj is None and form and form.kind == "tensor":
             convert = functools.partial(rebuilt, form.type)
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
-    expect(source, key_of(saved, plain_document.ATTRIBUTE), dtypes.STRING, ())
-
     report = Report(pair)
+    if form and form.kind == "tensor" and keys.VARIABLE_VALUE in saved:
+        # The object's state, such as a generator's, was saved in its place.
+
+        def give(arrays: list[Array]) -> Any:
+            return adapter.with_state(obj, rebuilt(form.type, arrays[0]))
+
+        return state_giving_step(pair, adapter, [(saved[keys.VARIABLE_VALUE], None)], give, report)
+    expect(source, key_of(saved, plain_document.ATTRIBUTE), dtypes.STRING, ())
 
     def apply(arrays: list[Array]) -> Any:
         live = functools.partial(live_state, pair, adapter)
@@ -154,10 +160,14 @@ def state_step(
 
 
 def decoded(
-    source: Source, saved: Attributes, arrays: Sequence[Array], live: Callable[[], Any]
+    source: Source,
+    saved: Attributes,
+    arrays: Sequence[Array],
+    live: Callable[[], Any],
+    types: Types = FOR_A_RESTORE,
 ) -> Decoded:
     try:
-        return decode(dict(zip(saved, arrays, strict=True)), live)
+        return decode(dict(zip(saved, arrays, strict=True)), live, types)
     except ValueError as error:
         key = saved[plain_document.ATTRIBUTE]
         raise CorruptCheckpointError(f"{source.path}: {key!r}: {error}") from None

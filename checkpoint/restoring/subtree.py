@@ -12,8 +12,7 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys, plain_document
 from checkpoint.graph.form import Form
 from checkpoint.graph.live import plain_state
-from checkpoint.graph.live.plain_decoder import named_tuple
-from checkpoint.graph.live.tensor_tags import rebuilt
+from checkpoint.graph.live.plain_decoder import FOR_A_RESTORE, Types, named_tuple
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.restoring import steps
 from checkpoint.restoring.steps import Conflict
@@ -87,9 +86,15 @@ class Subtree:
 class Builder:
     """Makes the objects of a subtree from the arrays that were read for it."""
 
-    def __init__(self, subtree: Subtree, arrays: list[Array], live: Mapping[int, Any]) -> None:
+    def __init__(
+        self,
+        subtree: Subtree,
+        arrays: list[Array],
+        live: Mapping[int, Any],
+        types: Types = FOR_A_RESTORE,
+    ) -> None:
         """`live` has objects to use for some nodes, because they are restored anyway."""
-        self._subtree, self._graph = subtree, subtree.graph
+        self._subtree, self._graph, self._types = subtree, subtree.graph, types
         remaining, attributes = iter(arrays), subtree.graph.attributes
         self._arrays = {
             node: list(itertools.islice(remaining, len(attributes[node])))
@@ -107,19 +112,26 @@ class Builder:
         saved, form = self._graph.attributes[node], self._graph.forms.get(node)
         arrays = self._arrays.pop(node)
         if plain_document.ATTRIBUTE in saved:
-            return steps.decoded(self._subtree.source, saved, arrays, lambda: like).value
+            return steps.decoded(
+                self._subtree.source, saved, arrays, lambda: like, self._types
+            ).value
         if form and form.kind == "tensor":
-            return rebuilt(form.type, arrays[0], like)
+            return self._types.tensor(form.type, arrays[0], like)
         return plain_state.from_scalar(arrays[0], None) if self._graph.has_forms else arrays[0]
 
     def _container(self, node: int) -> Any:
         form, there = self._graph.forms.get(node, _DICT), self._subtree.edges(node)
+        if form.type == "None":
+            return None
         is_sequence = form.type in _SEQUENCES
         names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
         items = [(name, self.build(there[name]) if name in there else None) for name in names]
         for name, position in form.empty_tuples.items():
             items.insert(position, (name, ()))
-        return (_sequence if is_sequence else _mapping)(form, dict(items))
+        built = (_sequence if is_sequence else _mapping)(form, dict(items))
+        if form.type == "dict" and form.detail:
+            return self._types.record(str(form.detail), built)
+        return self._types.container(built)
 
 
 def _sequence(form: Form, items: dict[str, Any]) -> Any:

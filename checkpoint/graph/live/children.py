@@ -14,7 +14,7 @@ from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.adapter_registry import registered_adapter
 from checkpoint.graph.live.builtin import Mode, Refusal
 from checkpoint.graph.live.config_types import atom_of, by_class_name, record_of
-from checkpoint.graph.live.negotiation import Adapted, Wrapper
+from checkpoint.graph.live.negotiation import Adapted, Viewing, Wrapper
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap
@@ -43,6 +43,9 @@ class Handed(NamedTuple):
 
 class Lister:
     """Lists children for one pass over objects that do not change meanwhile."""
+
+    # A state dict has a view of a tied weight under each of its names. They are saved as one.
+    joins_views = True
 
     def __init__(self, itemized: dict[int, Any] | None = None) -> None:
         # By `id`, the plain containers that a restore has found to be saved item by item.
@@ -89,7 +92,8 @@ class Lister:
             listed.append((name, value, found))
         if type(obj) not in PLAIN_CONTAINERS and isinstance(adapter, builtin.ContainerAdapter):
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
-        return listed
+        is_data = mode == "keep" and isinstance(obj, dict)
+        return _with_views_joined(listed) if is_data and self.joins_views else listed
 
     def _may_be_key(self, key: object, value: Any, siblings: Any) -> bool:
         # TensorFlow takes strings only. Pytrees, which it cannot express, also have numbers.
@@ -217,6 +221,8 @@ class Lister:
 class RememberingLister(Lister):
     """Asks each object for its children only once, however many passes a call makes."""
 
+    joins_views = False  # A restore checks that the values for overlapping targets agree.
+
     def __init__(self, itemized: dict[int, Any] | None = None) -> None:
         super().__init__(itemized)
         # Each entry keeps its object alive, so that the `id` stays that object's.
@@ -233,6 +239,14 @@ class RememberingLister(Lister):
         if id(value) in self.itemized and isinstance(adapter, builtin.PlainAdapter):
             return name, value, builtin.container_adapter(value, "keep")
         return child
+
+
+def _with_views_joined(children: list[Child]) -> list[Child]:
+    first: dict[object, Any] = {}
+    return [
+        (name, first.setdefault(a.view_identity(obj), obj) if isinstance(a, Viewing) else obj, a)
+        for name, obj, a in children
+    ]
 
 
 def is_number(value: Any) -> bool:

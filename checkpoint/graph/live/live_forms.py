@@ -105,7 +105,7 @@ def _container_form(obj: Any, adapter: Adapter, saved_names: list[str]) -> Form 
 
 def _bare_form(obj: Any) -> Form:
     if not isinstance(obj, dict | list | tuple | collections.deque):
-        return Form("container", "dict")  # A record.
+        return Form("container", "dict", type(obj).__name__)  # A record.
     if isinstance(obj, collections.deque):
         return Form("container", "deque", obj.maxlen)
     if isinstance(obj, tuple) and fields_of(obj):

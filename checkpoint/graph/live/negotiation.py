@@ -56,6 +56,14 @@ class Guarded(Adapter):
         raise NotImplementedError
 
 
+class Viewing(Adapter):
+    """For tensors of which two objects can be views of the very same elements."""
+
+    def view_identity(self, obj: Any) -> object:
+        """Return what is equal for two such objects, and for no others."""
+        raise NotImplementedError
+
+
 class Given(NamedTuple):
     """What a `Loader` gets. Every path is from the object, with dots between its steps."""
 

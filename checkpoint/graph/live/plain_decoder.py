@@ -22,6 +22,7 @@ from checkpoint.tensor.tensors import Array
 from trackable.watchers import unwrap
 
 _SEQUENCE_TYPES = (list, tuple, collections.deque)
+_OF_NUMBERS: dict[str, Any] = {"complex": complex, "range": range}
 
 
 class Decoded(NamedTuple):
@@ -30,7 +31,42 @@ class Decoded(NamedTuple):
     unused: list[str]  # The saved fields that live records have no place for.
 
 
-def decode(attributes: Mapping[str, Array], live: Callable[[], Any]) -> Decoded:
+class Types:
+    """What saved values become. These rules are a restore's; `load` and `convert` have others."""
+
+    def tensor(self, tag: str, array: Array, like: Any) -> Any:
+        return rebuilt(tag, array, like)
+
+    def composite(self, tag: str, parts: dict[str, Any], like: Any) -> Any:
+        adapter = adapter_of_tag(tag)
+        if not isinstance(adapter, Composite):
+            raise ValueError(f"tensors of the type {tag!r:.60} have no parts")
+        try:
+            return adapter.from_parts(tag, parts, like)
+        except Exception as error:
+            raise Unfit(str(error)) from error
+
+    def atom(self, tag: str, data: Any, like: Any) -> Any:
+        try:
+            return ATOMS_BY_TAG[tag].from_data(data, like)
+        except RuntimeError as error:  # torch's answer to a device that it does not know.
+            raise ValueError(error) from None
+
+    def record(self, name: str, fields: dict[Any, Any]) -> Any:
+        """Stand for an object whose class no live value has."""
+        return fields
+
+    def container(self, built: Any) -> Any:
+        """Have the last word on a container that is neither a list nor a record."""
+        return built
+
+
+FOR_A_RESTORE = Types()
+
+
+def decode(
+    attributes: Mapping[str, Array], live: Callable[[], Any], types: Types = FOR_A_RESTORE
+) -> Decoded:
     """Return the state in `attributes`. Raises ValueError if they are not what `encode` gives.
 
     `live` gives the value that the state will replace. That is not changed.
@@ -43,7 +79,7 @@ def decode(attributes: Mapping[str, Array], live: Callable[[], Any]) -> Decoded:
                 "a newer release may read it"
             )
         needs_live = document["version"] > 1 or len(attributes) > 1
-        decoder = _Decoder(attributes, live() if needs_live else None)
+        decoder = _Decoder(attributes, live() if needs_live else None, types)
         value = decoder.decode(document["value"], decoder.live, "")
     except (
         *(ValueError, TypeError, LookupError, AttributeError),
@@ -58,8 +94,8 @@ class Unfit(Exception):
 
 
 class _Decoder:
-    def __init__(self, attributes: Mapping[str, Array], live: Any) -> None:
-        self._attributes = attributes
+    def __init__(self, attributes: Mapping[str, Array], live: Any, types: Types) -> None:
+        self._attributes, self._types = attributes, types
         self.live = live
         self.missing: list[str] = []
         self.unused: list[str] = []
@@ -78,7 +114,18 @@ class _Decoder:
             data = base64.b64decode(content, validate=True)
             return data if tag == "bytes" else bytearray(data)
         if isinstance(content, int):
-            return rebuilt(tag, self._attributes[f"{ATTRIBUTE}_{content}"], like)
+            return self._types.tensor(tag, self._attributes[f"{ATTRIBUTE}_{content}"], like)
+        if tag == "record":
+            return self._record(content[0], content[1], like, path)
+        if tag == "enum":
+            return self._member(content[0], content[1], self.decode(content[2], None, path), like)
+        if tag == "parts":
+            return self._types.composite(content[0], self._pairs(content[1], None, path), like)
+        if tag in ATOMS_BY_TAG:
+            return self._types.atom(tag, self.decode(content[0], None, path), like)
+        return self._types.container(self._container(tag, content, like, path))
+
+    def _container(self, tag: str, content: Any, like: Any, path: str) -> Any:
         if tag in SEQUENCES:
             return SEQUENCES[tag](self._items(content, like, path))
         if tag in MAPPINGS:
@@ -90,19 +137,7 @@ class _Decoder:
         if tag == "defaultdict":
             pairs = self._pairs(content[1], like, path)
             return collections.defaultdict(FACTORIES.get(content[0]), pairs)
-        if tag in ("complex", "range"):
-            return (complex if tag == "complex" else range)(*self._items(content, None, path))
-        if tag == "record":
-            return self._record(content[0], content[1], like, path)
-        if tag == "enum":
-            return self._member(content[0], content[1], self.decode(content[2], None, path), like)
-        if tag == "parts":
-            return _assembled(content[0], self._pairs(content[1], None, path), like)
-        data = self.decode(content[0], None, path)
-        try:
-            return ATOMS_BY_TAG[tag].from_data(data, like)
-        except RuntimeError as error:  # torch's answer to a device that it does not know.
-            raise ValueError(error) from None
+        return _OF_NUMBERS[tag](*self._items(content, None, path))
 
     def _items(self, items: Any, like: Any, path: str) -> list[Any]:
         likes = dict(enumerate(like)) if isinstance(like, _SEQUENCE_TYPES) else {}
@@ -122,12 +157,16 @@ class _Decoder:
         return found
 
     def _record(self, name: str, pairs: Any, like: Any, path: str) -> Any:
-        like = like if record_of(type(like)) else self._examples.get(name, like)
+        # A pickle's names have their modules, and its enums are calls with the member's value.
+        if not (record_of(type(like)) or isinstance(like, enum.Enum)):
+            like = self._examples.get(name.rpartition(".")[2], like)
         record = record_of(type(like))
         ours = record.fields(like) if record else like
         theirs = self._pairs(pairs, ours, path)
+        if isinstance(like, enum.Enum) and list(theirs) == ["args"]:
+            return self._member(name, repr(theirs["args"][0]), theirs["args"][0], like)
         if record is None:
-            return theirs
+            return self._types.record(name, theirs)
         self.missing += (keys.join_path(path, str(n)) for n in ours if n not in theirs)
         if not record.takes_new_fields:
             self.unused += (keys.join_path(path, str(n)) for n in theirs if n not in ours)
@@ -162,16 +201,6 @@ class _Decoder:
                 queue += (each for each in inside if id(each) not in seen)
                 seen.update(map(id, inside))
         return found
-
-
-def _assembled(tag: str, parts: dict[str, Any], like: Any) -> Any:
-    adapter = adapter_of_tag(tag)
-    if not isinstance(adapter, Composite):
-        raise ValueError(f"tensors of the type {tag!r:.60} have no parts")
-    try:
-        return adapter.from_parts(tag, parts, like)
-    except Exception as error:
-        raise Unfit(str(error)) from error
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,14 +9,20 @@ import numpy as np
 
 from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.adapter_registry import adapter_of_tag
-from checkpoint.graph.live.builtin import strings_like
 from checkpoint.tensor.tensors import Array
+
+
+def _text(strings: Array) -> Array:
+    texts = np.array([item.decode() for item in strings.flat], object).reshape(strings.shape)
+    fixed_width = texts.astype(str)  # This drops the NULs that a text ends in.
+    return fixed_width if fixed_width.tolist() == texts.tolist() else texts
+
 
 # How to rebuild each kind of numpy value. Other tags belong to adapters.
 _NUMPY_MAKERS: dict[str, Callable[[Array], Any]] = {
     "array": lambda array: array,
     "scalar": lambda array: array[()],
-    "text": lambda array: strings_like(np.empty(0, str), array),
+    "text": _text,
 }
 
 

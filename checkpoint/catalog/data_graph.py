@@ -1,0 +1,165 @@
+"""Any checkpoint's graph, reshaped so that it describes nothing but nested data."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Literal
+
+import attrs
+
+from checkpoint.catalog.catalog import Catalog, Value
+from checkpoint.errors import UnsavableError
+from checkpoint.formats.source import TensorInfo
+from checkpoint.graph import keys, plain_document
+from checkpoint.graph.form import Form
+from checkpoint.graph.saved.saved_graph import SavedGraph
+
+_MAX_NAMES = 1_000_000
+_ARRAY, _LIST = Form("tensor", "array"), Form("container", "list")
+_PYTHON_SCALARS = ("bool", "int64", "float64", "string")
+
+# What becomes one dict with dotted keys, as a state dict is.
+Flatten = Literal["nothing", "modules", "everything"]
+
+
+def data_graph(
+    catalog: Catalog, unnamed: Iterable[Value], flatten: Flatten = "nothing"
+) -> SavedGraph:
+    """Return a graph with no cycle and no slots, whose nodes are containers or single values."""
+    old, graph = catalog.graph, SavedGraph()
+    graph.has_forms, graph.root = True, old.root
+    graph.children = [{} for _ in old.children]
+    if old.has_objects:
+        _copy_objects(catalog, graph)
+        _place_slots(old, graph)
+    else:
+        _copy_names(old, graph)
+    for value in unnamed:
+        _add_array(graph, graph.root, value.key, value.key)
+    if flatten == "everything":
+        _flatten(graph, graph.root, set(graph.origins))
+    elif flatten == "modules":
+        modules = {node for node in old.origins if is_module(old, node)}
+        outermost = [node for node in modules if old.origins[node][0] not in modules]
+        for node in outermost:
+            _flatten(graph, node, modules)
+    graph.changed()
+    return graph
+
+
+def slot_steps(graph: SavedGraph, slot: int) -> tuple[int, tuple[str, ...]]:
+    """Return a slot's optimizer, and the names under which it is found there as data."""
+    variable, optimizer, name = graph.slot_origins[slot]
+    return optimizer, ("slots", graph.path(variable).replace("/", "."), name)
+
+
+def is_module(graph: SavedGraph, node: int) -> bool:
+    is_object = graph.kind_of(node) == "object" and graph.forms[node].type != "container"
+    return is_object and node not in graph.slots
+
+
+def _link(graph: SavedGraph, parent: int, name: str, child: int) -> None:
+    while name in graph.children[parent]:
+        name += "~"
+    graph.link(parent, name, child)
+
+
+def _add_array(graph: SavedGraph, parent: int, name: str, key: str) -> None:
+    node = graph.add_node()
+    graph.attributes[node], graph.forms[node] = {keys.VARIABLE_VALUE: key}, _ARRAY
+    _link(graph, parent, name, node)
+
+
+def _copy_names(old: SavedGraph, graph: SavedGraph) -> None:
+    for parent in old.origins:
+        for name, node in old.children[parent].items():
+            if node in old.attributes:
+                key = old.attributes[node][keys.VARIABLE_VALUE]
+                path = keys.join_path(old.path(parent), name).replace("/", ".")
+                _link(graph, graph.root, key if key.replace("/", ".") == path else path, node)
+                graph.attributes[node] = old.attributes[node]
+                graph.forms[node] = old.forms.get(node, _ARRAY)
+
+
+def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
+    old = catalog.graph
+    without_cycles = _without_cycles(old)
+    for node in [*old.origins, *old.slot_origins]:
+        form, saved = old.forms.get(node), old.attributes.get(node, {})
+        graph.children[node] = edges = {
+            name: child
+            for name, child in old.children[node].items()
+            if child in without_cycles or old.origins.get(child) == (node, name)
+        }
+        is_variable = list(saved) == [keys.VARIABLE_VALUE]
+        if plain_document.ATTRIBUTE in saved or (
+            is_variable and not any(old.has_values[child] for child in edges.values())
+        ):
+            graph.attributes[node] = saved
+            info = catalog.source.find(saved.get(keys.VARIABLE_VALUE, ""))
+            if form and form.kind == "tensor":
+                graph.forms[node] = form
+            elif form or not (info and _is_python_scalar(info)):
+                graph.forms[node] = _ARRAY
+            continue
+        for value in catalog.of_node(node):
+            _add_array(graph, node, value.suffix or "value", value.key)
+        if form and form.kind == "container":
+            graph.forms[node] = attrs.evolve(form, attached=[])
+    # TensorFlow does not say what is a list.
+    for node in old.origins:
+        names = graph.children[node].keys()
+        is_unknown = node not in graph.forms and graph.has_values[node]
+        is_numbered = names and names == set(map(str, range(len(names))))
+        if is_unknown and is_numbered and not is_module(old, node):
+            graph.forms[node] = _LIST
+    graph.changed()
+
+
+def _is_python_scalar(info: TensorInfo) -> bool:
+    """A Python value is saved as such a tensor, with no form."""
+    return not info.shape and info.dtype.name in _PYTHON_SCALARS
+
+
+def _without_cycles(graph: SavedGraph) -> set[int]:
+    """Return the nodes from which no cycle can be reached. Others keep only their first name."""
+    parents = collections.defaultdict(list)
+    for node, edges in enumerate(graph.children):
+        for child in edges.values():
+            parents[child].append(node)
+    left = [len(edges) for edges in graph.children]
+    found = [node for node, count in enumerate(left) if not count]
+    for node in found:
+        for parent in parents[node]:
+            left[parent] -= 1
+            found += [] if left[parent] else [parent]
+    return set(found)
+
+
+def _place_slots(old: SavedGraph, graph: SavedGraph) -> None:
+    groups: dict[object, int] = {}
+    for slot in old.slot_origins:
+        holder, (*steps, name) = slot_steps(old, slot)
+        for step in steps:
+            if (holder, step) not in groups:
+                groups[holder, step] = graph.add_node()
+                _link(graph, holder, step, groups[holder, step])
+            holder = groups[holder, step]
+        _link(graph, holder, name, slot)
+
+
+def _flatten(graph: SavedGraph, top: int, merged: set[int]) -> None:
+    if top in graph.attributes:
+        return
+    stack = list(reversed(graph.children[top].items()))
+    graph.children[top], graph.forms[top] = {}, Form("container", "OrderedDict")
+    for _ in range(_MAX_NAMES):
+        if not stack:
+            return
+        path, node = stack.pop()
+        if node in merged and node not in graph.attributes:
+            stack += ((f"{path}.{n}", child) for n, child in reversed(graph.children[node].items()))
+        else:
+            _link(graph, top, path, node)
+    raise UnsavableError(f"its shared parts would give a state dict over {_MAX_NAMES:,} names")
