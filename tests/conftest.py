@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -26,3 +27,17 @@ def no_savers_left_behind():
 @pytest.fixture
 def prefix(tmp_path):
     return str(tmp_path / "ckpt")
+
+
+@pytest.fixture
+def ckpt(capsys):
+    from checkpoint.cli.commands import main
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert stopped.value.code == status, out + err
+        return json.loads(out) if "--json" in arguments and out else out + err
+
+    return run

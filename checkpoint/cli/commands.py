@@ -69,6 +69,28 @@ storage_option = click.option(
 )
 
 
+def _rules(_: object, __: object, given: Sequence[str]) -> dict[str, str]:
+    if bad := [rule for rule in given if "=" not in rule]:
+        raise UsageError(f"--rename: expected OLD=NEW, found {bad[0]!r}")
+    return dict(rule.split("=", 1) for rule in given)
+
+
+def _or_none(_: object, __: object, given: Sequence[str]) -> Sequence[str] | None:
+    return given or None
+
+
+def edit_options(command: Any) -> Any:
+    for name, metavar, text, callback in (
+        ("--exclude", "PATTERN", "Leave this out.", _or_none),
+        ("--include", "PATTERN", "Keep only this.", _or_none),
+        ("--rename", "OLD=NEW", "Move a subtree.", _rules),
+    ):
+        command = click.option(
+            name, multiple=True, metavar=metavar, callback=callback, help=f"{text} Repeatable."
+        )(command)
+    return command
+
+
 def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  ckpt {line}" for line in lines)
 
@@ -84,8 +106,10 @@ def examples(*lines: str) -> str:
 def ckpt() -> None:
     """Look inside, check, compare and convert checkpoints.
 
-    A PATH is a checkpoint prefix or any of its files, a run folder, a SavedModel, or a safetensors
-    or npz file. The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
+    A PATH is a checkpoint prefix or any of its files, a run or model folder, or a file or folder of
+    torch, Lightning, Keras, Orbax, Flax, safetensors or numpy. No code in it is run.
+
+    The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
     """
 
 
@@ -128,12 +152,12 @@ def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool
 @storage_option
 @click.pass_obj
 def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_json: bool) -> None:
-    """Show a tensor's values and statistics.
+    """Show a tensor's values and statistics, or a plain value.
 
     KEY is a key or an object path. JSON has the values of up to 10,000 elements.
     """
     with open_source(path, options) as source:
-        view = tensor_view.view_tensor(source, tensor_view.find_key(source, key), index)
+        view = tensor_view.view_value(source, key, index, as_json)
     echo_json(tensor_view.as_json(view)) if as_json else echo(tensor_view.lines(view))
 
 
@@ -205,16 +229,19 @@ def verify(
     sys.exit(1 if verdict.damage else 0)
 
 
-@ckpt.command(epilog=examples("diff run/ckpt-1 run/ckpt-2", "diff run/ model.safetensors --json"))
+@ckpt.command(
+    epilog=examples("diff run/ckpt-1 run/ckpt-2", "diff run/ model.safetensors --include model")
+)
 @click.argument("a")
 @click.argument("b")
+@edit_options
 @json_flag
 @storage_option
 @click.pass_obj
-def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
-    """Compare two checkpoints, tensor by tensor."""
+def diff(options: CheckpointOptions, /, a: str, b: str, as_json: bool, **edits: Any) -> None:
+    """Compare two checkpoints, tensor by tensor. Renames apply to A."""
     with _with_progress(options, "Comparing") as options:
-        found = checkpoint.diff(a, b, options)
+        found = checkpoint.diff(a, b, options, **edits)
     if as_json:
         echo_json({"differences": found})
     else:
@@ -233,9 +260,7 @@ def diff(options: CheckpointOptions, a: str, b: str, as_json: bool) -> None:
 @click.argument("dst", type=path_text)
 @format_option
 @click.option("--weights-only", is_flag=True, help="Drop optimizers, counters and strings.")
-@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Move a subtree. Repeatable.")
-@click.option("--include", multiple=True, metavar="PATTERN", help="Keep only this. Repeatable.")
-@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
+@edit_options
 @click.option("--dtype", help="Cast float arrays, but not scalars, to this type.")
 @click.option("--recipe", metavar="FILE", help="A TOML recipe, applied first.")
 @click.option(
@@ -251,7 +276,6 @@ def convert(
     /,
     src: str,
     dst: str,
-    rename: Sequence[str],
     max_shard_size: int | None,
     as_json: bool,
     force: bool,
@@ -259,17 +283,14 @@ def convert(
 ) -> None:
     """Write a checkpoint again, changed or in another format.
 
-    DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json or .npz.
+    DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json or .npz. With
+    --format torch it is any file name.
     """
-    if bad := [rule for rule in rename if "=" not in rule]:
-        raise UsageError(f"--rename: expected OLD=NEW, found {bad[0]!r}")
     _check_free(dst, force or how["dry_run"], options)
-    how["include"] = how["include"] or None
-    rules = dict(rule.split("=", 1) for rule in rename)
     with _with_progress(
         attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
     ) as options:
-        written = checkpoint.convert(src, dst, rename=rules, options=options, **how)
+        written = checkpoint.convert(src, dst, options=options, **how)
     findings.echo_written(dst, written, how["dry_run"], as_json)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
+import numpy as np
 
 from checkpoint.support.phrases import printable
 
@@ -36,8 +37,10 @@ def _for_json(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return _for_json(value.tolist())
+    if isinstance(value, list | tuple | set):
         return list(map(_for_json, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -9,16 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.output import columns, styled
-from checkpoint.errors import TensorNotFoundError, UsageError
+from checkpoint.errors import UsageError
 from checkpoint.formats import iterator_state
-from checkpoint.formats.source import Source
-from checkpoint.graph.keys import VARIABLE_SUFFIX
-from checkpoint.graph.saved.patterns import Pattern
-from checkpoint.support.phrases import did_you_mean, printable, some_of
+from checkpoint.formats.source import Info, Source, TensorInfo
+from checkpoint.support.phrases import printable
 from checkpoint.tensor import dtypes, regions, tensors
-from checkpoint.tensor.regions import Shape
+from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array, describe
 from checkpoint.tools.comparison import widened
 
@@ -55,23 +53,6 @@ class TensorView(NamedTuple):
     iterator: iterator_state.Groups | None = None  # In the place of `values`.
 
 
-def find_key(source: Source, name: str) -> str:
-    """Accept a key, or any path of edges to a value."""
-    for key in name, name + VARIABLE_SUFFIX, name.removesuffix(":0"):
-        if source.find(key):
-            return key
-    catalog = Catalog(source)
-    paths = catalog.by_path()
-    nodes = [found.node for found in Pattern(name).find(catalog.graph)]
-    beneath = [v for node in catalog.graph.descendants(nodes) for v in catalog.of_node(node)]
-    if name in paths or len(beneath) == 1:
-        return paths.get(name) or beneath[0].key
-    if beneath:
-        choices = some_of(list(map(catalog.path, beneath)))
-        raise UsageError(f"{name!r} holds several tensors; pick one of {choices}")
-    raise TensorNotFoundError(f"{source.path} has no tensor {name!r}.{did_you_mean(name, paths)}")
-
-
 def parse_index(text: str) -> tuple[Any, ...]:
     items: list[Any] = []
     for item in re.sub(r"\s", "", text).strip("[]").split(","):
@@ -82,10 +63,44 @@ def parse_index(text: str) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def view_tensor(source: Source, key: str, index: str | None) -> TensorView:
-    info = source.info(key)
+class PlainView(NamedTuple):
+    stored: TensorView  # The document that holds it.
+    value: Any
+
+
+def view_value(
+    source: Source, name: str, index: str | None, as_json: bool
+) -> TensorView | PlainView:
+    # Most commands start faster without these.
+    from checkpoint.restoring.loaded_types import LoadedTypes, SimplestTypes
+    from checkpoint.restoring.lookup import locate
+
+    types = SimplestTypes() if as_json else LoadedTypes("numpy", False, ())
+    key, is_plain, value = locate(source, name, types)
+    if not is_plain:
+        return _view_tensor(
+            source, key, source.info(key), functools.partial(source.read, key), index
+        )
+    if isinstance(value, np.ndarray) and (dtype := dtypes.from_numpy(value.dtype)):
+
+        def read(box: Box | None) -> Array:
+            return np.asarray(value if box is None else value[regions.index_of(box)])
+
+        return _view_tensor(source, name, Info(dtype, value.shape), read, index)
+    if index:
+        raise UsageError(f"--slice: {name!r} is plain data; add an item's name to its path instead")
+    return PlainView(TensorView(key, dtypes.STRING.name, (), None, values=source.read(key)), value)
+
+
+def _view_tensor(
+    source: Source,
+    key: str,
+    info: TensorInfo,
+    read: Callable[[Box | None], Array],
+    index: str | None,
+) -> TensorView:
     box, rest = regions.split_index(parse_index(index), info.shape) if index else (None, ...)
-    array = np.asarray(source.read(key, box)[rest])
+    array = np.asarray(read(box)[rest])
     view = TensorView(key, info.dtype.name, info.shape, index)
     if info.dtype is dtypes.VARIANT:
         records = array.reshape(-1)
@@ -125,10 +140,12 @@ def _statistics(array: Array) -> Statistics:
     return Statistics(nans, infinities, zeros, low, high, mean, deviation, histogram)
 
 
-def as_json(view: TensorView) -> dict[str, Any]:
+def as_json(view: TensorView | PlainView) -> dict[str, Any]:
     def listed(array: Array) -> Any:
         return array.tolist() if array.size <= _MAX_JSON_VALUES else None
 
+    if isinstance(view, PlainView):
+        return as_json(view.stored) | {"value": view.value}
     document: dict[str, Any] = {
         "key": view.key,
         "dtype": view.dtype,
@@ -155,7 +172,15 @@ def _text(array: Array, threshold: int) -> str:
     return np.array2string(array, formatter={"object": string}, **options)
 
 
-def lines(view: TensorView) -> Iterator[str]:
+def lines(view: TensorView | PlainView) -> Iterator[str]:
+    if isinstance(view, PlainView):
+        from rich.pretty import pretty_repr
+
+        yield styled(view.stored.key, bold=True)
+        with np.printoptions(threshold=20, precision=4):
+            text = pretty_repr(view.value, max_length=100, max_string=600)
+        yield from map(printable, text.splitlines())
+        return
     yield styled(view.key, bold=True)
     part = f", showing [{view.slice}]" if view.slice else ""
     yield printable(describe(view.dtype, view.shape) + part)

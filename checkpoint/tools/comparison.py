@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.formats.opener import opened
-from checkpoint.formats.source import Source
-from checkpoint.graph.keys import OPTIMIZER_SLOT
+from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.storage import PathArg
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import Array, describe
+from checkpoint.tools.pairing import Item, align_roots, items_in, paired
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
@@ -29,36 +30,43 @@ class Difference(NamedTuple):
 
 
 def diff(
-    first: PathArg, second: PathArg, options: CheckpointOptions | None = None
+    first: PathArg,
+    second: PathArg,
+    options: CheckpointOptions | None = None,
+    *,
+    rename: Mapping[str, str] | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
 ) -> list[Difference]:
-    """Compare the tensors at equal paths, in any two formats. An empty list means no difference."""
+    """Compare the values at equal paths, in any two formats. An empty list means no difference.
+
+    `rename` applies to the first, and then `include` and `exclude` to both.
+    """
+    selection = Selection(include, exclude)
     with opened(first, options) as one, opened(second, options) as other:
-        ours, theirs = Catalog(one).by_path(), Catalog(other).by_path()
-        # The same tensor is a/b in one format and a.b in another.
-        spelled = {_plain(path): path for path in ours if path not in theirs}
-        theirs = {p if p in ours else spelled.pop(_plain(p), p): k for p, k in theirs.items()}
-        workers = one.workers(options)
-        sizes = {
-            p: one.info(ours[p]).dtype.nbytes(one.info(ours[p]).shape) for p in ours if p in theirs
-        }
-        workers.expect(sum(sizes.values()))
-        found = []
-        for path in sorted(ours.keys() | theirs.keys(), key=natural):
-            found.append(_compare(path, one, ours.get(path), other, theirs.get(path)))
-            workers.advance(sizes.get(path, 0))
+        ours, theirs = Catalog(one).edited(None, rename, options), Catalog(other)
+        unnamed = [[] if selection else each.unnamed() for each in (ours, theirs)]
+        if not rename:
+            align_roots(ours.graph, theirs.graph)
+        if selection:
+            our_gone, their_gone = selection.left_out(ours.graph, theirs.graph)
+            ours.graph.leave_out(our_gone)
+            theirs.graph.leave_out(their_gone)
+        pairs = paired(items_in(ours, unnamed[0], theirs), items_in(theirs, unnamed[1], ours))
+        pairs.sort(key=lambda pair: natural(pair[0]))
+        sizes = [a.info.dtype.nbytes(a.info.shape) if a and b else 0 for _, a, b in pairs]
+        workers, found = one.workers(options), []
+        workers.expect(sum(sizes))
+        for pair, size in zip(pairs, sizes, strict=True):
+            found.append(_compare(*pair))
+            workers.advance(size)
     return [difference for difference in found if difference]
 
 
-def _plain(path: str) -> str:
-    return path.replace(OPTIMIZER_SLOT, "/").replace(".", "/")
-
-
-def _compare(
-    path: str, one: Source, key: str | None, other: Source, its_key: str | None
-) -> Difference | None:
-    a, b = one.info(key) if key else None, other.info(its_key) if its_key else None
+def _compare(path: str, one: Item | None, other: Item | None) -> Difference | None:
+    a, b = one.info if one else None, other.info if other else None
     forms = describe(a.dtype, a.shape) if a else None, describe(b.dtype, b.shape) if b else None
-    if not (a and b and key and its_key):
+    if not (a and b and one and other):
         return Difference(path, "only in first" if a else "only in second", *forms)
     if a.shape != b.shape:
         return Difference(path, "shape", *forms)
@@ -66,7 +74,7 @@ def _compare(
     if bool(a.dtype.size) != bool(b.dtype.size):
         return Difference(path, kind, *forms)
     changed, largest, nans = 0, 0.0, [0, 0]
-    for x, y in zip(one.chunks(key), other.chunks(its_key), strict=True):
+    for x, y in zip(one.chunks(), other.chunks(), strict=True):
         if not a.dtype.size:
             changed += int(np.count_nonzero(x != y))
             continue

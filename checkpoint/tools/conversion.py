@@ -60,7 +60,16 @@ def convert(
             if float_type:
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
         whole = not (weights_only or include or exclude)
-        return export(original, result, target, writer, options, whole=whole, dry_run=dry_run)
+        return export(
+            original,
+            result,
+            target,
+            writer,
+            options,
+            whole=whole,
+            dry_run=dry_run,
+            is_state_dict=weights_only,
+        )
 
 
 def _check_nothing_is_buried(original: SavedGraph, graph: SavedGraph) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,10 @@ def writer_for(target: str, format: str | None, has_objects: bool) -> Writer:
         if named_format and named_format.writers:
             return named_format.writers[0]
         if named_format or target.lower().endswith(_MISLEADING_SUFFIXES):
-            raise UsageError(f"{target}: expected a checkpoint prefix, .safetensors or .npz")
+            raise UsageError(
+                f"{target}: expected a checkpoint prefix, .safetensors or .npz; for a file of "
+                'torch.save, give the format "torch"'
+            )
         format = "objects" if has_objects else "names"
     if format not in writers:
         raise UsageError(f"format: expected one of {', '.join(writers)}, found {format!r}")
@@ -56,6 +60,7 @@ def export(
     *,
     whole: bool = True,
     dry_run: bool = False,
+    is_state_dict: bool = False,
 ) -> Written:
     """Write `result`. If it is the `whole` of `original`, tensors outside the graph come too."""
     bit_types: dict[str, str] = {}
@@ -63,13 +68,30 @@ def export(
         named = _as_objects(original, result)
     else:
         named = _as_names(original, result, writer.separator, bit_types)
-    if unnamed := [key for key, kind in bit_types.items() if kind not in writer.bit_types]:
+    unnamed = [key for key, kind in bit_types.items() if kind not in writer.bit_types]
+    if unnamed and not writer.takes_nested_data:
         warn(f"{target} gets only the bits of {some_of(unnamed)}, as unsigned integers")
     if whole or (result.graph.savers and writer.holds_objects):
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
-    return write_tensors(named, original.source, target, writer, options, dry_run, bit_types)
+
+    def as_data() -> Any:
+        # The other formats start faster without these.
+        from checkpoint.catalog.data_graph import data_graph, is_module
+        from checkpoint.restoring.loaded_types import TorchFileTypes
+        from checkpoint.restoring.nested_data import nested_data
+
+        unnamed = original.unnamed() if whole else []
+        if unnamed and is_module(result.graph, result.graph.root):
+            names = some_of([value.key for value in unnamed])
+            warn(f"{target} is the module's state dict, so it lacks {names}")
+            unnamed = []
+        graph = data_graph(result, unnamed, "everything" if is_state_dict else "modules")
+        return nested_data(result.source, graph, graph.root, TorchFileTypes(), options)
+
+    origin = original.source
+    return write_tensors(named, origin, target, writer, options, dry_run, bit_types, as_data)
 
 
 @guarded
@@ -81,6 +103,7 @@ def write_tensors(
     options: CheckpointOptions | None,
     dry_run: bool = False,
     bit_types: Mapping[str, str] | None = None,
+    as_data: Callable[[], Any] | None = None,
 ) -> Written:
     job = Export(
         storage_for(target, options),
@@ -89,6 +112,7 @@ def write_tensors(
         options or DEFAULTS,
         origin.metadata,
         bit_types or {},
+        as_data,
     )
     refuse_async(job.options)
     writer.check(job)
@@ -99,7 +123,8 @@ def write_tensors(
     if not dry_run:
         writer.write(job)
         with storage_errors(f"read {target}{INDEX_SUFFIX}"):
-            hidden = registry.format_of_name(target) and job.storage.is_file(target + INDEX_SUFFIX)
+            is_file = writer.takes_nested_data or registry.format_of_name(target)
+            hidden = is_file and job.storage.is_file(target + INDEX_SUFFIX)
         if hidden:
             warn(
                 f"{target} was written, but reading that path gives the TensorFlow checkpoint "

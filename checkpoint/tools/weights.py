@@ -18,6 +18,11 @@ _TF1_TRAINING = re.compile(
     r"|AdamWeightDecay|AdamWeightDecayOptimizer)(_[0-9]+)?(/.*)?"
     r"|(adam|lamb)_[mv]|beta[12]_power(_[0-9]+)?|global_step)"
 )
+# What Lightning and the usual training scripts keep beside a model's state dict.
+_BESIDE_THE_MODEL = re.compile(
+    r"(.*_)?(opt|optim|optimizer|scheduler|scaler|rng)s?(_states?(_dict)?)?"
+    r"|callbacks|loops|(datamodule_)?hyper_parameters|MixedPrecision(Plugin)?"
+)
 _PROGRESS = re.compile("epoch|step|loss|best|metric|accuracy|lr$|learning_rate")
 _COUNTER = re.compile(
     r"(.*[/.])?(step|count|beta[12]_power(_[0-9]+)?|global_step|lr|_?learning_rate)"
@@ -42,6 +47,12 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
             unwanted.add(node)
         elif not graph.has_objects:
             unwanted.update([node] if _TF1_TRAINING.fullmatch(graph.path(node)) else [])
+        elif (
+            node in beside_a_model
+            and graph.kind_of(graph.root) == "container"
+            and not graph.kind_of(node)
+        ):
+            unwanted.update([] if info.shape else [node])  # It is a Python number.
         elif node in beside_a_model and not info.shape:
             is_progress = not info.dtype.is_floating or _PROGRESS.search(graph.path(node))
             unwanted.update([node] if is_progress else [])
@@ -49,6 +60,12 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
 
 
 def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
+    child = graph.children[parent][name]
+    if graph.kind_of(child) == "container" and "param_groups" in graph.children[child]:
+        return True
+    is_data = graph.kind_of(parent) == "container" and graph.kind_of(child) != "tensor"
+    if parent == graph.root and is_data and _BESIDE_THE_MODEL.fullmatch(name):
+        return True
     # A model may have a part called "opt" too, so that name counts only beside the model.
     is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.has_objects)
     return is_clear and NOT_THE_MODEL.fullmatch(name) is not None

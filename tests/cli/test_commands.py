@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import re
@@ -12,7 +11,6 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager
 from checkpoint.cli.commands import ckpt as group
-from checkpoint.cli.commands import main
 from checkpoint.formats.bundle.index import read_index
 from checkpoint.storage import LocalStorage
 from tests.docs import ROOT, blocks
@@ -21,18 +19,6 @@ from tests.restoring.test_partial_restores import keras_3
 from trackable import Variable
 
 HOSTILE = '[red]x[/red]\x1b[2J"\\</script><img src=x onerror=document.title=1>'
-
-
-@pytest.fixture
-def ckpt(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert stopped.value.code == status, out + err
-        return json.loads(out) if "--json" in arguments and out else out + err
-
-    return run
 
 
 def example_run(folder):
