@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import operator
+import re
 from importlib import resources
 
 from checkpoint.catalog.catalog import Catalog
@@ -57,9 +58,36 @@ def _dot(catalog: Catalog) -> str:
     return "\n".join([*lines, "}", ""])
 
 
+def _with_dots_as_steps(catalog: Catalog) -> Catalog:
+    """A state dict's hundreds of keys are easier to browse as the modules that they come from."""
+    graph = catalog.graph.copy()
+    for node in list(graph.origins):
+        groups: dict[tuple[int, str], int] = {}
+        edges = graph.children[node]
+        for name in [name for name in edges if re.fullmatch(r"[\w-]+(\.[\w-]+)+", name)]:
+            steps = name.split(".")
+            # A value may have the name that a group would need.
+            if any(
+                ".".join(steps[:n]) in catalog.graph.children[node] for n in range(1, len(steps))
+            ):
+                continue
+            holder = node
+            for step in steps[:-1]:
+                if (holder, step) not in groups:
+                    groups[holder, step] = graph.add_node()
+                    graph.link(holder, step, groups[holder, step])
+                holder = groups[holder, step]
+            graph.link(holder, steps[-1], edges.pop(name))
+    graph.changed()
+    return Catalog(catalog.source, graph)
+
+
 def _html(catalog: Catalog) -> str:
-    fields = ("parent", "name", "value", "tensors", "parameters", "bytes", "slots", "links")
-    rows = list(map(operator.attrgetter(*fields), rows_of(catalog)))  # In the order the page reads.
+    fields = ("parent", "name", "value", "tensors", "parameters", "bytes", "slots", "links", "keys")
+    in_the_pages_order = operator.attrgetter(*fields)
+    rows = list(
+        map(in_the_pages_order, rows_of(_with_dots_as_steps(catalog), with_other_keys=True))
+    )
     data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")  # No "</script>".
     title = html.escape(printable(f"{catalog.source.path} ({catalog.source.description})"))
     page = resources.files("checkpoint.cli").joinpath("graph.html").read_text("utf-8")

@@ -12,6 +12,8 @@ import attrs
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.graph import keys
+from checkpoint.graph.nodes import SlotReference
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import describe
 from checkpoint.tools.weights import NOT_THE_MODEL
@@ -30,15 +32,18 @@ class Row:
     parameters: int = 0
     bytes: int = 0
     value: str = ""
+    keys: list[str] = attrs.Factory(list)  # Those of its own tensors and of its slots.
 
 
-def rows_of(catalog: Catalog) -> list[Row]:
+def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
     """Return a row for each node, parents first.
 
     A node that several edges lead to lives where a reader would look for it: in the model rather
     than in the optimizer or in a list of all variables. The other edges become its `links`.
     """
     graph, source = catalog.graph, catalog.source
+    if not graph.has_objects:
+        graph = _with_slots(graph)
     rows: list[Row] = []
     homes: dict[int, int] = {}
     queues: list[collections.deque[tuple[int, str, int]]] = [collections.deque() for _ in range(3)]
@@ -59,6 +64,7 @@ def rows_of(catalog: Catalog) -> list[Row]:
         stored = [value for value in catalog.of_node(node) if source.find(value.key)]
         infos = [source.info(value.key) for value in stored]
         row.tensors += len(stored)
+        row.keys += (value.key for value in stored)
         row.parameters += sum(math.prod(info.shape) for info in infos if info.dtype.size)
         row.bytes += sum(source.stored_size(value.key) for value in stored)
         labels = ["" if v.suffix == keys.VARIABLE_VALUE else v.suffix + " " for v in stored]
@@ -71,16 +77,40 @@ def rows_of(catalog: Catalog) -> list[Row]:
         row.tensors += len(saver)
     for optimizer, references in graph.slots.items():
         present = [ref for ref in references if optimizer in homes and ref[0] in homes]
-        if present:
+        if present and not graph.has_objects:
+            rows.append(Row("(slots)", 0, None, value=counted(len(present), "slot")))
+        elif present:
             rows.append(Row("(slots)", homes[optimizer], None, value=counted(len(present), "slot")))
         for variable, name, slot in present:
             add_values(rows[-1], slot)
             rows[homes[variable]].slots.append(name)
+            rows[homes[variable]].keys += rows[-1].keys
+            rows[-1].keys.clear()
+    placed = {key for row in rows for key in row.keys} if with_other_keys else source.tensors
+    if others := [key for key in source.tensors if key not in placed]:
+        holder = len(rows)
+        rows.append(Row("(outside the graph)", 0, None))
+        for key in others:
+            info, size = source.info(key), source.stored_size(key)
+            value = describe(info.dtype, info.shape)
+            rows.append(Row(key, holder, None, tensors=1, bytes=size, value=value, keys=[key]))
     for row in reversed(rows[1:]):
         rows[row.parent].tensors += row.tensors
         rows[row.parent].parameters += row.parameters
         rows[row.parent].bytes += row.bytes
     return rows
+
+
+def _with_slots(names: SavedGraph) -> SavedGraph:
+    """TensorFlow 1 names a slot as if it lay beneath its variable, whose size it would add to."""
+    graph = names.copy()
+    slots = []
+    for variable in names.attributes:
+        for name, child in names.children[variable].items():
+            if child in names.attributes and not names.children[child]:
+                slots.append(SlotReference(variable, name, graph.children[variable].pop(name)))
+    graph.slots[graph.root] = slots
+    return graph
 
 
 def path_of(rows: list[Row], position: int) -> str:
@@ -103,7 +133,7 @@ def report(catalog: Catalog, depth: int | None) -> dict[str, Any]:
     nodes = [
         {
             "path": path_of(rows, i) if i else "",
-            **attrs.asdict(row, filter=attrs.filters.exclude("parent")),
+            **attrs.asdict(row, filter=attrs.filters.exclude("parent", "keys")),
             "links": {n: path_of(rows, to) for n, to in row.links},
         }
         for i, (row, level) in enumerate(zip(rows, _depths(rows), strict=True))
