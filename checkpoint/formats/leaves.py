@@ -29,9 +29,9 @@ def checked_shape(sizes: Sequence[Any]) -> Shape:
     if len(sizes) > regions.MAX_RANK:
         raise ValueError(f"a shape has {len(sizes)} axes; the limit is {regions.MAX_RANK}")
     shape = tuple(map(operator.index, sizes))
-    if any(not 0 <= size <= regions.MAX_ELEMENTS for size in shape):
+    if shape and not 0 <= min(shape) <= max(shape) <= regions.MAX_ELEMENTS:
         raise ValueError("a shape has a negative or impossibly large size")
-    if math.prod(size for size in shape if size) > regions.MAX_ELEMENTS:
+    if math.prod(filter(None, shape)) > regions.MAX_ELEMENTS:
         raise ValueError(f"the shape {shape} is impossibly large")
     return shape
 

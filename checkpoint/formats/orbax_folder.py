@@ -15,16 +15,18 @@ from checkpoint.errors import storage_errors
 from checkpoint.formats.format_record import Format, library
 from checkpoint.formats.leaves import ALWAYS_AFFORDABLE, Leaf, checked_shape, unreadable_leaf
 from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.formats.tree_source import Budget, TreeSource, nested
+from checkpoint.formats.tree_source import Budget, NoLeaves, TreeSource, nested
 from checkpoint.formats.weight_map import plain_file_name
 from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.regions import Box
+from checkpoint.tensor.tensors import Array
 
 _TREE, _STEP = "_METADATA", "_CHECKPOINT_METADATA"
 _MAX_JSON = 100_000_000
 _MAX_ZSTD_RATIO = 1 << 15
 _POSITION = 1  # The `key_type` of a place in a sequence.
-_EMPTY: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+_EMPTY: dict[str, Any] = {"None": NoLeaves, "Dict": dict, "List": list, "Tuple": tuple}
 
 
 class OrbaxFolder(TreeSource):
@@ -36,6 +38,7 @@ class OrbaxFolder(TreeSource):
         super().__init__(storage, path)
         self._tensorstore = library("tensorstore", "orbax", path)
         self._context = self._tensorstore.Context()
+        self._arrays: list[Any] = []
         self._budget = Budget()
         self._copies = contextlib.ExitStack()
         with blaming(path, "its tree"):
@@ -46,6 +49,8 @@ class OrbaxFolder(TreeSource):
             )
 
     def close(self) -> None:
+        self._arrays.clear()  # tensorstore keeps files open for as long as these live.
+        self._context = None
         self._copies.close()
 
     def _has(self, folder: str, name: str) -> bool:
@@ -95,7 +100,6 @@ class OrbaxFolder(TreeSource):
             if kind == "string":
                 value = strings[name]
             elif kind in _EMPTY or kind == "NamedTuple":
-                # Orbax writes an empty named tuple, such as optax's EmptyState, as None too.
                 value = _EMPTY.get(kind, tuple)()
             elif entry["value_metadata"].get("skip_deserialize"):
                 value = unreadable_leaf(kind, "it is in the `checkpoint` file of an old Orbax")
@@ -153,9 +157,13 @@ class OrbaxFolder(TreeSource):
         chunk = tuple(array.chunk_layout.write_chunk.shape or ())
         if max(dtype.nbytes(shape), dtype.nbytes(chunk)) > limit:
             return unreadable_leaf("array", f"the folder is too small for the shape {shape}")
-        return Leaf(
-            dtype, shape, lambda box: np.asarray(array[regions.index_of(box)].read().result())
-        )
+        arrays, number = self._arrays, len(self._arrays)
+        arrays.append(array)
+
+        def load(box: Box) -> Array:
+            return np.asarray(arrays[number][regions.index_of(box)].read().result())
+
+        return Leaf(dtype, shape, load)
 
 
 FORMAT = Format(

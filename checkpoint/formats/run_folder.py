@@ -52,7 +52,8 @@ def exists(storage: Storage, prefix: str) -> bool:
 def v1_files(storage: Storage, path: str) -> list[str]:
     """Return the files of a V1 checkpoint. Only the shard numbers in a name are wildcards."""
     folder, name = pathnames.split(path)
-    literal = [path] if storage.is_file(path) else []
+    is_ours = name.endswith("-?????-of-?????")  # Some stores refuse even to look for such a name.
+    literal = [path] if not is_ours and storage.is_file(path) else []
     shard = V1_SHARD.search(name)
     if shard is None and not literal and name.endswith("-*"):
         return v1_files(storage, path + "-of-*")

@@ -21,12 +21,12 @@ from checkpoint.errors import (
     UnsavableError,
     UsageError,
 )
-from checkpoint.formats import mishaps, wire
+from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.format_record import Export, Format, Writer
 from checkpoint.formats.leaf_source import LeafSource
-from checkpoint.formats.leaves import Block, Leaf, View, unreadable_leaf
+from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
 from checkpoint.formats.source import Info, unreadable
 from checkpoint.formats.weight_map import INDEX_SUFFIX, beside, joined_shards, read_weight_map
 from checkpoint.storage import ReadFile, Storage, pathnames
@@ -62,7 +62,7 @@ _PACKED = {
     "F6_E3M2": ("float6_e3m2fn", 6),
 }
 _PACKED_CODES = {name: (code, bits) for code, (name, bits) in _PACKED.items()}
-_INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError, wire.Malformed)
+_INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class Safetensors(LeafSource):
@@ -115,7 +115,7 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
                 metadata |= {key: text for key, text in texts if isinstance(text, str)}
                 continue
             code, (start, stop) = entry["dtype"], entry["data_offsets"]
-            dtype, shape = _layout(code, wire.parse_shape(wire.shape_proto(entry["shape"])))
+            dtype, shape = _layout(code, checked_shape(entry["shape"]))
             if not is_text(name):
                 raise ValueError(f"the name {name!r} is not valid text")
             is_range = type(start) is type(stop) is int and 0 <= start <= stop

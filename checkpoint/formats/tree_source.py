@@ -1,6 +1,6 @@
 """`TreeSource`: a format that holds nested data, with the graph that saving such data would give.
 
-A tree is made of dicts, sequences and plain values, of `Leaf`s, and of the two classes here.
+A tree is made of dicts, sequences and plain values, of `Leaf`s, and of the three classes here.
 """
 
 from __future__ import annotations
@@ -37,6 +37,10 @@ class Tagged:
 
     def __init__(self, tag: str, *content: Any) -> None:
         self.tag, self.content = tag, content
+
+
+class NoLeaves:
+    """A None that may have been any empty container, such as optax's EmptyState. It is no value."""
 
 
 class Budget:
@@ -115,6 +119,8 @@ class _GraphBuilder:
             if value.tag not in self._tensor_forms:
                 self._tensor_forms[value.tag] = Form("tensor", value.tag or "array")
             self.graph.forms[node] = self._tensor_forms[value.tag]
+        elif isinstance(value, NoLeaves):
+            self.graph.forms[node] = Form("container", "None")
         elif self._is_itemized(value, depth):
             self._nodes[id(value)] = node
             self.graph.forms[node] = _form_of(value)
@@ -232,6 +238,8 @@ class _TreeEncoder(Encoder):
         return {value.tag: self.items(value.content, path)} if isinstance(value, Tagged) else None
 
     def other(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(value, NoLeaves):
+            return None
         if not isinstance(value, Leaf):
             raise ValueError(f"{self.label} holds a {type(value).__name__}")
         return self.attach(value.tag or "array", value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,23 @@ from trackable.base import Trackable
 
 _MAX_SUFFIX = 12  # Steps compared at the end of a path.
 
+_OLD_WEIGHT_NORM = re.compile(r"\b(weight\w*)_([gv])$")
+
 Steps = tuple[str, ...]
 Forms = dict[Steps, object]  # The dtype and shape at each path.
 
 
 def _steps(path: str) -> Steps:
     return tuple(path.split("/")) if path else ()
+
+
+def _finest_steps(path: str) -> Steps:
+    """A state dict's dots separate steps too, and the two ways to store a weight norm are one."""
+    return _steps(_OLD_WEIGHT_NORM.sub(_as_parametrization, path.replace(".", "/")))
+
+
+def _as_parametrization(match: re.Match[str]) -> str:
+    return f"parametrizations/{match[1]}/original{'gv'.index(match[2])}"
 
 
 def _owner(path: str) -> str:
@@ -150,11 +162,19 @@ def _rules_for_values(
     of the two paths is a rule, as short as it can be without moving a saved path in `used`. A rule
     stands if it matches most of the values on both of its sides.
     """
-    saved = {_steps(p): form for p, form in unused.items() if keys.OPTIMIZER_SLOT not in p}
-    live = {_steps(p): form for p, form in missing.items() if keys.OPTIMIZER_SLOT not in p}
-    fixed = _Prefixes(used)
+    saved_paths, live_paths = (
+        {_finest_steps(path): path for path in paths if keys.OPTIMIZER_SLOT not in path}
+        for paths in (unused, missing)
+    )
+    saved = {steps: unused[path] for steps, path in saved_paths.items()}
+    live = {steps: missing[path] for steps, path in live_paths.items()}
+    fixed = _Prefixes(path.replace(".", "/") for path in used)
+    respelled = {}
     candidates: dict[tuple[Steps, Steps], None] = {}
     for source, target in _unique_pairs(dict(saved), dict(live)):
+        old, new = saved_paths[source], live_paths[target]
+        if bool(_OLD_WEIGHT_NORM.search(old)) != bool(_OLD_WEIGHT_NORM.search(new)):
+            respelled[old.replace(".", "/")] = new
         pairs = zip(reversed(source), reversed(target), strict=False)
         common = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
         if fixed:
@@ -169,7 +189,8 @@ def _rules_for_values(
     ]
     sources = collections.Counter(source for source, _ in rules)
     targets = collections.Counter(target for _, target in rules)
-    return {"/".join(s): "/".join(t) for s, t in sorted(rules) if sources[s] == targets[t] == 1}
+    moves = {"/".join(s): "/".join(t) for s, t in sorted(rules) if sources[s] == targets[t] == 1}
+    return moves | respelled
 
 
 def _unique_pairs(saved: Forms, live: Forms) -> Iterator[tuple[Steps, Steps]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from checkpoint.errors import MismatchError
+from checkpoint.formats.bundle.index import Entry
 from checkpoint.graph import keys
 from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.negotiation import Negotiator
@@ -172,12 +173,21 @@ def _unrestorable_warnings(outcome: Outcome, match: Match) -> list[str]:
     return warnings
 
 
+def _are_copies(outcome: Outcome, *nodes: int) -> bool:
+    """Tell whether the index gives the nodes' tensors one checksum."""
+    saved = (outcome.graph.attributes.get(node, {}).get(keys.VARIABLE_VALUE, "") for node in nodes)
+    infos = list(map(outcome.infos.get, saved))
+    marks = {(i.dtype, i.shape, i.crc) if isinstance(i, Entry) and i.crc else None for i in infos}
+    return len(marks) == 1 and None not in marks
+
+
 def tie_warnings(outcome: Outcome, match: Match) -> list[str]:
     graph = outcome.graph
     tied = [
         f"{pair.path} and {graph.path(node)}"
         for pair, node in match.tied
         if node in graph.attributes or graph.is_data(node)
+        if not _are_copies(outcome, pair.node, node)
     ]
     if not tied:
         return []

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import posixpath
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,8 @@ from checkpoint.storage.staging_folder import remove_tree
 from checkpoint.storage.uploads import Upload, as_os_errors, put_on_s3
 from checkpoint.support.cleanup import always, guarded_context
 
+# On Hugging Face's Hub this is no folder, and its client refuses to look at it.
+_HUB_OWNER = re.compile(r"hf://((datasets|spaces)/)?[^/]*/?")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created", "modify")
 _TIME_FIELDS = ("mtime", "modify", "created")
 _NOT_THERE = (403, 404, 410)  # A public bucket that may not be listed answers 403.
@@ -248,7 +251,7 @@ class RemoteStorage(Storage):
             remove()
 
     def names_in(self, folder: str) -> list[str]:
-        if self._is_web():
+        if self._is_web() or _HUB_OWNER.fullmatch(folder):
             return []
         with contextlib.suppress(FileNotFoundError), as_os_errors():
             paths = self.fs.ls(self._name(folder), detail=False)
@@ -259,7 +262,8 @@ class RemoteStorage(Storage):
         return self._kind(path) == "file"
 
     def is_folder(self, path: str) -> bool:
-        return self.lists_folders and self._kind(path) == "directory"
+        is_listable = self.lists_folders and not _HUB_OWNER.fullmatch(path)
+        return is_listable and self._kind(path) == "directory"
 
     def _is_web(self) -> bool:
         return self._scheme in WEB_SCHEMES

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.methods import MethodPair, StatePart
-from checkpoint.adapters.pytorch import internals
+from checkpoint.adapters.pytorch import dtensor, internals
 from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
@@ -26,7 +26,22 @@ from checkpoint.support.phrases import some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 
-_THROUGH_STATE_DICT = MethodPair("state_dict", "load_state_dict")
+
+class _ThroughStateDict(MethodPair):
+    def with_state(self, obj: Any, state: Any) -> Any:
+        """A file has whole tensors, and torch would leave them so beside a sharded parameter."""
+        ours = (p for group in obj.param_groups for p in group["params"])
+        theirs = (number for group in state["param_groups"] for number in group["params"])
+        for parameter, number in zip(ours, theirs, strict=False):
+            if dtensor.local(parameter) is not parameter:
+                slots = state["state"].get(number, {})
+                for name, slot in slots.items():
+                    if isinstance(slot, torch.Tensor) and name != "step":
+                        slots[name] = dtensor.share_of(slot, parameter)
+        return super().with_state(obj, state)
+
+
+_THROUGH_STATE_DICT = _ThroughStateDict("state_dict", "load_state_dict")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 

@@ -17,6 +17,7 @@ from checkpoint.adapters.pytorch import composites, dtensor, internals
 from checkpoint.adapters.pytorch.protocol import call, respelled
 from checkpoint.adapters.pytorch.torch_tensors import (
     SubstituteAdapter,
+    elements_of,
     give_data,
     to_torch,
     to_torch_like,
@@ -40,15 +41,17 @@ _GROUP = _GroupAdapter()
 def children_of(module: Any) -> dict[str, Any]:
     """Return the module's state dict as objects that nest like submodules."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    real = {_memory(tensor): tensor for tensor in [*module.buffers(), *parameters.values()]}
+    real = {elements_of(tensor): tensor for tensor in [*module.buffers(), *parameters.values()]}
     entries = {}
     for key, value in call(module.state_dict, keep_vars=True).items():
         if not isinstance(value, torch.Tensor) or value.is_quantized or "_extra_state" in key:
             value = StatePart(
                 functools.partial(composites.unpacked, value), _is_loaded_with_its_module
             )
-        elif _memory(value) in real:  # Ties and slots depend on the tensor itself, not on a view.
-            value = real[_memory(value)]
+        elif (
+            elements_of(value) in real
+        ):  # Ties and slots depend on the tensor itself, not on a view.
+            value = real[elements_of(value)]
         elif key in parameters and not composites.is_wrapper_subclass(type(value)):
             value = Adapted(value, SubstituteAdapter(parameters[key]))
         entries[respelled(module, key, as_key=False)] = value
@@ -62,14 +65,6 @@ def children_of(module: Any) -> dict[str, Any]:
 
 def _is_loaded_with_its_module(_: Any) -> None:
     raise TypeError("an entry of a state dict is restored only along with its module")
-
-
-def _memory(tensor: Any) -> object:
-    is_plain = not hasattr(tensor, "__tensor_flatten__") and tensor.layout is torch.strided
-    with contextlib.suppress(RuntimeError, ValueError):  # Not every tensor has an address.
-        if is_plain and tensor.data_ptr():
-            return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor)
 
 
 def _grouped(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from checkpoint.adapters.pytorch import composites, dtensor, internals
 from checkpoint.graph.live.adapter import TensorAdapter
-from checkpoint.graph.live.negotiation import Composite, Guarded, Substitute
+from checkpoint.graph.live.negotiation import Composite, Guarded, Substitute, Viewing
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
@@ -48,8 +48,13 @@ def _needs_carrier(dtype: DType) -> bool:
     return dtype.name.startswith(("bfloat", "float8"))
 
 
+_ALSO_NUMPYS = {theirs for theirs, dtype in _DTYPES.items() if not _needs_carrier(dtype)}
+
+
 def to_numpy(tensor: torch.Tensor) -> Array:
     """Return a view of a tensor on the CPU, and a copy of any other."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in _ALSO_NUMPYS:
+        return np.asarray(tensor.numpy(force=True))  # One call does all that follows.
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype in _AS_BITS:
         tensor = tensor.view(_AS_BITS[tensor.dtype])
@@ -72,6 +77,15 @@ def to_torch_like(array: Array, like: torch.Tensor) -> torch.Tensor:
     return tensor.view(like.dtype) if _AS_BITS.get(like.dtype) is tensor.dtype else tensor
 
 
+def elements_of(tensor: Any) -> object:
+    """Return what is equal for tensors that show the same memory in the same way."""
+    is_plain = not hasattr(tensor, "__tensor_flatten__") and tensor.layout is torch.strided
+    with contextlib.suppress(RuntimeError, ValueError):  # Not every tensor has an address.
+        if is_plain and tensor.data_ptr():
+            return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
 def give_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """The object stays the same, so that its class, its ties and an optimizer's references hold."""
     internals.swap_data(tensor, data.detach().requires_grad_(tensor.requires_grad))
@@ -91,8 +105,13 @@ def _on_its_device(tensor: torch.Tensor, saved_device: str | None, like: Any) ->
     return tensor
 
 
-class TorchTensorAdapter(TensorAdapter, Composite, Guarded):
+class TorchTensorAdapter(TensorAdapter, Composite, Guarded, Viewing):
     type_family = "torch"
+
+    def view_identity(self, obj: Any) -> object:
+        if type(obj) is not torch.Tensor or obj.requires_grad or obj.is_conj() or obj.is_neg():
+            return id(obj)
+        return elements_of(obj)
 
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
         dtype = _DTYPES.get(_AS_BITS.get(obj.dtype, obj.dtype))
