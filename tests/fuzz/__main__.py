@@ -11,7 +11,12 @@ with atheris.instrument_imports(include=["checkpoint"]):
 
     for name in checkpoint.__all__:
         getattr(checkpoint, name)
+    from checkpoint.formats import registry
+    from checkpoint.formats.pytorch import torch_source  # noqa: F401
+    from tests.fuzz import foreign_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
+
+    list(registry.formats())
 
 if len(sys.argv) < 2:
     print(*TARGETS)
@@ -23,6 +28,7 @@ for folder in "corpus", "files":
     (work / folder).mkdir()
 for number, seed in enumerate(seeds()):
     (work / "corpus" / str(number)).write_bytes(seed)
+run(seeds()[0], work / "files")  # Libraries reserve their address space before it is limited.
 flags = {
     "max_total_time": sys.argv[2] if len(sys.argv) > 2 else 600,
     "rss_limit_mb": 1024,
