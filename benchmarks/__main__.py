@@ -10,6 +10,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
 
 from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
+from benchmarks.other_formats import other_formats
 from checkpoint import CheckpointOptions
 from tests.interop.launching import launch
 
@@ -166,7 +167,18 @@ def start_up(results, rounds):
 
 PARTS = {
     part.__name__: part
-    for part in (start_up, large, many, growth, long_run, huge, memory, surgery, distributed)
+    for part in (
+        start_up,
+        large,
+        many,
+        growth,
+        long_run,
+        huge,
+        memory,
+        surgery,
+        other_formats,
+        distributed,
+    )
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,0 +1,98 @@
+"""What Keras, Orbax and Flax write, against what their own loaders give."""
+
+import collections
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import tf_keras
+
+import checkpoint
+from tests.helpers import bits, python
+
+
+def trained(library):
+    layers = library.layers
+    inner = library.Sequential(
+        [layers.Dense(4, name="wide"), layers.BatchNormalization(name="norm")], name="inner"
+    )
+    inputs = library.Input((5,), dtype="int32")
+    hidden = layers.LSTM(3, name="memory")(layers.Embedding(9, 2, name="embed")(inputs))
+    model = library.Model(inputs, layers.Dense(1, name="head")(inner(hidden)))
+    model.compile("adam", "mse")
+    model.train_on_batch(np.arange(20).reshape(4, 5) % 9, np.ones((4, 1)))
+    return model
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["3", "2"])
+@pytest.mark.parametrize("name", ["m.h5", "m.keras", "m.weights.h5"])
+def test_each_keras_format(library, name, tmp_path):
+    model, path = trained(library), str(tmp_path / name)
+    if "weights" in name:
+        model.save_weights(path)
+        theirs = trained(library)
+        theirs.load_weights(path)
+    else:
+        model.save(path)
+        theirs = library.models.load_model(path, compile=name == "m.keras")
+    stored = [repr(bits(array)) for array in checkpoint.restore_tensors(path).values()]
+    wanted = [*theirs.weights, *(v for v in model.optimizer.variables if len(v.shape))]
+    assert not collections.Counter(repr(bits(v.numpy())) for v in wanted) - collections.Counter(
+        stored
+    )
+    if (library, name) != (tf_keras, "m.weights.h5"):  # That one records no names.
+        data, norm = checkpoint.load(path), theirs.get_layer("inner").get_layer("norm")
+        assert bits(data["head"]["kernel"]) == bits(theirs.get_layer("head").kernel.numpy())
+        assert bits(data["inner"]["norm"]["moving_mean"]) == bits(norm.moving_mean.numpy())
+        assert data["optimizer"]
+
+
+def train_state(seed):
+    params = {"dense": {"kernel": jax.random.normal(jax.random.key(seed), (4, 2), jnp.bfloat16)}}
+    opt = optax.adamw(0.1)
+    return {"params": params, "opt": opt.update(params, opt.init(params), params)[1], "step": seed}
+
+
+def described(tree):
+    return jax.tree.structure(tree), list(map(bits, jax.tree.leaves(tree)))
+
+
+def test_flax_files_restore_as_from_bytes_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", 6)  # As for arrays of over 1 GiB.
+    data = flax.serialization.to_bytes(train_state(1))
+    (tmp_path / "checkpoint_1").write_bytes(data)
+    ours = checkpoint.load(tmp_path / "checkpoint_1", like=train_state(2))
+    assert described(ours) == described(flax.serialization.from_bytes(train_state(2), data))
+
+
+def test_the_latest_step_of_an_orbax_manager(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in 9, 10:
+            manager.save(step, args=ocp.args.StandardSave(train_state(step)))
+        manager.wait_until_finished()
+        theirs = manager.restore(10, args=ocp.args.StandardRestore(train_state(0)))
+    assert described(checkpoint.load(tmp_path, like=train_state(0))) == described(theirs)
+
+
+@pytest.mark.parametrize("layout", ["use_ocdbt=True", "use_ocdbt=False", "use_zarr3=True"])
+def test_sharded_orbax_restores_onto_another_sharding(layout, tmp_path):
+    program = f"""
+import sys, jax, numpy as np, orbax.checkpoint as ocp, checkpoint
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+jax.config.update("jax_num_cpu_devices", 4)
+mesh, path = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b")), sys.argv[1]
+whole = np.arange(32, dtype="f4").reshape(4, 8)
+tree = {{"w": jax.device_put(whole, NamedSharding(mesh, P("a", "b"))), "name": "run"}}
+ocp.Checkpointer(ocp.PyTreeCheckpointHandler({layout})).save(path, tree)
+target = jax.ShapeDtypeStruct((4, 8), "f4", sharding=NamedSharding(mesh, P(None, ("a", "b"))))
+ours = checkpoint.load(path, like={{"w": target, "name": ""}})
+theirs = ocp.PyTreeCheckpointer().restore(path)
+assert ours["w"].sharding == target.sharding and ours["name"] == theirs["name"]
+print(np.array_equal(ours["w"], theirs["w"]))
+"""
+    assert python("-c", program, tmp_path / "c").stdout == "True\n"
