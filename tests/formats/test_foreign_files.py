@@ -137,6 +137,12 @@ def doubled(levels):
         ((FOREIGN / "run.pt").read_bytes()[:-99], "cut short"),
         ((FOREIGN / "flax.msgpack").read_bytes()[:-9], "cut short"),
         ((FOREIGN / "model.h5").read_bytes()[:-999], "truncated"),
+        (
+            re.sub(
+                b"(?s)(GCOL.{12}).{16}", rb"\1" + bytes(16), (FOREIGN / "model.h5").read_bytes()
+            ),
+            "heap",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

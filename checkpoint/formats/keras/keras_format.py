@@ -8,6 +8,7 @@ from checkpoint.formats.archive import Archive
 from checkpoint.formats.format_record import Candidate, Format, library
 from checkpoint.formats.keras import weight_names
 from checkpoint.formats.keras.hdf5 import read_groups
+from checkpoint.formats.keras.heap_check import HeapChecker
 from checkpoint.formats.leaves import Block
 from checkpoint.formats.streams import blaming, stream_of
 from checkpoint.formats.tree_source import Budget, TreeSource
@@ -31,10 +32,13 @@ class KerasFile(TreeSource):
                     config = json.loads(archive.read(_CONFIG, _MAX_CONFIG))
                 archive.block(_WEIGHTS).check(_WEIGHTS)  # The HDF5 library copes badly with damage.
                 file, self.has_checksums = archive.open(_WEIGHTS), True
-            self._hdf5 = h5py.File(stream_of(file, self.storage), "r")
+            whole = Block(file, 0, file.size)
+            stream = HeapChecker(stream_of(file, self.storage), whole)
+            self._hdf5 = h5py.File(stream, "r")
             try:
                 budget = Budget(file.size)
-                top = read_groups(h5py, self._hdf5, Block(file, 0, file.size), budget)
+                top = read_groups(h5py, self._hdf5, whole, budget)
+                stream.is_checking = False
                 self.set_tree(weight_names.tree_of(top, config), budget, itemize=True)
             except BaseException:
                 self.close()
