@@ -1,4 +1,4 @@
-"""Install from a built wheel and from a git URL, and run the README's first example elsewhere."""
+"""Install from a built wheel and from a git URL, and run the README's numpy example elsewhere."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ with tempfile.TemporaryDirectory() as temporary:
         python = work / label / "bin" / "python"
         run(sys.executable, "-m", "venv", label, cwd=work)
         run(python, "-m", "pip", "install", "-q", source, cwd=work)
-        run(python, "-c", blocks(ROOT / "README.md")[0], cwd=work / label)
+        run(python, "-c", blocks(ROOT / "README.md")[1], cwd=work / label)
         for arguments in ["--version"], ["graph", "run", "--format", "html"]:
             run(python.with_name("ckpt"), *arguments, cwd=work / label)
-        print(f"installed from {label}: the README's first example runs")
+        print(f"installed from {label}: the README's numpy example runs")
