@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,8 +14,9 @@ import numpy as np
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Given, set_given
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.catalog.data_graph import data_graph
-from checkpoint.errors import UsageError
+from checkpoint.catalog.data_graph import data_graph, mark_modules
+from checkpoint.errors import UsageError, storage_errors, warn
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.format_record import library
 from checkpoint.formats.leaves import Leaf
 from checkpoint.formats.opener import opened
@@ -22,7 +27,7 @@ from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
 from checkpoint.restoring.loaded_types import LoadedTypes
 from checkpoint.restoring.nested_data import nested_data
-from checkpoint.storage import PathArg
+from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.cleanup import guarded
 
 
@@ -57,7 +62,24 @@ def save(value: Any, path: PathArg, options: CheckpointOptions | None = None) ->
     refuse_async(options or DEFAULTS)
     holder = DataCheckpoint()
     holder.hold(value)
-    return holder.write(path, options)
+    prefix = holder.write(path, options)
+    with storage_errors(f"read {prefix}"):
+        has_namesake = storage_for(prefix, options).is_file(prefix)
+    if has_namesake or prefix.lower().endswith((".safetensors", ".npz")):
+        file = "was not changed" if has_namesake else "was not written; convert writes those"
+        warn(f"the save is {prefix}{INDEX_SUFFIX} and its data. The file {prefix} {file}")
+    return prefix
+
+
+def _copy_of(like: Any) -> Any:
+    """A deep copy of Flax's `State` would have bare arrays in the place of its variables."""
+    copies = {}
+    if nnx := sys.modules.get("flax.nnx"):
+        tree = sys.modules["jax"].tree
+        with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort keys of mixed types.
+            held = tree.leaves(like, is_leaf=lambda each: isinstance(each, nnx.State))
+            copies = {id(s): tree.map(copy.deepcopy, s) for s in held if isinstance(s, nnx.State)}
+    return copy.deepcopy(like, copies)
 
 
 @guarded
@@ -79,18 +101,29 @@ def load(
     if like is not None:
         if framework:
             raise UsageError("`like` decides the types, so `framework` cannot apply")
-        target = Checkpoint(root=copy.deepcopy(like))
+        target = Checkpoint(root=_copy_of(like))
         target.read(path, options, include=include, exclude=exclude, on_missing="raise")
         return target.root
-    selection = Selection(include, exclude)
+    if framework:
+        library(framework, framework, f"Loading {path_text(path)}")
+    types = functools.partial(LoadedTypes, framework)
+    return loaded(path, types, Selection(include, exclude), options)
+
+
+@guarded
+def loaded(
+    path: PathArg,
+    types: Callable[[bool, list[str]], LoadedTypes],
+    selection: Selection,
+    options: CheckpointOptions | None,
+    modules_as_records: bool = False,
+) -> Any:
     with opened(path, options) as source:
-        if framework:
-            library(framework, framework, f"Loading {source.path}")
         catalog = Catalog(source)
         tags = [form.type for form in catalog.graph.forms.values() if form.kind == "tensor"]
         tags += (info.tag for info in source.tensors.values() if isinstance(info, Leaf))
-        if selection:
-            catalog.select(selection)
+        selection.prune(catalog.graph)
         graph = data_graph(catalog, [] if selection else catalog.unnamed())
-        types = LoadedTypes(framework, source.loads_own_types, tags)
-        return nested_data(source, graph, graph.root, types, options)
+        if modules_as_records:
+            mark_modules(catalog.graph, graph)
+        return nested_data(source, graph, graph.root, types(source.loads_own_types, tags), options)

@@ -17,7 +17,6 @@ from checkpoint.tensor.regions import Shape
 
 if TYPE_CHECKING:
     from checkpoint.analysis import Recipe
-    from checkpoint.graph.saved.selection import Selection
     from checkpoint.options import CheckpointOptions
 
 
@@ -55,11 +54,6 @@ class Catalog:
         if rename:
             edits.rename(graph, rename)
         return Catalog(source, graph, expect)
-
-    def select(self, selection: Selection) -> None:
-        """Forget the values that `selection` leaves out. The items of a list keep their places."""
-        [gone] = selection.left_out(self.graph)
-        self.graph.leave_out(gone)
 
     @functools.cached_property
     def _sorted_keys(self) -> list[str]:

@@ -21,6 +21,7 @@ _PYTHON_SCALARS = ("bool", "int64", "float64", "string")
 
 # What becomes one dict with dotted keys, as a state dict is.
 Flatten = Literal["nothing", "modules", "everything"]
+_MODULE = Form("container", "dict", "Module")
 
 
 def data_graph(
@@ -52,6 +53,13 @@ def slot_steps(graph: SavedGraph, slot: int) -> tuple[int, tuple[str, ...]]:
     """Return a slot's optimizer, and the names under which it is found there as data."""
     variable, optimizer, name = graph.slot_origins[slot]
     return optimizer, ("slots", graph.path(variable).replace("/", "."), name)
+
+
+def mark_modules(old: SavedGraph, graph: SavedGraph) -> None:
+    """Have each module become a record, so that it cannot be taken for a dict."""
+    graph.forms |= {
+        n: _MODULE for n in old.origins if is_module(old, n) and n not in old.attributes
+    }
 
 
 def is_module(graph: SavedGraph, node: int) -> bool:

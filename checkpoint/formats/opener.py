@@ -25,6 +25,8 @@ from checkpoint.support.phrases import some_of
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
+TRAINERS_PREFIX = "state"  # That of the save in each folder that a trainer's integration makes.
+
 _RETRIES = 2
 _STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
 _UNFINISHED = re.compile("tmp", re.IGNORECASE)
@@ -82,6 +84,7 @@ def resolve(storage: Storage, path: str) -> str:
     A prefix comes before a file of the same name, so a path that a save returns means that save.
     """
     if storage.is_file(path + INDEX_SUFFIX):
+        _warn_of_newer_file(storage, path)
         return path
     # A web server may answer a folder's address with a page, which then looks like a file.
     if storage.is_file(path) and (storage.lists_folders or not run_folder.is_folder(storage, path)):
@@ -92,6 +95,15 @@ def resolve(storage: Storage, path: str) -> str:
         if run_folder.v1_files(storage, pattern):
             return pattern
     raise CheckpointNotFoundError(run_folder.explain_absence(storage, path))
+
+
+def _warn_of_newer_file(storage: Storage, prefix: str) -> None:
+    index, is_newer = prefix + INDEX_SUFFIX, False
+    with contextlib.suppress(OSError):
+        if storage.tuning.cheap_to_open and storage.is_file(prefix):
+            is_newer = storage.modified(prefix) > storage.modified(index)
+    if is_newer:
+        warn(f"reading {index}, although the file {prefix} is newer; rename one of the two")
 
 
 def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:
@@ -141,7 +153,12 @@ def _latest_step(storage: Storage, folder: str, names: list[str]) -> str | None:
     if len({match[1] for match in steps}) != 1:
         return None
     paths = (pathnames.join(folder, m[0]) for m in sorted(steps, key=lambda m: -int(m[2])))
-    return next((path for path in paths if _is_marked(storage, path)), None)
+    for path in paths:
+        if _is_marked(storage, path):
+            return path
+        if storage.is_file((prefix := pathnames.join(path, TRAINERS_PREFIX)) + INDEX_SUFFIX):
+            return prefix
+    return None
 
 
 def _files_in(names: list[str]) -> list[str]:

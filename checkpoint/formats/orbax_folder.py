@@ -13,7 +13,13 @@ import numpy as np
 
 from checkpoint.errors import storage_errors
 from checkpoint.formats.format_record import Format, library
-from checkpoint.formats.leaves import ALWAYS_AFFORDABLE, Leaf, checked_shape, unreadable_leaf
+from checkpoint.formats.leaves import (
+    ALWAYS_AFFORDABLE,
+    Leaf,
+    checked_shape,
+    in_memory,
+    unreadable_leaf,
+)
 from checkpoint.formats.streams import blaming, stream_of
 from checkpoint.formats.tree_source import Budget, NoLeaves, TreeSource, nested
 from checkpoint.formats.weight_map import plain_file_name
@@ -39,14 +45,18 @@ class OrbaxFolder(TreeSource):
         self._tensorstore = library("tensorstore", "orbax", path)
         self._context = self._tensorstore.Context()
         self._arrays: list[Any] = []
+        self._metrics: Leaf | None = None
         self._budget = Budget()
         self._copies = contextlib.ExitStack()
         with blaming(path, "its tree"):
             self.set_tree(
-                self._tree(path) if self._has(path, _TREE) else self._items(),
+                self._tree(path) if self._has(path, _TREE) else self._step(),
                 self._budget,
                 itemize=True,
             )
+
+        if self._metrics:
+            self.leaves.setdefault("metrics.json", self._metrics)
 
     def close(self) -> None:
         self._arrays.clear()  # tensorstore keeps files open for as long as these live.
@@ -63,24 +73,34 @@ class OrbaxFolder(TreeSource):
         self._budget.earn(len(data))
         return json.loads(data)
 
-    def _items(self) -> Any:
-        items = {}
-        with storage_errors(f"read {self.path}"):
-            names = sorted(self.storage.names_in(self.path))
-            folders = [n for n in names if self.storage.is_folder(pathnames.join(self.path, n))]
-        for name in folders:
-            folder = pathnames.join(self.path, name)
-            if self._has(folder, _TREE):
-                items[name] = self._tree(folder)
-            elif self._has(folder, "metadata"):
-                items[name] = self._json(folder, "metadata")
-            else:
-                items[name] = unreadable_leaf("item", "it is neither a tree nor JSON")
+    def _step(self) -> Any:
+        items = self._items(self.path, 2)
         if not items:
             raise ValueError(f"it has no {_TREE} and no items, so its save did not finish")
         # A manager gives its one item such a name, and its metrics a folder beside it.
-        [only, *others] = sorted(items.keys() - {"metrics"}) or ["metrics"]
-        return items[only] if only in ("default", "pytree") and not others else items
+        its_own = {"metrics"} if self._has(pathnames.join(self.path, "metrics"), "metrics") else ()
+        [only, *others] = [name for name in items if name not in its_own] or ["metrics"]
+        if others or only not in ("default", "pytree"):
+            return items
+        if its_own:  # They are no part of the tree, but they can be read.
+            self._metrics = in_memory(np.array(json.dumps(items["metrics"]).encode(), object))
+        return items[only]
+
+    def _items(self, holder: str, levels: int) -> dict[str, Any]:
+        items = {}
+        with storage_errors(f"read {holder}"):
+            names = sorted(self.storage.names_in(holder))
+            folders = [n for n in names if self.storage.is_folder(pathnames.join(holder, n))]
+        for name in folders:
+            folder = pathnames.join(holder, name)
+            if self._has(folder, _TREE):
+                items[name] = self._tree(folder)
+            elif file := next((n for n in ("metadata", "metrics") if self._has(folder, n)), None):
+                items[name] = self._json(folder, file)
+            else:
+                inner = self._items(folder, levels - 1) if levels > 1 else None
+                items[name] = inner or unreadable_leaf("item", "only trees and JSON are supported")
+        return items
 
     def _tree(self, folder: str) -> Any:
         metadata = self._json(folder, _TREE)

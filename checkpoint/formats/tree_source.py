@@ -226,6 +226,7 @@ class _TreeEncoder(Encoder):
     def __init__(self, label: str, budget: Budget) -> None:
         super().__init__(label)
         self._budget = budget
+        self.version = plain_document.VERSION  # So that a restore looks at the live value's keys.
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         size = len(value) if isinstance(value, str | bytes | bytearray) else 0

@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import re
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -50,6 +51,10 @@ def saved_record(name: str, fields: dict[Any, Any]) -> Any:
 
 def _family(tag: str) -> str:
     return tag.partition(":")[0]
+
+
+def without_device(tag: str) -> str:
+    return re.sub("device=[^,]*", "", tag)
 
 
 class LoadedTypes(Types):
@@ -123,14 +128,19 @@ class SimplestTypes(Types):
 class TorchFileTypes(SimplestTypes):
     """What `torch.load` takes with `weights_only=True`."""
 
+    def __init__(self) -> None:
+        self.pickled_classes: set[str] = set()  # Those whose instances became dicts.
+
+    def record(self, name: str, fields: dict[Any, Any]) -> Any:
+        self.pickled_classes.update([name] if "." in name else [])
+        return fields
+
     def tensor(self, tag: str, array: Array, like: Any) -> Any:
         value = super().tensor(tag, array, like)
         if value is not array:
             return value
-        details = tag.partition(":")[2].split(",") if _family(tag) == "torch" else []
-        on_the_cpu = ",".join(each for each in details if not each.startswith("device="))
         try:
-            return rebuilt(f"torch:{on_the_cpu}", array)
+            return rebuilt(without_device(tag) if _family(tag) == "torch" else "torch", array)
         except (TypeError, KeyError):
             kind = "an input pipeline's or a rank's state" if array.dtype.hasobject else array.dtype
             raise UnsavableError(

@@ -139,7 +139,8 @@ def state_step(
         if obj is None and form and form.kind == "tensor":
             convert = functools.partial(rebuilt, form.type)
         return Step(pair, Stage.BUILD, [(key, None)], lambda arrays: convert(arrays[0]))
-    report = Report(pair)
+    # An object that is given its whole state has nothing beneath it that could be missing.
+    report = Report(pair, is_known=not isinstance(adapter, builtin.PlainAdapter))
     if form and form.kind == "tensor" and keys.VARIABLE_VALUE in saved:
         # The object's state, such as a generator's, was saved in its place.
 

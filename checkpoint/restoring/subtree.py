@@ -137,7 +137,10 @@ class Builder:
 def _sequence(form: Form, items: dict[str, Any]) -> Any:
     if form.type == "namedtuple":
         return named_tuple(str(form.detail), tuple(items), items.values())
-    ordered = [items[name] for name in sorted(items, key=natural)]
+    ordered: list[Any] = []
+    for name in sorted(items, key=natural):  # A conversion may have left some out.
+        place = int(name) if name.isdecimal() and len(name) < 6 else 0
+        ordered += [*[None] * (place - len(ordered)), items[name]]
     if form.type == "deque":
         return collections.deque(ordered, form.detail if isinstance(form.detail, int) else None)
     return ordered if form.type == "list" else tuple(ordered)

@@ -48,10 +48,7 @@ def diff(
         unnamed = [[] if selection else each.unnamed() for each in (ours, theirs)]
         if not rename:
             align_roots(ours.graph, theirs.graph)
-        if selection:
-            our_gone, their_gone = selection.left_out(ours.graph, theirs.graph)
-            ours.graph.leave_out(our_gone)
-            theirs.graph.leave_out(their_gone)
+        selection.prune(ours.graph, theirs.graph)
         pairs = paired(items_in(ours, unnamed[0], theirs), items_in(theirs, unnamed[1], ours))
         pairs.sort(key=lambda pair: natural(pair[0]))
         sizes = [a.info.dtype.nbytes(a.info.shape) if a and b else 0 for _, a, b in pairs]

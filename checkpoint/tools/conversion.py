@@ -85,6 +85,6 @@ def _check_nothing_is_buried(original: SavedGraph, graph: SavedGraph) -> None:
 
 def _select(graph: SavedGraph, selection: Selection) -> None:
     if selection:
-        [gone] = selection.left_out(graph)
-        edits.drop(graph, selection.excluded_edges(graph))
-        graph.leave_out(gone)
+        excluded = selection.excluded_edges(graph)
+        selection.prune(graph)
+        edits.drop(graph, excluded)

@@ -88,7 +88,10 @@ def export(
             warn(f"{target} is the module's state dict, so it lacks {names}")
             unnamed = []
         graph = data_graph(result, unnamed, "everything" if is_state_dict else "modules")
-        return nested_data(result.source, graph, graph.root, TorchFileTypes(), options)
+        data = nested_data(result.source, graph, graph.root, types := TorchFileTypes(), options)
+        if types.pickled_classes:
+            warn(f"{target} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
+        return data
 
     origin = original.source
     return write_tensors(named, origin, target, writer, options, dry_run, bit_types, as_data)

@@ -15,7 +15,10 @@ from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
 from checkpoint.tools.export import Written, export, writer_for
+from checkpoint.tools.pairing import paths_by_node
 from checkpoint.tools.weights import is_counter
+
+_RECORDS = "callbacks/"  # Lightning lists its best checkpoints there, by their paths.
 
 
 def average(
@@ -39,8 +42,11 @@ def average(
         paths = [each.by_path() for each in catalogs]
         position = max(reversed(range(len(paths))), key=lambda i: _progress(catalogs[i], paths[i]))
         newest = catalogs[position]
-        for other, its_paths in zip(catalogs, paths, strict=True):
-            if different := sorted(its_paths.keys() ^ paths[position].keys()):
+        own = [set(each) for each in paths]
+        paths = [_tied_paths(c) | each for c, each in zip(catalogs, paths, strict=True)]
+        for other, its_own, its_paths in zip(catalogs, own, paths, strict=True):
+            lone = (its_own - paths[position].keys()) | (own[position] - its_paths.keys())
+            if different := sorted(path for path in lone if not path.startswith(_RECORDS)):
                 raise MismatchError(
                     f"only one of {other.source.path} and {newest.source.path} "
                     f"has {some_of(different)}"
@@ -52,7 +58,8 @@ def average(
             is_float = info.dtype.is_floating or info.dtype.is_complex
             if value.node is None or value.suffix != keys.VARIABLE_VALUE or not is_float:
                 continue
-            if not is_counter(path, info.shape):
+            is_record = path.startswith(_RECORDS) and not all(path in each for each in paths)
+            if not (is_counter(path, info.shape) or is_record):
                 stored = {
                     f"\0{i} {path}": Stored(c.source, paths[i][path])
                     for i, c in enumerate(catalogs)
@@ -67,6 +74,17 @@ def average(
         target = path_text(destination)
         writer = writer_for(target, format, newest.graph.has_objects)
         return export(newest, result, target, writer, options)
+
+
+def _tied_paths(catalog: Catalog) -> dict[str, str]:
+    """Which tensors are stored as one may differ from save to save."""
+    attributes = catalog.graph.attributes
+    return {
+        path: attributes[node][keys.VARIABLE_VALUE]
+        for node, paths in paths_by_node(catalog.graph).items()
+        if keys.VARIABLE_VALUE in attributes.get(node, ())
+        for path in paths
+    }
 
 
 def _progress(catalog: Catalog, paths: dict[str, str]) -> list[int]:

@@ -32,7 +32,7 @@ def _spelling(path: str) -> str:
     return path.replace(keys.OPTIMIZER_SLOT, "/").replace(".", "/")
 
 
-def _paths_by_node(graph: SavedGraph) -> dict[int, list[str]]:
+def paths_by_node(graph: SavedGraph) -> dict[int, list[str]]:
     paths = collections.defaultdict(list)
     for parent in graph.origins:
         for name, child in graph.children[parent].items():
@@ -49,7 +49,7 @@ def _paths_by_node(graph: SavedGraph) -> dict[int, list[str]]:
 def align_roots(first: SavedGraph, second: SavedGraph) -> None:
     """An export of weights has no "model/" before its names. Put that back if nothing else fits."""
     ours, theirs = (
-        {_spelling(path) for paths in _paths_by_node(graph).values() for path in paths}
+        {_spelling(path) for paths in paths_by_node(graph).values() for path in paths}
         for graph in (first, second)
     )
     if not ours.isdisjoint(theirs):
@@ -67,7 +67,7 @@ def align_roots(first: SavedGraph, second: SavedGraph) -> None:
 
 def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Item]:
     """Plain data is taken apart unless the other checkpoint stores it in the same way."""
-    graph, source, paths = catalog.graph, catalog.source, _paths_by_node(catalog.graph)
+    graph, source, paths = catalog.graph, catalog.source, paths_by_node(catalog.graph)
     has_our_documents = source.loads_own_types and other.source.loads_own_types
     documents = {n for n, saved in graph.attributes.items() if plain_document.ATTRIBUTE in saved}
     if has_our_documents or not other.graph.has_objects:

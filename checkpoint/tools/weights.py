@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import re
 
+from checkpoint.catalog.data_graph import is_module
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
@@ -21,7 +22,7 @@ _TF1_TRAINING = re.compile(
 # What Lightning and the usual training scripts keep beside a model's state dict.
 _BESIDE_THE_MODEL = re.compile(
     r"(.*_)?(opt|optim|optimizer|scheduler|scaler|rng)s?(_states?(_dict)?)?"
-    r"|callbacks|loops|(datamodule_)?hyper_parameters|MixedPrecision(Plugin)?"
+    r"|callbacks|loops|trainer_state|(datamodule_)?hyper_parameters|MixedPrecision(Plugin)?"
 )
 _PROGRESS = re.compile("epoch|step|loss|best|metric|accuracy|lr$|learning_rate")
 _COUNTER = re.compile(
@@ -39,7 +40,10 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
     ]
     edits.drop(graph, [edge for edge in edges if edge.node != graph.root])
     top = graph.children[graph.root].values()
-    beside_a_model = set(top) if any(graph.children[node] for node in top) else set()
+    has_model = any(graph.children[node] for node in top) and not _is_torch_module(
+        graph, graph.root
+    )
+    beside_a_model = set(top) if has_model else set()
     unwanted = set(graph.slot_origins) | graph.savers.keys()
     for node, attributes in graph.attributes.items():
         info = source.find(attributes.get(keys.VARIABLE_VALUE, ""))
@@ -59,6 +63,15 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
     graph.leave_out(unwanted)
 
 
+def _has_parameters(graph: SavedGraph, node: int) -> bool:
+    forms = filter(None, map(graph.forms.get, graph.reach([node], {graph.root})))
+    return any(form.kind == "tensor" and "parameter" in form.type for form in forms)
+
+
+def _is_torch_module(graph: SavedGraph, node: int) -> bool:
+    return is_module(graph, node) and _has_parameters(graph, node)
+
+
 def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
     child = graph.children[parent][name]
     if graph.kind_of(child) == "container" and "param_groups" in graph.children[child]:
@@ -68,7 +81,9 @@ def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
         return True
     # A model may have a part called "opt" too, so that name counts only beside the model.
     is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.has_objects)
-    return is_clear and NOT_THE_MODEL.fullmatch(name) is not None
+    if not (is_clear and NOT_THE_MODEL.fullmatch(name)):
+        return False
+    return not (is_module(graph, parent) and _has_parameters(graph, child))
 
 
 def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
@@ -80,6 +95,8 @@ def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
     holders = {name: node for name, node in top.items() if graph.has_values[node]}
     unmoved = [name for name, node in holders.items() if old_top.get(name) == node]
     if not graph.has_objects or len({holders[name] for name in unmoved}) != 1:
+        return
+    if _is_torch_module(graph, graph.root):
         return
     model = holders[unmoved[0]]
     moved = {name: node for name, node in holders.items() if node != model}

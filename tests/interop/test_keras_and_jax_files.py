@@ -11,6 +11,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import tf_keras
+from flax import nnx
 
 import checkpoint
 from tests.helpers import bits, python
@@ -96,3 +97,38 @@ assert ours["w"].sharding == target.sharding and ours["name"] == theirs["name"]
 print(np.array_equal(ours["w"], theirs["w"]))
 """
     assert python("-c", program, tmp_path / "c").stdout == "True\n"
+
+
+def test_the_items_and_metrics_of_an_orbax_manager(tmp_path):
+    tree, key = ocp.args.StandardSave({"w": jnp.ones(1)}), jax.random.key(3)
+    with ocp.CheckpointManager(tmp_path / "own") as manager:
+        manager.save(1, args=ocp.args.Composite(default=tree, metrics=ocp.args.JsonSave({"a": 1})))
+    assert checkpoint.load(tmp_path / "own") == {"w": 1, "metrics.json": b'{"a": 1}'}
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["a"])
+    with ocp.CheckpointManager(tmp_path / "best", options=options) as manager:
+        items = ocp.args.Composite(state=tree, rng=ocp.args.JaxRandomKeySave(key))
+        manager.save(1, args=items, metrics={"a": 2})
+    data = checkpoint.load(tmp_path / "best")
+    assert (data["state"], data["metrics"]) == ({"w": 1}, {"a": 2})
+    assert bits(jax.random.key_data(key)) in map(bits, jax.tree.leaves(data["rng"]))
+
+
+def test_like_takes_the_state_of_an_nnx_model(prefix):
+    saved, like = (nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    before = described(like)
+    assert described(checkpoint.load(checkpoint.save(saved, prefix), like=like)) == described(saved)
+    assert described(like) == before
+
+
+def test_a_custom_layer_is_not_given_the_names_of_a_known_one(tmp_path):
+    class ScaledDense(keras.layers.Layer):
+        def build(self, _):
+            self.gain, self.kernel = self.add_weight((2,)), self.add_weight((2, 2))
+
+        def call(self, inputs):
+            return inputs
+
+    keras.Sequential([keras.Input((2,)), ScaledDense(name="own")]).save_weights(
+        tmp_path / "m.weights.h5"
+    )
+    assert list(checkpoint.load(tmp_path / "m.weights.h5")["own"]) == ["0", "1"]

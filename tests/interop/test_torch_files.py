@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import enum
 import io
+import os
 import pathlib
 import pickle
 import re
@@ -350,3 +351,68 @@ def test_a_distributed_checkpoint_of_two_ranks(tmp_path):
     with checkpoint.load_checkpoint(tmp_path / "step-1") as reader:
         rows = reader.get_slice("model/1.weight", np.s_[2:6, 1])
     assert rows.tolist() == theirs["1.weight"][2:6, 1].tolist()
+
+
+def test_a_scheduler_keeps_its_integer_keys_through_a_distributed_checkpoint(tmp_path):
+    def scheduler(*milestones):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
+        return torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones)
+
+    state = {"lr": scheduler(2, 3).state_dict(), "by_class": {1: 0.5}}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    live = Checkpoint(lr=scheduler(9), by_class={1: 0.0})
+    live.read(tmp_path).assert_consumed()
+    assert live.lr.state_dict() == state["lr"] and live.by_class == {1: 0.5}
+
+
+def test_weights_only_keeps_all_of_a_module(prefix, tmp_path):
+    odd = nn.ModuleDict({"metrics": nn.Linear(1, 1)})
+    odd.step_size = nn.Parameter(torch.tensor(1.0))
+    odd.register_buffer("count", torch.tensor(2))
+    for model in odd, nn.Sequential(nn.Linear(1, 1), nn.ReLU()):
+        for path in Checkpoint(model).write(prefix), saved(model, tmp_path / "m.pt"):
+            written = checkpoint.convert(path, tmp_path / "w.safetensors", weights_only=True)
+            assert written.keys() == model.state_dict().keys()
+
+
+def test_selecting_among_shared_tensors_and_numbered_items(tmp_path):
+    state, heads = nn.Linear(1, 1).state_dict(), [torch.zeros(1), torch.ones(1)]
+    path = saved(
+        {"model": state, "ema": dict(state), "heads": heads, "by": dict(enumerate(heads))},
+        tmp_path / "f",
+    )
+    assert list(checkpoint.load(path, include="ema")) == ["ema"]
+    assert "ema" not in checkpoint.load(path, exclude="ema")
+    assert checkpoint.load(path, include="by/1") == {"by": {1: 1}}
+    assert list(checkpoint.convert(path, tmp_path / "e.npz", include="ema")) == [
+        "ema/weight",
+        "ema/bias",
+    ]
+    checkpoint.convert(path, tmp_path / "g", "torch", exclude="heads/0")
+    assert torch.load(tmp_path / "g")["heads"] == [None, 1]
+
+
+def test_averaging_saves_with_other_ties_and_other_best_lists(tmp_path):
+    one, three = torch.ones(2), torch.full((2,), 3.0)
+    first = {"a": one, "b": one, "callbacks": {"best": {"x.ckpt": torch.tensor(1.0)}}}
+    second = {"a": three, "b": three + 2, "callbacks": {"best": {"y.ckpt": torch.tensor(2.0)}}}
+    checkpoint.average(
+        [saved(first, tmp_path / "1"), saved(second, tmp_path / "2")], tmp_path / "m"
+    )
+    mean = checkpoint.load(tmp_path / "m")
+    assert (mean["a"][0], mean["b"][0], mean["callbacks"]) == (2, 3, second["callbacks"])
+
+
+def test_a_file_and_a_save_of_one_name_are_never_confused_in_silence(tmp_path):
+    path = saved({"n": 1}, tmp_path / "best.pt")
+    with pytest.warns(checkpoint.CheckpointWarning, match="best.pt was not changed"):
+        checkpoint.save({"n": 2}, path)
+    os.utime(saved({"n": 3}, path), (2e9, 2e9))
+    with pytest.warns(checkpoint.CheckpointWarning, match="best.pt is newer"):
+        checkpoint.load(path)
+
+
+def test_an_export_names_the_classes_that_it_cannot_keep(tmp_path):
+    path = saved({"s": torch.eye(2).to_sparse()}, tmp_path / "f")
+    with pytest.warns(checkpoint.CheckpointWarning, match="gets dicts for .*sparse"):
+        checkpoint.convert(path, tmp_path / "g", "torch")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from checkpoint.tensor.regions import Shape
 class _ThroughStateDict(MethodPair):
     def with_state(self, obj: Any, state: Any) -> Any:
         """A file has whole tensors, and torch would leave them so beside a sharded parameter."""
+        _check_group_count(obj.param_groups, state["param_groups"])
         ours = (p for group in obj.param_groups for p in group["params"])
         theirs = (number for group in state["param_groups"] for number in group["params"])
         for parameter, number in zip(ours, theirs, strict=False):
@@ -154,10 +155,19 @@ def _group_shapes(optimizer: Any) -> list[str]:
     return [hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] for shapes in groups]
 
 
+def _check_group_count(live: Sequence[Any], saved: Sequence[Any]) -> None:
+    if len(live) != len(saved):
+        advice = (
+            "If the run added groups, repeat its add_param_group calls before the restore"
+            if len(live) < len(saved)
+            else "Restore first, and then add the new groups with add_param_group"
+        )
+        raise ValueError(f"expected {len(live)} parameter groups, found {len(saved)}. {advice}")
+
+
 def _set_settings(optimizer: Any, settings: dict[str, Any]) -> None:
     live, saved = optimizer.param_groups, settings["param_groups"]
-    if len(live) != len(saved):
-        raise ValueError(f"expected {len(live)} parameter groups, found {len(saved)}")
+    _check_group_count(live, saved)
     shapes = _group_shapes(optimizer)
     if shapes != settings["shapes"] and sorted(shapes) == sorted(settings["shapes"]):
         raise ValueError("the parameter groups were saved in another order")

@@ -26,6 +26,7 @@ from checkpoint.tensor.tensors import Array
 
 # deflate, shuffle, fletcher32 and lzf. For another filter, HDF5 would look for a plugin to load.
 _FILTERS = {1, 2, 3, 32000}
+_STRING_CLASS = 3
 # Keras cuts a long list of names into attributes with numbers.
 _NAMES = re.compile(r"(name|layer_names|weight_names)([0-9]*)")
 
@@ -70,10 +71,16 @@ def _names_in(attributes: Any) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     matches = filter(None, map(_NAMES.fullmatch, attributes))
     for match in sorted(matches, key=lambda each: int(each[2] or 0)):
-        items = np.asarray(attributes[match[0]]).reshape(-1).tolist()
-        texts = (each.decode() if isinstance(each, bytes) else str(each) for each in items)
-        found.setdefault(match[1], []).extend(texts)
+        found.setdefault(match[1], []).extend(_texts(attributes, match[0]))
     return found
+
+
+def _texts(attributes: Any, name: str) -> list[str]:
+    """The HDF5 library crashes when it converts some damaged types, so only strings are read."""
+    if name not in attributes or attributes.get_id(name).get_type().get_class() != _STRING_CLASS:
+        return []
+    items = np.asarray(attributes[name]).reshape(-1).tolist()
+    return [each.decode() if isinstance(each, bytes) else str(each) for each in items]
 
 
 def _leaf(dataset: Any, block: Block) -> Leaf:
@@ -86,7 +93,7 @@ def _leaf(dataset: Any, block: Block) -> Leaf:
     stored = dataset.dtype
     dtype = dtypes.from_numpy(stored) if stored.kind in "biufcS" else None
     if stored.kind == "V" and not stored.names:  # Keras 3 names such a type in an attribute.
-        dtype = dtypes.BY_NAME.get(str(dataset.attrs.get("dtype", "bfloat16")))
+        dtype = dtypes.BY_NAME.get("".join(_texts(dataset.attrs, "dtype")) or "bfloat16")
         dtype = dtype if dtype and dtype.size == stored.itemsize else None
     if dtype is None or dataset.shape is None:
         return unreadable_leaf(str(stored), f"it holds {stored}, not numbers")

@@ -6,6 +6,7 @@ the ranks' data files. Every one of those is a whole small file of `torch.save`.
 
 from __future__ import annotations
 
+import collections
 import functools
 from typing import Any
 
@@ -55,7 +56,7 @@ class DistributedFolder(TreeSource):
                 for name, entry in fields["state_dict_metadata"].items()
             ]
             tree = nested(values, self._reader.budget)
-            _restore_parameter_numbers(tree, 0)
+            _restore_integer_keys(tree, 0)
             self.set_tree(tree, self._reader.budget)
 
     def _value(self, name: str, entry: dict[str, Any]) -> Any:
@@ -110,16 +111,23 @@ def _sizes(size: Any) -> tuple[int, ...] | None:
     return None if size is None else checked_shape(getattr(size, "content", [size])[0])
 
 
-def _restore_parameter_numbers(tree: Any, depth: int) -> None:
-    """Saving turned every key into text, and an optimizer would not know "0" for 0."""
+def _restore_integer_keys(tree: Any, depth: int) -> None:
+    """Saving turned every key into text, and an optimizer or scheduler would not know "0" for 0."""
     if isinstance(tree, dict) and "param_groups" in tree:
         # An empty dict leaves no trace in the file.
         state = tree.setdefault("state", {})
         if isinstance(state, dict) and all(str(key).isdecimal() for key in state):
             tree["state"] = {int(key): each for key, each in state.items()}
     elif type(tree) in (dict, list) and depth < 4:
+        if (
+            isinstance(tree, dict)
+            and "last_epoch" in tree
+            and isinstance(tree.get("milestones"), dict)
+        ):
+            steps = tree["milestones"].items()
+            tree["milestones"] = collections.Counter({int(step): count for step, count in steps})
         for each in tree.values() if isinstance(tree, dict) else tree:
-            _restore_parameter_numbers(each, depth + 1)
+            _restore_integer_keys(each, depth + 1)
 
 
 FORMAT = Format(

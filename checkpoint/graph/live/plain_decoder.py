@@ -56,6 +56,10 @@ class Types:
         """Stand for an object whose class no live value has."""
         return fields
 
+    def member(self, enum_name: str, value: Any) -> Any:
+        """Stand for a member of an enum that no live value has."""
+        return value
+
     def container(self, built: Any) -> Any:
         """Have the last word on a container that is neither a list nor a record."""
         return built
@@ -150,9 +154,13 @@ class _Decoder:
 
     def _pairs(self, pairs: Any, like: Any, path: str) -> dict[Any, Any]:
         likes = like if isinstance(like, dict) else {}
+        # Some formats store every key as text.
+        numbers = {str(key): key for key in likes if type(key) is int and str(key) not in likes}
         found = {}
-        for encoded_key, item in pairs:
-            key = self.decode(encoded_key, None, path)
+        given = [self.decode(encoded_key, None, path) for encoded_key, _ in pairs]
+        is_all_text = all(type(key) is str for key in given)
+        for key, (_, item) in zip(given, pairs, strict=True):
+            key = numbers.get(key, key) if is_all_text else key
             found[key] = self.decode(item, likes.get(key), keys.join_path(path, str(key)))
         return found
 
@@ -179,7 +187,7 @@ class _Decoder:
     def _member(self, enum_name: str, name: str, value: Any, like: Any) -> Any:
         like = like if isinstance(like, enum.Enum) else self._examples.get(enum_name)
         if not isinstance(like, enum.Enum):
-            return value
+            return self._types.member(enum_name, value)
         try:
             members = type(like).__members__
             return members[name] if name in members else type(like)(value)

@@ -30,6 +30,21 @@ class Selection:
                     raise pattern.no_match(keyword, *graphs)
         return [self._left_out_of(graph) for graph in graphs]
 
+    def prune(self, *graphs: SavedGraph) -> None:
+        """Forget the values that are left out, and the left-out names of those that stay."""
+        for graph, gone in zip(graphs, self.left_out(*graphs) if self else (), strict=False):
+            found = (each for pattern in self.include for each in pattern.find(graph))
+            trails = {(at.parent.node, at.name) for f in found for at in f.trail() if at.parent}
+            cut = {(f.parent.node, f.name) for f in self.excluded_edges(graph) if f.parent}
+            cut |= {(n, name) for n in gone for name in graph.children[n]} - trails
+            for node, name in cut:
+                if graph.children[node][name] not in gone:
+                    del graph.children[node][name]
+            # What leads to an included value keeps its type.
+            above = {node: graph.forms[node] for node, _ in trails if node in graph.forms}
+            graph.leave_out(gone)
+            graph.forms |= above
+
     def excluded_edges(self, graph: SavedGraph) -> list[Found]:
         return [found for pattern in self.exclude for found in pattern.find(graph)]
 
