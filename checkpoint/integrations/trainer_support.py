@@ -1,0 +1,64 @@
+"""Whether the mixin fits this version of transformers, and this Trainer's set-up."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from checkpoint.errors import UsageError
+from checkpoint.formats.format_record import library
+
+# The private methods that the mixin overrides, each with the beginning of its parameters.
+_HOOKS = {
+    "_save_checkpoint": ["model", "trial"],
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_save_scaler": ["output_dir"],
+    "_save_rng_state": ["output_dir"],
+    "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_rng_state": ["checkpoint"],
+    "_load_best_model": [],
+    "_finalize_training": [],
+    "_get_output_dir": ["trial"],
+    "save_model": ["output_dir", "_internal_call"],
+}
+
+
+def stock_trainer() -> Any:
+    return library("transformers", "transformers", "CheckpointMixin").Trainer
+
+
+def check_version() -> None:
+    """A method that is gone, or that nothing calls any more, would lose state without a word."""
+    methods = {
+        n: inspect.unwrap(m) for n, m in vars(stock_trainer()).items() if inspect.isfunction(m)
+    }
+    used = {name for method in methods.values() for name in method.__code__.co_names}
+    for name, parameters in _HOOKS.items():
+        found = list(inspect.signature(methods[name]).parameters)[1:] if name in methods else None
+        if found is None or found[: len(parameters)] != parameters or name not in used:
+            version = library("transformers", "transformers", "CheckpointMixin").__version__
+            raise UsageError(
+                f"CheckpointMixin does not fit transformers {version}, whose Trainer no longer "
+                f"calls {name}({', '.join(parameters)}). Upgrade trackable-checkpoint, or install "
+                "another version of transformers"
+            )
+
+
+def check_set_up(trainer: Any) -> None:
+    utils = library("transformers.utils", "transformers", "CheckpointMixin")
+    arguments = trainer.args
+    strategy = getattr(arguments.hub_strategy, "value", arguments.hub_strategy)
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    unsupported = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP1; set fsdp_version to 2": trainer.is_fsdp_enabled
+        and getattr(plugin, "fsdp_version", 1) != 2,
+        "XLA": utils.is_torch_xla_available(),
+        "SageMaker's model parallelism": utils.is_sagemaker_mp_enabled(),
+        'pushing each save to the Hub; set hub_strategy="end"': arguments.push_to_hub
+        and strategy != "end",
+    }
+    for what, applies in unsupported.items():
+        if applies:
+            raise UsageError(f"CheckpointMixin does not support {what}")
