@@ -11,6 +11,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
 from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
 from benchmarks.other_formats import other_formats
+from benchmarks.trainers import trainers
 from checkpoint import CheckpointOptions
 from tests.interop.launching import launch
 
@@ -177,6 +178,7 @@ PARTS = {
         memory,
         surgery,
         other_formats,
+        trainers,
         distributed,
     )
 }

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from checkpoint.adapters.methods import MethodPair
 from checkpoint.adapters.pytorch import internals
+from checkpoint.errors import warn
 from checkpoint.graph.live.adapter import StateAdapter
 from checkpoint.graph.live.config_types import by_class_name
 
 _GENERATOR = "checkpoint.generator"  # Our key beside the loader's own.
+_EPOCH = "checkpoint.epoch"  # Accelerate counts epochs, and gives the number to the sampler.
 
 
 def is_stateful_loader(cls: type) -> bool:
@@ -26,6 +27,7 @@ class StatefulLoaderAdapter(StateAdapter):
     def with_state(self, obj: Any, state: Any) -> Any:
         state = dict(state)
         generator_state = state.pop(_GENERATOR, None)
+        state.pop(_EPOCH, None)
         obj.load_state_dict(state)
         has_generator = generator_state is not None and obj.generator is not None
         if has_generator:
@@ -38,19 +40,36 @@ def is_prepared_loader(cls: type) -> bool:
     return bool(by_class_name({"accelerate.DataLoaderAdapter": True}, cls))
 
 
-class PreparedLoaderAdapter(MethodPair):
+class PreparedLoaderAdapter(StatefulLoaderAdapter):
     """Accelerate's loaders have `state_dict` even when there is no state behind it."""
 
-    def __init__(self) -> None:
-        super().__init__("state_dict", "load_state_dict")
+    def with_state(self, obj: Any, state: Any) -> Any:
+        self._check(obj)
+        super().with_state(obj.base_dataloader, state)
+        # It answers `state_dict` from this copy until it has given another batch.
+        obj.dl_state_dict = {k: v for k, v in state.items() if k not in (_GENERATOR, _EPOCH)}
+        obj.iteration = state.get(_EPOCH, obj.iteration)
+        sampler = obj.get_sampler()
+        is_in_an_epoch = state.get("_num_yielded") and not state.get("_iterator_finished")
+        if is_in_an_epoch and type(sampler) is torch.utils.data.RandomSampler:
+            warn(
+                "this loader will finish its epoch in a new order, so some samples come twice. "
+                "Give the Accelerator DataLoaderConfiguration(use_seedable_sampler=True)"
+            )
+        return obj
 
     def state(self, obj: Any) -> Any:
+        self._check(obj)
+        # The count goes up only when the loop asks for a batch after the last.
+        has_ended = obj.end_of_dataloader and obj.gradient_state.active_dataloader is obj
+        return {**super().state(obj), _EPOCH: obj.iteration + has_ended}
+
+    def _check(self, obj: Any) -> None:
         if not obj.use_stateful_dataloader:
             raise TypeError(
                 "this loader does not know its position; give the Accelerator "
                 "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)"
             )
-        return super().state(obj)
 
 
 class _Resumption:
