@@ -1,4 +1,4 @@
-from . import analysis, data, save_util
+from . import analysis, data, experimental, save_util
 from .adapters.generators import GlobalRandomState
 from .api.checkpoint import Checkpoint
 from .api.checkpoint_maker import CheckpointMaker
@@ -23,6 +23,12 @@ from .errors import (
     StorageError,
     UnsavableError,
 )
+from .formats.bundle.sharding_callbacks import (
+    MaxShardSizePolicy,
+    ShardableTensor,
+    ShardByTaskPolicy,
+    ShardingCallback,
+)
 from .graph.live.adapter import Adapter, OptimizerAdapter, StateAdapter, TensorAdapter
 from .graph.live.adapter_registry import register_adapter
 from .graph.live.registered_savers import register_checkpoint_saver
@@ -30,6 +36,15 @@ from .manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
 from .options import CheckpointOptions
 from .restoring.status import RestoreStatus
 from .save_util import ObjectGraphView, SaveableCompatibilityConverter
+from .tf_train.by_name import NewCheckpointReader, init_from_checkpoint, warm_start
+from .tf_train.graph_views import CheckpointView, TrackableView
+from .tf_train.state_helpers import (
+    checkpoint_exists,
+    generate_checkpoint_state_proto,
+    get_checkpoint_mtimes,
+    remove_checkpoint,
+    update_checkpoint_state,
+)
 from .tools.comparison import diff
 from .tools.conversion import convert
 from .tools.mean import average
@@ -43,27 +58,39 @@ __all__ = [
     "CheckpointNotFoundError",
     "CheckpointOptions",
     "CheckpointReader",
+    "CheckpointView",
     "CheckpointWarning",
     "CorruptCheckpointError",
     "GlobalRandomState",
+    "MaxShardSizePolicy",
     "MismatchError",
+    "NewCheckpointReader",
     "ObjectGraphView",
     "OptimizerAdapter",
     "PerRank",
     "RestoreStatus",
     "SaveOnSignal",
     "SaveableCompatibilityConverter",
+    "ShardByTaskPolicy",
+    "ShardableTensor",
+    "ShardingCallback",
     "StateAdapter",
     "StorageError",
     "TensorAdapter",
+    "TrackableView",
     "UnsavableError",
     "analysis",
     "average",
+    "checkpoint_exists",
     "checkpoints_iterator",
     "convert",
     "data",
     "diff",
+    "experimental",
+    "generate_checkpoint_state_proto",
+    "get_checkpoint_mtimes",
     "get_checkpoint_state",
+    "init_from_checkpoint",
     "latest_checkpoint",
     "list_variables",
     "load",
@@ -73,8 +100,11 @@ __all__ = [
     "object_metadata",
     "register_adapter",
     "register_checkpoint_saver",
+    "remove_checkpoint",
     "restore_tensors",
     "save",
     "save_tensors",
     "save_util",
+    "update_checkpoint_state",
+    "warm_start",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -19,8 +19,27 @@ Array = np.ndarray[Any, Any]
 DEFAULT_NAME = "Variable"  # TensorFlow's, for a variable that was given none.
 
 
+_NOT_GIVEN: Any = object()
+
+
+class Shape(tuple[int, ...]):
+    """A tuple that also has the method by which TensorFlow's users make a list of one."""
+
+    __slots__ = ()
+
+    def as_list(self) -> list[int]:
+        return list(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)  # Whoever loads a pickle of it need not have this package.
+
+
 class Variable(Trackable, NDArrayOperatorsMixin):
-    """Holds a copy of `value`. Arrays keep their dtype; Python numbers become float32 or int32."""
+    """Holds a copy of `value`, or of what it returns if it is a function.
+
+    Arrays keep their dtype; Python numbers become float32 or int32. `initial_value` is
+    TensorFlow's name for `value`, and `shape` is only checked.
+    """
 
     # Slots leave the instance dict empty, which tells a walk at once that there are no children.
     __slots__ = ("_value", "name", "trainable")
@@ -30,18 +49,30 @@ class Variable(Trackable, NDArrayOperatorsMixin):
 
     def __init__(
         self,
-        value: Any,
-        dtype: DTypeLike | None = None,
+        value: Any = _NOT_GIVEN,
+        dtype: DTypeLike | bool | None = None,
         name: str | None = None,
         trainable: bool = True,
+        *,
+        initial_value: Any = _NOT_GIVEN,
+        shape: Iterable[int | None] | None = None,
     ) -> None:
-        object.__setattr__(self, "_value", _initial_value(value, dtype))
+        if (value is _NOT_GIVEN) == (initial_value is _NOT_GIVEN):
+            raise TypeError("a Variable needs either value or initial_value")
+        value = initial_value if value is _NOT_GIVEN else value
+        if isinstance(dtype, bool):  # TensorFlow's second argument is `trainable`.
+            trainable = dtype
+            dtype = None
+        array = _initial_value(value() if callable(value) else value, dtype)
+        if shape is not None:
+            _check_shape(array, tuple(shape))
+        object.__setattr__(self, "_value", array)
         object.__setattr__(self, "name", (name or DEFAULT_NAME).removesuffix(":0"))
         object.__setattr__(self, "trainable", trainable)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self._value.shape)
+    def shape(self) -> Shape:
+        return Shape(self._value.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -50,6 +81,10 @@ class Variable(Trackable, NDArrayOperatorsMixin):
     def numpy(self) -> Any:
         """Return a copy of the value. `np.asarray(variable)` gives the live memory instead."""
         return self._value.copy()[()]
+
+    def read_value(self) -> Variable:
+        """Return a copy that, like TensorFlow's tensor, acts as an array and has `numpy()`."""
+        return variable_over(self._value.copy(), self.name, trainable=False)
 
     def assign(self, value: Any) -> Self:
         self._value[...] = self._operand(value)
@@ -164,6 +199,12 @@ def _initial_value(value: Any, dtype: DTypeLike | None) -> Array:
         if array.dtype == np.int64 and np.array_equal(array, array.astype(np.int32)):
             return array.astype(np.int32)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _check_shape(array: Array, shape: tuple[int | None, ...]) -> None:
+    sizes = zip(shape, array.shape, strict=False)
+    if len(shape) != array.ndim or any(given not in (None, size) for given, size in sizes):
+        raise ValueError(f"expected an initial value of shape {shape}, found {array.shape}")
 
 
 def _has_dtype(value: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.api.session import (
     OWN_ATTRIBUTES,
+    WEAK_ROOT,
     Destination,
     Given,
     given_to,
@@ -33,6 +34,9 @@ from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_
 from checkpoint.support.cleanup import guarded, guarded_context
 from trackable import Trackable, Variable
 
+# A child may have these names, as in TensorFlow. It then hides the method.
+_FREE_IN_TENSORFLOW = ("check", "object_graph")
+
 
 class Checkpoint(Trackable):
     """Groups the objects to save under names, which become attributes.
@@ -41,6 +45,7 @@ class Checkpoint(Trackable):
     """
 
     def __init__(self, root: Any = None, **children: Any) -> None:
+        given = root
         if isinstance(root, weakref.ref):
             root = root()
         if root is not None:
@@ -48,12 +53,17 @@ class Checkpoint(Trackable):
         set_given(self, Given(frozenset(children), root is not None))
         lister = Lister()
         for name, child in sorted(children.items()):
-            if hasattr(Checkpoint, name) or name in OWN_ATTRIBUTES:
+            if name not in _FREE_IN_TENSORFLOW and (
+                hasattr(Checkpoint, name) or name in OWN_ATTRIBUTES
+            ):
                 raise UsageError(f"{name!r} is taken by Checkpoint itself; choose another name")
             adapter = lister.classify(Handed(child), "keep")[1]
             if isinstance(adapter, Refusal):
                 raise UnsavableError(f"{name}: {adapter.reason}")
-            setattr(self, name, child)
+            if name == "root" and given is not root:
+                vars(self)[WEAK_ROOT] = given
+            else:
+                setattr(self, name, child)
         if root is not None:
             own = ObjectGraphView(root).children(root)
             for name in own.keys() & children.keys():
@@ -63,7 +73,15 @@ class Checkpoint(Trackable):
                 self._track_trackable(own[SAVE_COUNTER], SAVE_COUNTER)
 
     def __getattr__(self, name: str) -> Any:  # Tells type checkers that children are attributes.
+        if name == "root" and WEAK_ROOT in vars(self):
+            return vars(self)[WEAK_ROOT]()
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)
+        if isinstance(children.get("root"), weakref.ref):
+            children["root"] = children["root"]()
+        return children
 
     @property
     def save_counter(self) -> Variable:

@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from checkpoint.api.named_tensors import Format, Wanted, check_requests, save_tensors
+from checkpoint.api.named_tensors import (
+    Format,
+    Wanted,
+    check_requests,
+    save_tensors,
+    verify_by_name,
+)
 from checkpoint.errors import UsageError
 from checkpoint.formats.opener import opened
-from checkpoint.options import DEFAULTS, CheckpointOptions
-from checkpoint.storage import PathArg
+from checkpoint.options import CheckpointOptions
+from checkpoint.storage import PathArg, path_text
 from checkpoint.tensor import tensors
-from checkpoint.tensor.tensors import Array, Read
-from trackable import Variable
+from checkpoint.tensor.tensors import Array
+from trackable import SaveableObject, SaveSpec, Variable
+
+Saved = Variable | SaveableObject
 
 
 class CheckpointMaker:
     """The counterpart of `tf.compat.v1.train.Saver`: each reads the other's files.
 
-    `variables` is a list of named `Variable`s, or a dict from names to variables or arrays.
+    `variables` is a list of named `Variable`s and `SaveableObject`s, or a dict from names to
+    those or to arrays.
     """
 
-    def __init__(self, variables: Iterable[Variable] | Mapping[str, Variable | Array]) -> None:
+    def __init__(self, variables: Iterable[Saved] | Mapping[str, Saved | Array]) -> None:
         if isinstance(variables, Mapping):
             named = list(variables.items())
         else:
             named = [(getattr(variable, "name", ""), variable) for variable in variables]
-        self._variables: dict[str, Variable | Array] = {}
+        self._variables: dict[str, Saved | Array] = {}
         for name, variable in named:
-            if not isinstance(variable, Variable | np.ndarray) or not name:
+            if not isinstance(variable, Variable | SaveableObject | np.ndarray) or not name:
                 raise UsageError(
-                    f"expected named Variables, or a dict of Variables or arrays; "
+                    f"expected named Variables or saveables, or a dict of those or of arrays; "
                     f"found a {type(variable).__name__}"
                 )
             if name in self._variables:
@@ -40,27 +50,43 @@ class CheckpointMaker:
             self._variables[name] = variable
 
     @functools.cached_property
-    def _plan(self) -> dict[str, Array]:
-        """The live memory of each variable, in Saver's order."""
-        return {n: tensors.as_array(self._variables[n], n) for n in sorted(self._variables)}
+    def _plan(self) -> dict[str, Array | SaveableObject]:
+        """The live memory of each variable, and the saveables, in Saver's order."""
+        return {
+            name: each if isinstance(each, SaveableObject) else tensors.as_array(each, name)
+            for name, each in sorted(self._variables.items())
+        }
 
     def save(
-        self, prefix: PathArg, format: Format = "v2", options: CheckpointOptions | None = None
+        self,
+        prefix: PathArg,
+        format: Format = "v2",
+        options: CheckpointOptions | None = None,
+        *,
+        global_step: Any = None,
     ) -> str:
-        return save_tensors(prefix, self._plan, format, options=options)
+        """Write `prefix`, or `prefix-<global_step>`, and return that."""
+        named: dict[str, Any] = {}
+        for name, each in self._plan.items():
+            specs = each.specs if isinstance(each, SaveableObject) else [SaveSpec(each, "", name)]
+            for spec in specs:
+                if spec.name in named and not (spec.slice_spec and named[spec.name][0].slice_spec):
+                    raise UsageError(f"two tensors are both named {spec.name!r}")
+                named.setdefault(spec.name, []).append(spec)
+        suffix = "" if global_step is None else f"-{int(global_step)}"
+        return save_tensors(path_text(prefix) + suffix, named, format, options=options)
 
     def restore(self, prefix: PathArg, options: CheckpointOptions | None = None) -> None:
         """Fill every variable from the tensor of its name, or none of them."""
-        for name, array in self._plan.items():
-            if not array.flags.writeable or array.dtype.kind in "SUT":
-                raise UsageError(f"{name}: cannot restore into a read-only or fixed-width array")
-        reads = [Read(name, array) for name, array in self._plan.items()]
+        arrays = [(n, a) for n, a in self._plan.items() if not isinstance(a, SaveableObject)]
+        saveables = [each for each in self._plan.values() if isinstance(each, SaveableObject)]
+        requests = [Wanted(s.name, s.dtype, s.slice_spec) for each in saveables for s in each.specs]
         with opened(prefix, options) as source:
-            requests = [
-                Wanted(n, tensors.dtype_of(a), None, a.shape) for n, a in self._plan.items()
-            ]
             check_requests(source, requests)
-            if (options or DEFAULTS).verify_first:
-                source.verify(reads, source.workers(options))()
-            else:
-                source.fill(reads, source.workers(options))
+            fill = verify_by_name(source, arrays, options)
+            values = iter(
+                source.read_many([(r.name, r.box) for r in requests], source.workers(options))
+            )
+            for saveable in saveables:  # They may refuse, so they come before the variables.
+                saveable.restore([next(values) for _ in saveable.specs], None)
+            fill()

@@ -6,7 +6,7 @@ import itertools
 from typing import TYPE_CHECKING, Any, Self
 
 from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
-from checkpoint.formats import opener, run_folder
+from checkpoint.formats import opener, run_folder, wire
 from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.formats.opener import opened
 from checkpoint.formats.source import Source
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 
+_ENUM_NAMES = {"float16": "DT_HALF", "float32": "DT_FLOAT", "float64": "DT_DOUBLE"}
+
+
+def _as_key(name: str | bytes) -> str:
+    return wire.key_text(name) if isinstance(name, bytes) else name
+
+
 class CheckpointReader:
     """Reads tensors by key, always from the save that was there when it was opened."""
 
@@ -37,8 +44,17 @@ class CheckpointReader:
         """The prefix, or the V1 file or pattern, that was opened."""
         return self._source.path
 
-    def has_tensor(self, name: str) -> bool:
-        return self._source.find(name) is not None
+    def has_tensor(self, name: str | bytes) -> bool:
+        return self._source.find(_as_key(name)) is not None
+
+    def debug_string(self) -> bytes:
+        """Return a line for each tensor, such as `dense/kernel (DT_FLOAT) [2,6]`."""
+        lines = (
+            f"{name} ({_ENUM_NAMES.get(info.dtype.name, 'DT_' + info.dtype.name.upper())}) "
+            f"[{','.join(map(str, info.shape))}]\n"
+            for name, info in sorted(self._source.tensors.items())
+        )
+        return wire.key_bytes("".join(lines))
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         return {name: list(info.shape) for name, info in self._source.tensors.items()}
@@ -46,12 +62,13 @@ class CheckpointReader:
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
         return {name: info.dtype for name, info in self._source.tensors.items()}
 
-    def get_tensor(self, name: str) -> Any:
+    def get_tensor(self, name: str | bytes) -> Any:
         """Return an array; for a scalar, a numpy scalar or bytes."""
-        return self._read(name, None)[()]
+        return self._read(_as_key(name), None)[()]
 
-    def get_slice(self, name: str, index: Any) -> Any:
+    def get_slice(self, name: str | bytes, index: Any) -> Any:
         """Return what `get_tensor(name)[index]` would, for slices, integers and `...`."""
+        name = _as_key(name)
         try:
             box, rest = regions.split_index(index, self._source.info(name).shape)
         except UsageError as error:
@@ -115,6 +132,9 @@ def load_variable(
 ) -> Any:
     """Return the tensor with this key, or the tensor or plain value at this object path."""
     with opened(ckpt_dir_or_file, options) as source:
+        name = _as_key(name)
+        if name.endswith(":0") and source.find(name) is None:  # As TensorFlow names a variable.
+            name = name.removesuffix(":0")
         if source.find(name) is None:
             from checkpoint.restoring.loaded_types import LoadedTypes  # Keys need none of this.
             from checkpoint.restoring.lookup import locate

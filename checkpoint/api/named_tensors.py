@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from checkpoint.errors import (
@@ -21,7 +22,7 @@ from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.formats.opener import opened, warn_of_hidden_folder
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1 import write_v1
-from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 from checkpoint.support.cleanup import guarded
 from checkpoint.support.collector import collector_paused
@@ -29,7 +30,7 @@ from checkpoint.support.phrases import bullets, did_you_mean, is_text
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.dtypes import find_dtype
 from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array, Tensor, describe
+from checkpoint.tensor.tensors import Array, Read, Tensor, describe
 
 Format = Literal["v2", "v1"]
 
@@ -59,6 +60,7 @@ def save_tensors(
     storage = storage_for(path, options)
     warn_of_hidden_folder(storage, path)
     write(storage, path, named, options)
+    run_write_callbacks(options, path)
     return path
 
 
@@ -91,10 +93,11 @@ def restore_tensors(
     dtypes: Mapping[str, Any] | None = None,
     preferred_shard: int | None = None,
     options: CheckpointOptions | None = None,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """Return the tensors `names`, by default all of them.
 
     `slices` picks a part of some: "4 6 0,2:-", ((4, 6), np.s_[0:2, :]), or just np.s_[0:2, :].
+    A list of those gives a list of parts.
     `dtypes` states what some must be. Every mismatch is reported together, before any data is read.
     """
     slices, dtypes = slices or {}, dtypes or {}
@@ -104,14 +107,21 @@ def restore_tensors(
         )
         if stray := sorted({*slices, *dtypes} - set(wanted) if names is not None else ()):
             raise UsageError(f"slices or dtypes name {stray[0]!r}, which is not among the names")
-        requests = {
-            name: Wanted(name, dtypes.get(name), slices.get(name))
-            for name in [*wanted, *slices, *dtypes]
-        }
-        check_requests(source, requests.values())
-        reads = [(name, request.box) for name, request in requests.items()]
-        arrays = source.read_many(reads, source.workers(options))
-    return {name: array[r.rest] for (name, r), array in zip(requests.items(), arrays, strict=True)}
+        several = {name for name, spec in slices.items() if isinstance(spec, list)}
+        requests = [
+            Wanted(name, dtypes.get(name), spec)
+            for name in dict.fromkeys([*wanted, *slices, *dtypes])
+            for spec in (slices[name] if name in several else [slices.get(name)])
+        ]
+        check_requests(source, requests)
+        arrays = source.read_many([(r.name, r.box) for r in requests], source.workers(options))
+    found: dict[str, Any] = {}
+    for request, array in zip(requests, arrays, strict=True):
+        if request.name in several:
+            found.setdefault(request.name, []).append(array[request.rest])
+        else:
+            found[request.name] = array[request.rest]
+    return found
 
 
 class Wanted:
@@ -160,6 +170,20 @@ def check_requests(source: Source, requests: Iterable[Wanted]) -> None:
     if lines:
         kind = TensorNotFoundError if absent else MismatchError
         raise kind(bullets(f"{source.path} does not fit, so nothing was read:", lines))
+
+
+def verify_by_name(
+    source: Source, targets: Sequence[tuple[str, Array]], options: CheckpointOptions | None
+) -> Callable[[], None]:
+    """Check that the named tensors fit the arrays. Returns the function that fills them."""
+    for name, array in targets:
+        if not array.flags.writeable or array.dtype.kind in "SUT":
+            raise UsageError(f"{name}: cannot restore into a read-only or fixed-width array")
+    check_requests(source, [Wanted(n, tensors.dtype_of(a), None, a.shape) for n, a in targets])
+    reads, workers = [Read(name, array) for name, array in targets], source.workers(options)
+    if (options or DEFAULTS).verify_first:
+        return source.verify(reads, workers)
+    return functools.partial(source.fill, reads, workers)
 
 
 @guarded

@@ -6,6 +6,7 @@ It orders their saves and restores, owns the background save and meets the other
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,13 +23,13 @@ from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.serialization import serialize_live_graph
-from checkpoint.options import CheckpointOptions
+from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.restoring.claims import Claims
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.saving.background import BackgroundSave, can_run_in_background
-from checkpoint.saving.save_plan import plan_save, run_save
+from checkpoint.saving.save_plan import owners_in, plan_save, run_save
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import PathArg, absolute
 from checkpoint.support.cleanup import always, guarded, guarded_context, outlasting
@@ -39,6 +40,8 @@ from trackable import untracked
 # Where a `Checkpoint` keeps the two. `trackable` takes no name with that prefix for a child.
 OWN_ATTRIBUTES = _GIVEN, _SESSIONS = "_private", "_trackable:sessions"
 
+# A root that was given as a weak reference is stored as an edge that is no attribute.
+WEAK_ROOT = "_trackable:edge:root"
 
 T = TypeVar("T")
 
@@ -71,7 +74,9 @@ def given_to(checkpoint: Any) -> Given:
 
 def view_of(checkpoint: Any) -> ObjectGraphView:
     if given_to(checkpoint).has_root:
-        return ObjectGraphView(checkpoint.root, checkpoint._trackable_children())
+        if (root := checkpoint.root) is None and WEAK_ROOT in vars(checkpoint):
+            raise UsageError("the root was given as a weak reference, and no longer exists")
+        return ObjectGraphView(root, checkpoint._trackable_children())
     return ObjectGraphView(checkpoint)
 
 
@@ -150,6 +155,7 @@ class Session:
 
         This and `restore` are called through `in_turn`.
         """
+        options = copy.copy(options)  # The caller may change them during a background save.
         live = LiveGraph(view_of(self.checkpoint))
         with self.meeting(options, live) as meeting, contextlib.ExitStack() as on_failure:
             destination = choose()
@@ -158,13 +164,17 @@ class Session:
             if destination.increment:
                 self.checkpoint.save_counter.assign_add(destination.increment)
                 on_failure.callback(self.checkpoint.save_counter.assign_sub, destination.increment)
-            if options.enable_async and can_run_in_background():
+            if in_background := options.enable_async and can_run_in_background():
                 self._start_background(live, destination, options, meeting)
             else:
+                owners = owners_in(live, options)
                 graph = serialize_live_graph(live, None, self._proto_cache)
-                plan = plan_save(graph, destination.prefix, options, meeting, destination.step)
+                prefix, step = destination.prefix, destination.step
+                plan = plan_save(graph, prefix, options, meeting, step, owners)
                 run_save(plan, destination.bookkeeping)
             on_failure.pop_all()
+        if not in_background:
+            run_write_callbacks(options, destination.prefix)
         return destination
 
     def _start_background(
@@ -174,20 +184,24 @@ class Session:
         options: CheckpointOptions,
         meeting: Meeting | None,
     ) -> None:
-        snapshot = Snapshot(self._buffers)
+        snapshot, owners = Snapshot(self._buffers), owners_in(live, options)
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         self._buffers = snapshot.buffers
         prefix, started = absolute(destination.prefix), list[BackgroundSave]()
         plan = outlasting(
-            lambda: plan_save(graph, prefix, options, meeting, destination.step),
+            lambda: plan_save(graph, prefix, options, meeting, destination.step, owners),
             is_handed_over=lambda: any(save.is_started for save in started),
         )
         if meeting:
             # If only one rank had failed so far, the others would hear of it one call later, and
             # the ranks' calls and counters would never be in step again.
             meeting.agree("calls", lambda: b"background save")
-        write = functools.partial(run_save, plan, destination.bookkeeping)
+
+        def write() -> None:
+            run_save(plan, destination.bookkeeping)
+            run_write_callbacks(options, destination.prefix)
+
         self._background = BackgroundSave(write, destination.prefix, destination.undo)
         started.append(self._background)
         self._background.start()

@@ -69,6 +69,13 @@ class DatasetIterator(Resumable, Iterator[Any]):
             warn(problem)
 
     def restore_state(self, reader: StateReader) -> None:
+        if not reader.contains(_NAME, "version"):
+            raise MismatchError(
+                "this is the position of a tf.data iterator or of another Resumable, which a "
+                "Dataset cannot resume: it records the buffers and counters of that pipeline's "
+                "own stages. Exclude the iterator to start the data afresh; StateReader shows "
+                "what it holds"
+            )
         if (version := reader.read_scalar(_NAME, "version")) != _VERSION:
             raise MismatchError(f"expected iterator state of version {_VERSION}, found {version}")
         saved = json.loads(reader.read_scalar(_NAME, "definition"))

@@ -6,15 +6,13 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from checkpoint.errors import CorruptCheckpointError, UsageError
 from checkpoint.formats.source import Source
+from checkpoint.options import CheckpointOptions, sharding_option
 from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor.tensors import Lazy
-
-if TYPE_CHECKING:
-    from checkpoint.options import CheckpointOptions
 
 _HEAD_SIZE = 512
 
@@ -95,8 +93,8 @@ class Format(NamedTuple):
 
 
 def refuse_shards(options: CheckpointOptions, format: str) -> None:
-    if options.max_shard_size:
-        raise UsageError(f"the format {format} is one file, so max_shard_size cannot apply")
+    if option := sharding_option(options):
+        raise UsageError(f"the format {format} is one file, so {option} cannot apply")
 
 
 def library(name: str, extra: str, path: str) -> Any:

@@ -20,6 +20,8 @@ V1_SHARD = re.compile(r"-([0-9]{5,}|\?{5}|\*)-of-([0-9]{5,}|\?{5}|\*)\Z")
 BESIDE_A_CHECKPOINT = re.compile(rf"(\.index|\.meta|{DATA_SUFFIX.pattern})\Z")
 
 
+_WILDCARD = re.compile(r"[*?]")
+
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
@@ -50,13 +52,36 @@ def exists(storage: Storage, prefix: str) -> bool:
 
 
 def v1_files(storage: Storage, path: str) -> list[str]:
-    """Return the files of a V1 checkpoint. Only the shard numbers in a name are wildcards."""
+    """Return the files of a V1 checkpoint. `*` and `?` are wildcards, unless a name has them."""
+    if not storage.lists_folders or not _WILDCARD.search(V1_SHARD.sub("", path)):
+        return _v1_shards(storage, path)
+    if shards := _v1_shards(storage, path):
+        return shards
+    found = [each for each in _matching(storage, path) if not BESIDE_A_CHECKPOINT.search(each)]
+    found = list(filter(storage.is_file, found))
+    # One table is enough, so that a damaged file among them is reported and not passed over.
+    return found if any(has_footer(storage, each) for each in found) else []
+
+
+def _matching(storage: Storage, pattern: str) -> list[str]:
+    folder, name = pathnames.split(pattern)
+    is_literal = not _WILDCARD.search(folder) or storage.is_folder(folder)
+    return [
+        pathnames.join(parent, each)
+        for parent in ([folder] if is_literal else _matching(storage, folder))
+        if storage.is_folder(parent)
+        for each in sorted(storage.names_in(parent))
+        if fnmatch.fnmatchcase(each, name.replace("[", "[[]"))
+    ]
+
+
+def _v1_shards(storage: Storage, path: str) -> list[str]:
     folder, name = pathnames.split(path)
     is_ours = name.endswith("-?????-of-?????")  # Some stores refuse even to look for such a name.
     literal = [path] if not is_ours and storage.is_file(path) else []
     shard = V1_SHARD.search(name)
     if shard is None and not literal and name.endswith("-*"):
-        return v1_files(storage, path + "-of-*")
+        return _v1_shards(storage, path + "-of-*")
     if shard is None or (shard[1].isdigit() and not literal):
         return literal
     base = name[: shard.start()]

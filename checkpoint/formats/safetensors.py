@@ -171,6 +171,10 @@ def _check(export: Export) -> None:
             raise UnsavableError(
                 f"{name}: safetensors cannot hold {tensor.dtype}; exclude it or take only weights"
             )
+    if export.options.experimental_sharding_callback is not None:
+        raise UsageError(
+            "safetensors cannot hold slices of a tensor; for shards use max_shard_size"
+        )
     if export.options.max_shard_size and not export.path.lower().endswith(INDEX_SUFFIX):
         raise UsageError(f"{export.path}: for shards, name their index, {export.path}.index.json")
 

@@ -54,6 +54,7 @@ def write_state(
     paths: Sequence[str],
     times: Sequence[float] = (),
     last_preserved: float = 0.0,
+    name: str = STATE_FILE,
 ) -> bytes:
     """Record `paths`, oldest first and relative to `folder`, and return the file's content."""
     if not is_text("".join(paths)):
@@ -66,7 +67,7 @@ def write_state(
             _line("last_preserved_timestamp", last_preserved),
         ]
     )
-    with committing_file(storage, pathnames.join(folder, STATE_FILE)) as file:
+    with committing_file(storage, pathnames.join(folder, name)) as file:
         file.write(0, data)
     return data
 

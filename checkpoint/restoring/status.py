@@ -90,6 +90,14 @@ class RestoreStatus:
         """Accepted for code written against TensorFlow. Unused values never warn here."""
         return self
 
+    def run_restore_ops(self, session: None = None) -> None:
+        """Accepted for code written against TensorFlow. The values are restored already."""
+        if self._outcome is None:
+            raise UnmatchedError("no checkpoint was given, so there is nothing to restore")
+
+    def initialize_or_restore(self, session: None = None) -> None:
+        """Accepted for code written against TensorFlow. Variables always have a value here."""
+
     def _walk(self) -> Walk:
         itemized = self._outcome.itemized if self._outcome else None
         return LiveGraph(self._view(), Lister(itemized)).walk()

@@ -30,7 +30,7 @@ from checkpoint.graph.keys import (
     VARIABLE_SUFFIX,
 )
 from checkpoint.graph.saved.graph_proto import without_forms
-from checkpoint.options import CheckpointOptions
+from checkpoint.options import CheckpointOptions, sharding_option
 from checkpoint.storage import Storage, absolute, pathnames
 from checkpoint.storage.interface import BytesFile
 from checkpoint.support.phrases import some_of
@@ -59,8 +59,8 @@ def write_together(
     steps = _steps_in(tensors) | ({} if step is None else {"the manager's step": step})
 
     def fingerprint() -> bytes:
-        if options.max_shard_size:
-            raise UsageError("each rank writes one data file, so max_shard_size cannot apply")
+        if option := sharding_option(options):
+            raise UsageError(f"each rank writes one data file, so {option} cannot apply")
         graph = without_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
         return hashlib.sha256(os.fsencode(place) + graph + ascii(steps).encode()).digest()
 

@@ -18,6 +18,7 @@ from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
 from checkpoint.graph.live.registered_savers import SAVERS
+from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.serialization import SerializedGraph
 from checkpoint.options import CheckpointOptions
 from checkpoint.saving.joint_save import write_together
@@ -38,6 +39,7 @@ class SavePlan:
     scratch: contextlib.ExitStack  # Closing it removes those.
     meeting: Meeting | None  # With one, each rank writes its share of `tensors` as one shard.
     step: int | None  # The manager's, which the ranks compare.
+    owners: Mapping[str, Any]  # For a sharding callback: the live objects by their escaped paths.
 
 
 def plan_save(
@@ -46,6 +48,7 @@ def plan_save(
     options: CheckpointOptions,
     meeting: Meeting | None,
     step: int | None,
+    owners: Mapping[str, Any],
 ) -> SavePlan:
     """Registered savers write their files now, because they need the live objects."""
     if meeting and graph.registered_savers:
@@ -62,7 +65,7 @@ def plan_save(
                     with storage_errors(f"read what saver {name} wrote"):
                         bundles.append(scratch.enter_context(Bundle(LocalStorage(), path)))
         return SavePlan(
-            storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting, step
+            storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting, step, owners
         )
 
 
@@ -73,7 +76,14 @@ def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
             write_together(plan.meeting, *target, bookkeeping, plan.step)
         else:
             with bookkeeping():
-                write_bundle(*target, plan.saver_bundles)
+                write_bundle(*target, plan.saver_bundles, plan.owners)
+
+
+def owners_in(live: LiveGraph, options: CheckpointOptions) -> dict[str, Any]:
+    if options.experimental_sharding_callback is None:
+        return {}
+    walk = live.walk()
+    return dict(zip(walk.paths(escaped=True), walk.objects, strict=True))
 
 
 def with_graph(graph: SerializedGraph) -> dict[str, Tensor]:

@@ -140,6 +140,11 @@ def parse_shape_and_slice(spec: str) -> tuple[Shape, Extents]:
     return shape, extents
 
 
+def shape_and_slice(shape: Shape, extents: Extents) -> str:
+    axes = ("-" if extent == WHOLE_AXIS else f"{extent[0]},{extent[1]}" for extent in extents)
+    return " ".join([*map(str, shape), ":".join(axes)])
+
+
 def _per_axis(index: Any, shape: Shape) -> list[Any]:
     items = list(index) if isinstance(index, tuple) else [index]
     dots = next((i for i, item in enumerate(items) if item is ...), len(items))

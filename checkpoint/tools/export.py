@@ -18,7 +18,7 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
-from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import storage_for
 from checkpoint.support.cleanup import guarded
 from checkpoint.support.phrases import bullets, some_of
@@ -125,6 +125,7 @@ def write_tensors(
     warn_of_hidden_folder(job.storage, target)
     if not dry_run:
         writer.write(job)
+        run_write_callbacks(job.options, target)
         with storage_errors(f"read {target}{INDEX_SUFFIX}"):
             is_file = writer.takes_nested_data or registry.format_of_name(target)
             hidden = is_file and job.storage.is_file(target + INDEX_SUFFIX)

@@ -24,9 +24,19 @@ def accepts_the_same_calls(old, new):
 
     # Parameters that take the rest may be renamed. New parameters must be optional.
     old, new = ([["*" if "VAR" in p[1] else p[0], *p[1:]] for p in each] for each in (old, new))
-    added = [each for each in new if each not in old]
+    now = {name: (kind, default) for name, kind, default in new if name != "*"}
+
+    def is_kept(name, kind, default):
+        """A parameter may gain a default, and one that is a keyword may gain a position."""
+        new_kind, new_default = now.get(name, ("", None))
+        kinds = (kind, "POSITIONAL_OR_KEYWORD")
+        return [name, kind, default] in new or (
+            new_kind in kinds and default in (None, new_default)
+        )
+
+    added = [each for each in new if each not in old and each[0] not in {p[0] for p in old}]
     return (
-        all(each in new for each in old)
+        all(is_kept(*each) for each in old)
         and all(default is not None or "VAR" in kind for _, kind, default in added)
         and positional(new)[: len(positional(old))] == positional(old)
     )

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from checkpoint.errors import MismatchError
 from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.shard_writer import known_size, write_shard
-from checkpoint.formats.bundle.shards import flatten, split_into_shards
+from checkpoint.formats.bundle.sharding_callbacks import shards_of
+from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.wire import key_bytes, slice_key
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded
@@ -31,10 +32,11 @@ def write_bundle(
     tensors: Mapping[str, Tensor],
     options: CheckpointOptions,
     merged: Sequence[Bundle] = (),
+    owners: Mapping[str, Any] | None = None,
 ) -> None:
     """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
     items = flatten(tensors)
-    shards = split_into_shards(items, options.max_shard_size) if items or not merged else []
+    shards = shards_of(items, options, owners or {}) if items or not merged else []
     workers = Workers(options, storage.tuning.threads)
     if options.progress:
         workers.expect(known_size(items))

@@ -13,10 +13,8 @@ from checkpoint.support.phrases import natural
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 # The new layout only numbers a layer's weights. Its kind and their count tell which is which.
 _WEIGHT_NAMES = {
-    r"((einsum|_?query|_?key|_?value|_?output)_)?dense|conv[123]d(_transpose)?|depthwise_conv[12]d": [
-        "kernel",
-        "bias",
-    ],
+    r"((einsum|_?query|_?key|_?value|_?output)_)?dense": ["kernel", "bias"],
+    r"conv[123]d(_transpose)?|depthwise_conv[12]d": ["kernel", "bias"],
     r"separable_conv[12]d": ["depthwise_kernel", "pointwise_kernel", "bias"],
     r"cell|(conv_)?(lstm|gru|simple_rnn)_cell": ["kernel", "recurrent_kernel", "bias"],
 }
