@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
+import weakref
 from operator import itemgetter
 from typing import Any
 
@@ -16,13 +18,19 @@ from checkpoint.graph.live.adapter import Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.live.negotiation import Negotiator, Substitute
-from checkpoint.graph.pairs import Match, Pair, RootPair
+from checkpoint.graph.pairs import GONE, Match, Pair, RootPair, WeakPair, weaken
 from checkpoint.graph.saved.dotted_names import align
 from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
 from trackable import Variable
 
 # A saved slot whose variable has been matched: the variable's pair, the slot's name and its node.
 _DueSlot = tuple[Pair, str, int]
+
+
+class _Reference(weakref.ref[Any]):
+    __slots__ = ("identity", "node")
+    identity: int
+    node: int
 
 
 class Matcher:
@@ -34,6 +42,8 @@ class Matcher:
         self._later_pairs: dict[tuple[int, int], Pair] = {}  # By that and the node.
         self._pairs_of_node: dict[int, list[Pair]] = collections.defaultdict(list)  # For slots.
         self._count = 0
+        # The references to objects that have died. Their `id`s may since belong to others.
+        self._dead: list[_Reference] = []
 
     @functools.cached_property
     def _slots_of_variable(self) -> dict[int, list[tuple[int, str, int]]]:
@@ -67,6 +77,10 @@ class Matcher:
         self, parent: Pair, awaited: Awaited, name: str, value: Any, keep: bool, lister: Lister
     ) -> Match:
         """Pair an object that is being attached to `parent`. With `keep`, plain values count."""
+        while self._dead:
+            dead = self._dead.pop()
+            self.first_pair.pop(dead.identity, None)
+            self._later_pairs.pop((dead.identity, dead.node), None)
         match = Match(self._count, lister)
         value, adapter = lister.classify(Handed(value) if keep else value, "ignore")
         if adapter is not None:
@@ -93,6 +107,16 @@ class Matcher:
             del self.first_pair[id(pair.obj)]
         self._later_pairs.pop((id(pair.obj), pair.node), None)
         pair.obj = None
+
+    def loosen(self, pair: Pair) -> None:
+        """Go on knowing a pair's object, but only while something else keeps it alive."""
+        if isinstance(pair.adapter, ContainerAdapter):  # No weak reference can lead to one.
+            self.release(pair)
+        elif not isinstance(pair, WeakPair):
+            with contextlib.suppress(TypeError):
+                reference = _Reference(pair.obj, self._dead.append)
+                reference.identity, reference.node = id(pair.obj), pair.node
+                weaken(pair, reference)
 
     def _spread(self, match: Match, start: int) -> None:
         list_children = match.lister.children
@@ -208,14 +232,14 @@ class Matcher:
 
     def _pair_saved_slots(self, match: Match, optimizer: Pair, slots: list[_DueSlot]) -> None:
         adapter = optimizer.adapter
-        if not isinstance(adapter, OptimizerAdapter):
+        if not isinstance(adapter, OptimizerAdapter) or optimizer.obj is GONE:
             return
         variables = adapter.variables(optimizer.obj)
         allowed = None if variables is None else set(map(id, variables))
         for variable, name, node in slots:
             if allowed is None:
                 has_value = variable.adapter.value_kind is not Kind.NONE
-                is_variable = variable.obj is not None and has_value
+                is_variable = variable.obj is not None and variable.obj is not GONE and has_value
             else:
                 is_variable = id(variable.obj) in allowed
             if not (is_variable and node in self.graph.attributes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from checkpoint.graph import keys
@@ -50,6 +51,38 @@ class RootPair(Pair):
 
     __slots__ = ()
     is_root = True
+
+
+GONE = object()  # The object of a weak pair, once nothing else has kept it alive.
+_OBJECT: Any = vars(Pair)["obj"]
+
+
+class WeakPair(Pair):
+    """What a pair becomes while values wait. A property on every pair would slow all restores."""
+
+    __slots__ = ()
+
+    @property
+    def obj(self) -> Any:
+        reference = _OBJECT.__get__(self)
+        if reference is None:
+            return None
+        obj = reference()
+        return GONE if obj is None else obj
+
+    @obj.setter
+    def obj(self, _: None) -> None:
+        _OBJECT.__set__(self, None)
+
+
+class _WeakRootPair(WeakPair):
+    __slots__ = ()
+    is_root = True
+
+
+def weaken(pair: Pair, reference: Callable[[], Any]) -> None:
+    pair.obj = reference
+    pair.__class__ = _WeakRootPair if pair.is_root else WeakPair
 
 
 class Match:

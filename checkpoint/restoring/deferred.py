@@ -9,38 +9,49 @@ from typing import Any
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.errors import warn
 from checkpoint.graph import keys
+from checkpoint.graph.live.adapter import Kind
 from checkpoint.graph.live.builtin import ContainerAdapter, TrackableAdapter
 from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import Matcher
 from checkpoint.graph.pairs import Match, Pair
-from checkpoint.graph.saved.saved_graph import Awaited
+from checkpoint.graph.saved.saved_graph import Awaited, SavedGraph
+from checkpoint.restoring.exclusion import exclude_pairs
 from checkpoint.restoring.execution import execute
 from checkpoint.restoring.outcome import Outcome
 from checkpoint.restoring.placeholders import is_blank
+from checkpoint.restoring.precedence import Precedence
+from checkpoint.restoring.python_states import state_holding
 from checkpoint.restoring.replacements import Replacements, put_in_place
-from checkpoint.restoring.restore_plan import plan_restore
+from checkpoint.restoring.restore_plan import RestorePlan, plan_restore
 from checkpoint.restoring.review import Review, tie_warnings
-from checkpoint.restoring.watcher import Attached, Watcher, watch
+from checkpoint.restoring.watcher import Attached, Watcher, object_of, watch
 from checkpoint.support.collector import collector_paused
 
 
 class Deferred:
-    """Only watchers refer to this, so the files close as soon as the last watcher is dropped."""
+    """Only watchers refer to this, so the files close as soon as the last watcher is dropped.
 
-    def __init__(self, catalog: Catalog, matcher: Matcher, outcome: Outcome, owner: Any) -> None:
+    The live objects hold the watchers, so this must hold those objects only weakly. A cycle would
+    keep a dropped model until the collector runs.
+    """
+
+    def __init__(self, catalog: Catalog, matcher: Matcher, outcome: Outcome) -> None:
         self._catalog = catalog
         self._matcher = matcher
         self._outcome = outcome
-        self._owner = weakref.ref(owner)
+        self._precedence = Precedence()
+        request = outcome.request
+        self._has_selection = bool(outcome.excluded and (request.include or request.exclude))
         self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._watchers)
 
-    def take_over(self, match: Match, replaced: Replacements, holder: Any = None) -> None:
-        """Watch what a restored match still waits for. `holder` is what it is being attached to."""
+    def take_over(self, match: Match, plan: RestorePlan, replaced: Replacements) -> None:
+        """Watch what a restored match still waits for."""
+        self._precedence.claim(replaced.get(pair, pair.obj) for pair in plan.restored)
         for pair in match.new_slots:
             if pair.obj is not None:
                 self._matcher.first_pair[id(pair.obj)] = pair
@@ -48,10 +59,10 @@ class Deferred:
             match.waiting.clear()
             for watcher in list(self._watchers):
                 watcher.finish()
-        self._end_waits_for_data(match)
+        self._end_waits_for_data(match, plan)
         stale = set(replaced)
         if match.waiting:
-            watchers, stand_ins = watch(match, replaced, self._attach, holder)
+            watchers, stand_ins = watch(match, replaced, self._attach, self._precedence.number)
             self._watchers |= weakref.WeakSet(watchers)
             put_in_place(stand_ins, replaced, match, [], self._outcome.path)
         # Training goes on to replace immutable values, and we must not keep the old ones alive.
@@ -59,17 +70,25 @@ class Deferred:
             holds_values = isinstance(pair.adapter, ContainerAdapter) and pair not in match.waiting
             if pair in stale or holds_values or pair.adapter.immutable:
                 self._matcher.release(pair)
+        if self.is_waiting:
+            self._precedence.begin_waiting()
+            with collector_paused():
+                for pair in match.pairs:
+                    self._matcher.loosen(pair)
 
-    def _end_waits_for_data(self, match: Match) -> None:
+    def _end_waits_for_data(self, match: Match, plan: RestorePlan) -> None:
         """What is added to a handed container later is the user's own, unless it is an object."""
         graph = self._catalog.graph
-        for pair, awaited in list(match.waiting.items()) if graph.has_forms else ():
-            if pair.adapter.keeps_plain_values or pair.adapter.warns_of_plain_values:
-                for name, node in list(awaited.edges.items()):
-                    if graph.kind_of(node) in (None, "tensor") or graph.is_data(node):
-                        del awaited.edges[name]
-                if awaited.is_over:
-                    del match.waiting[pair]
+        states = (r for r in plan.reports if r.pair.adapter.value_kind is Kind.PYTHON_STATE)
+        deserialized = {node for report in states for node in report.nodes}
+        for pair, awaited in list(match.waiting.items()) if graph.has_forms or deserialized else ():
+            is_handed = pair.adapter.keeps_plain_values or pair.adapter.warns_of_plain_values
+            for name, node in list(awaited.edges.items()):
+                is_data = is_handed and graph.has_forms and _is_data(graph, node)
+                if is_data or node in deserialized:
+                    del awaited.edges[name]
+            if awaited.is_over:
+                del match.waiting[pair]
 
     def _nothing_can_follow(self) -> bool:
         """Values that any variable may claim by name wait everywhere, until all are claimed.
@@ -78,15 +97,17 @@ class Deferred:
         """
         graph, outcome = self._catalog.graph, self._outcome
         all_claimed = len(outcome.takers) == len(graph.attributes)
-        return graph.values_have_one_taker and (all_claimed or bool(outcome.excluded))
+        return graph.values_have_one_taker and (all_claimed or self._has_selection)
 
     def _attach(self, parent: Pair, awaited: Awaited, name: str, child: Any) -> Attached:
         lister, adapter = RememberingLister(self._outcome.itemized), parent.adapter
-        holder, graph = parent.obj if parent.parent else self._owner(), self._catalog.graph
+        graph = self._catalog.graph
         keep = adapter.keeps_plain_values
         if isinstance(adapter, TrackableAdapter):
-            keep = adapter.hands_over(holder, name)
+            keep = adapter.hands_over(object_of(parent), name)
         node = awaited.edges.get(name)
+        if state_holding(parent) and lister.has_only_data(child):
+            return Attached(child, ends_wait=True)
         if adapter.keeps_plain_values or adapter.warns_of_plain_values:
             is_new_data = lister.has_only_data(child)
         else:
@@ -111,15 +132,16 @@ class Deferred:
             self._matcher.retract(match)  # `ckpt.model = None` only holds the place for a model.
             return Attached(child, ends_wait=False)
         try:
-            return Attached(self._restore(match, holder).get(top, child), ends_wait=True)
+            return Attached(self._restore(match).get(top, child), ends_wait=True)
         except BaseException:
             self._matcher.retract(match)
             raise
 
-    def _restore(self, match: Match, holder: Any) -> Replacements:
+    def _restore(self, match: Match) -> Replacements:
         outcome = self._outcome
         with collector_paused():
-            plan = plan_restore(self._catalog, match)
+            newer = [pair for pair in match.pairs if self._precedence.has_yielded(pair.obj)]
+            plan = plan_restore(self._catalog, match, exclude_pairs(newer) if newer else None)
             top, lister, earlier = match.pairs[0], match.lister, _Earlier(self._matcher, match)
             walk = functools.partial(Walk, top.obj, top.adapter, lister.children, lister, earlier)
             review = Review(outcome, match, plan, walk)
@@ -127,8 +149,12 @@ class Deferred:
         options = outcome.request.options
         replaced = execute(plan, match, self._catalog.source, options, warnings, review.after_hooks)
         outcome.record(match, plan)
-        self.take_over(match, replaced, holder)
+        self.take_over(match, plan, replaced)
         return replaced
+
+
+def _is_data(graph: SavedGraph, node: int) -> bool:
+    return graph.kind_of(node) in (None, "tensor") or graph.is_data(node)
 
 
 class _Earlier:

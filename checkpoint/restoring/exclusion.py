@@ -29,15 +29,23 @@ class Exclusion:
         return pair.path in self._places
 
 
-def exclude(selection: Selection, graph: SavedGraph, walk: Walk) -> Exclusion:
+def exclude(selection: Selection, skip_slots: bool, graph: SavedGraph, walk: Walk) -> Exclusion:
     """Apply the selection to both sides. `graph` forgets the values that are left out."""
     live = _as_graph(walk)
-    saved_out, live_out = selection.left_out(graph, live)
+    saved_out, live_out = selection.left_out(graph, live) if selection else (set(), set())
+    if skip_slots:
+        saved_out |= graph.slot_origins.keys()
+        live_out |= set(range(walk.first_slot, len(walk.objects)))
     values = sorted(live_out & live.attributes.keys())
     paths = list(map(walk.path, values))
     objects = {id(walk.objects[node]) for node in values if walk.adapters[node].has_identity}
     # Including only an optimizer restores its slots, although their variables are left out.
     return Exclusion(graph.deselect(saved_out), paths, set(paths), objects, not selection.include)
+
+
+def exclude_pairs(pairs: Sequence[Pair]) -> Exclusion:
+    places = {pair.path for pair in pairs}
+    return Exclusion(set(), [], places, {id(pair.obj) for pair in pairs}, False)
 
 
 def _as_graph(walk: Walk) -> SavedGraph:

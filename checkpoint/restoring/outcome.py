@@ -14,6 +14,7 @@ from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
 from checkpoint.restoring.claims import Claims
 from checkpoint.restoring.exclusion import Exclusion
+from checkpoint.restoring.python_states import is_own_data
 from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore_plan import RestorePlan
@@ -61,6 +62,9 @@ class Outcome:
     def _unpaired(self, walk: Walk, settled: Settled, base: str) -> dict[str, int]:
         objects = {id(pair.obj) for pair in settled.pairs if pair.obj is not None}
         nodes = [n for n in value_nodes(walk) if _identity(walk, n) not in objects]
+        if self.request.options.experimental_skip_slot_variables:
+            nodes = [node for node in nodes if node < walk.first_slot]
+        nodes = [node for node in nodes if not is_own_data(walk, node)]
         if not nodes:
             return {}
         # An object that is replaced rather than filled is known by its path.

@@ -34,7 +34,9 @@ def restore(
         if request.recipe is not None or request.rename:
             catalog = unedited.edited(request.recipe, request.rename, request.options)
         selection = Selection(request.include, request.exclude)
-        exclusion = exclude(selection, catalog.graph, live.walk()) if selection else None
+        exclusion, skip_slots = None, request.options.experimental_skip_slot_variables
+        if selection or skip_slots:
+            exclusion = exclude(selection, skip_slots, catalog.graph, live.walk())
 
         matcher = Matcher(catalog.graph)
         match = matcher.match_root(owner, None if live.view.root is owner else "root", live.lister)
@@ -56,9 +58,6 @@ def restore(
     )
     outcome.record(match, plan)
 
-    deferred = Deferred(catalog, matcher, outcome, owner)
-    deferred.take_over(match, replaced)
-    # The owner holds the watchers, and they hold the files. Without a reference back to the owner,
-    # all are freed as soon as it is dropped.
-    matcher.release(match.pairs[0])
+    deferred = Deferred(catalog, matcher, outcome)
+    deferred.take_over(match, plan, replaced)
     return Restored(outcome, deferred.is_waiting)

@@ -18,6 +18,7 @@ from checkpoint.graph.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.restoring import hook_steps, steps, subtree_steps
 from checkpoint.restoring.exclusion import Exclusion
+from checkpoint.restoring.python_states import StateRestorer, is_bare_tensor, state_holding
 from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.steps import Attributes, Conflict, Step
 from checkpoint.tensor import dtypes
@@ -105,6 +106,7 @@ class _Draft:
         self.leftovers: dict[int, list[str]] = {}
         self.savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
         self.incomplete = False
+        self._states: dict[Pair, StateRestorer] = {}
         self._loaded: set[Pair] = set()  # Those that get their values from a loader's step.
 
     def settle_recipe(self, pairs: Sequence[Pair], expect: Expect) -> None:
@@ -161,6 +163,11 @@ class _Draft:
                     self.direct.append(new(Read, (key, array, None)))
                     self.restored.append(pair)
                     continue
+            if self._states and is_bare_tensor(pair.adapter):
+                holder = state_holding(pair.parent)
+                if holder and holder in self._states:
+                    self._states[holder].add_array(pair)
+                    continue
             try:
                 if self._add(pair, saved or {}):
                     self.restored.append(pair)
@@ -200,7 +207,8 @@ class _Draft:
             return self._add_hooks(pair, saved)
         if adapter.value_kind is Kind.PYTHON_STATE:
             key = steps.key_of(saved, keys.PYTHON_STATE)
-            self.steps.append(steps.python_state_step(source, pair, key))
+            self._states[pair] = StateRestorer(source, self._graph, pair, key)
+            self.steps.append(self._states[pair].step())
         elif isinstance(adapter, TensorAdapter):
             key = steps.key_of(saved, keys.VARIABLE_VALUE)
             step = steps.tensor_step(source, pair, adapter, key, form)

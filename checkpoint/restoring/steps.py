@@ -194,15 +194,3 @@ def state_giving_step(
     # A tuple is immutable, but the lists inside it are refilled in place.
     stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
     return Step(pair, stage, reads, apply, remember, report)
-
-
-def python_state_step(source: Source, pair: Pair, key: str) -> Step:
-    expect(source, key, dtypes.STRING, ())
-    obj = pair.obj
-
-    def give(state: str | bytes) -> Any:
-        obj.deserialize(state.encode() if isinstance(state, str) else state)
-        return obj
-
-    remember = remembering(obj.serialize, give)
-    return Step(pair, Stage.HOOK, [(key, None)], lambda arrays: give(arrays[0].item()), remember)

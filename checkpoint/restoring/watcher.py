@@ -14,7 +14,7 @@ from checkpoint.graph.live.builtin import (
     ListAdapter,
     TrackableAdapter,
 )
-from checkpoint.graph.pairs import Match, Pair
+from checkpoint.graph.pairs import GONE, Match, Pair
 from checkpoint.graph.saved.saved_graph import Awaited
 from checkpoint.restoring.replacements import Replacements
 from trackable import Trackable, Variable
@@ -34,8 +34,9 @@ Attach = Callable[[Pair, Awaited, str, Any], Attached]
 class Watcher:
     """Sees each child that is attached to the object of one pair."""
 
-    def __init__(self, pair: Pair, awaited: Awaited, attach: Attach) -> None:
+    def __init__(self, pair: Pair, awaited: Awaited, attach: Attach, restore_number: int) -> None:
         self.awaited = awaited
+        self.restore_number = restore_number
         self.group = weakref.WeakSet([self])  # The watchers that share `awaited`.
         self.on_finish: list[Callable[[], None]] = []
         self._pair = pair
@@ -53,12 +54,13 @@ class Watcher:
 
     def join(self, watchers: Watchers) -> None:
         """Start watching. Watchers of earlier restores give up what we would overwrite anyway."""
-        for older in [each for each in watchers if isinstance(each, Watcher)]:
-            if older.awaited.graph is not self.awaited.graph:
-                older.awaited.yield_to(self.awaited)
-                older.finish_if_idle()
+        others = [each for each in watchers if isinstance(each, Watcher)]
         watchers.append(self)
         self._home = weakref.ref(watchers)
+        for other in others:
+            if other.restore_number < self.restore_number:
+                other.awaited.yield_to(self.awaited)
+                other.finish_if_idle()
 
     def finish_if_idle(self) -> None:
         if self.awaited.is_over:
@@ -75,23 +77,22 @@ class Watcher:
 
 
 def watch(
-    match: Match, replaced: Replacements, attach: Attach, top_holder: Any
+    match: Match, replaced: Replacements, attach: Attach, restore_number: int
 ) -> tuple[list[Watcher], dict[Pair, StandIn]]:
-    """Watch each object that has saved edges waiting. Returns the stand-ins that this needs.
-
-    `top_holder` is the object to which the first object of `match` is being attached, if any.
-    """
+    """Watch each object that has saved edges waiting. Returns the stand-ins that this needs."""
     in_pytrees = _holders_of_replaced_tensors(match, replaced)
     watchers: list[Watcher] = []
     stand_ins: dict[Pair, StandIn] = {}
     for pair, awaited in match.waiting.items():
         obj, parent = pair.obj, pair.parent
-        watcher = Watcher(pair, awaited, attach)
+        watcher = Watcher(pair, awaited, attach, restore_number)
         is_container = isinstance(pair.adapter, ListAdapter | DictAdapter)
         if isinstance(obj, Trackable) and not isinstance(obj, Variable):
             watcher.join(watchers_of(obj))
         elif is_container and parent and (awaited.edges or not obj):
-            holder = replaced.get(parent, parent.obj) if match.includes(parent) else top_holder
+            holder = (
+                replaced.get(parent, parent.obj) if match.includes(parent) else object_of(parent)
+            )
             stand_in = _child(holder, parent.adapter, pair.name)
             is_held = unwrap(stand_in) is obj or not match.includes(parent)
             if pair in in_pytrees or not is_held:
@@ -100,7 +101,7 @@ def watch(
                 stand_in = (DictStandIn if isinstance(obj, dict) else ListStandIn)(obj)
             stand_ins[pair] = stand_in
             watcher.join(stand_in.watchers)
-            watcher.on_finish.append(_restorer(holder, parent.adapter, pair.name, stand_in))
+            watcher.on_finish.append(_restorer(parent, pair.name, stand_in))
         else:
             continue
         if watchers and watchers[-1].awaited is awaited:  # A `Checkpoint` and its `root`.
@@ -131,18 +132,29 @@ def _child(holder: Any, adapter: Adapter, name: str) -> Any:
         return None
     if isinstance(holder, dict):
         return holder.get(name)
-    with contextlib.suppress(ValueError, IndexError):
+    with contextlib.suppress(ValueError, LookupError, TypeError):
         return holder[int(name)]
     return getattr(holder, name, None)
 
 
-def _restorer(holder: Any, adapter: Adapter, name: str, stand_in: StandIn) -> Callable[[], None]:
+def object_of(pair: Pair) -> Any:
+    """Return a pair's object, or None. A container is not held, but found in its parent again."""
+    trail = []
+    while pair.obj is None and pair.parent:
+        trail.append((pair.parent.adapter, pair.name))
+        pair = pair.parent
+    obj = None if pair.obj is GONE else pair.obj
+    for adapter, name in reversed(trail):
+        obj = None if obj is None else unwrap(_child(obj, adapter, name))
+    return obj
+
+
+def _restorer(parent: Pair, name: str, stand_in: StandIn) -> Callable[[], None]:
     """Return the function that puts the real container back once nothing waits for it."""
-    get_holder = weakref.ref(holder) if isinstance(holder, Trackable) else lambda: holder
-    get_stand_in = weakref.ref(stand_in)
+    get_stand_in, adapter = weakref.ref(stand_in), parent.adapter
 
     def put_back() -> None:
-        holder, stand_in = get_holder(), get_stand_in()
+        holder, stand_in = object_of(parent), get_stand_in()
         if holder is None or stand_in is None or stand_in.watchers or adapter.immutable:
             return
         if _child(holder, adapter, name) is stand_in:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ class ShardableTensor:
         self.shape = value.shape
         self._value = value
 
-    @functools.cached_property
+    @property
     def tensor(self) -> Array | None:
         return tensors.load(self._value, self.checkpoint_key)
 

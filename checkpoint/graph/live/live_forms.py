@@ -43,6 +43,8 @@ def _needs_forms(walk: Walk) -> bool:
     adapters = dict(zip(map(id, walk.adapters), walk.adapters, strict=True)).values()
     if any(isinstance(a, Negotiator) or getattr(a, "type_family", None) for a in adapters):
         return True
+    if any(a.value_kind is Kind.PYTHON_STATE for a in adapters) and _has_state_with_arrays(walk):
+        return True
     holders = {id(adapter) for adapter in adapters if _holds_data(adapter)}
     nodes = (n for n, a in enumerate(walk.adapters) if id(a) in holders) if holders else ()
     if data := [node for node in nodes if not _has_trackables(walk, node)]:
@@ -52,6 +54,19 @@ def _needs_forms(walk: Walk) -> bool:
     # A handed array that could be taken for a number or for bytes.
     handed = [(walk.objects[node], walk.adapters[node]) for _, node in walk.edges[0]]
     return any(isinstance(a, builtin.ArrayAdapter) and _array_tag(obj, a) for obj, a in handed)
+
+
+def _has_state_with_arrays(walk: Walk) -> bool:
+    """A restore must be able to tell the arrays of a `PythonState` from its variables."""
+    beneath: set[int] = set()
+    for node, adapter in enumerate(walk.adapters):
+        is_inside = walk.parents[node] in beneath
+        if is_inside and isinstance(adapter, builtin.ArrayAdapter):
+            return True
+        is_inner_container = is_inside and isinstance(adapter, builtin.ContainerAdapter)
+        if is_inner_container or adapter.value_kind is Kind.PYTHON_STATE:
+            beneath.add(node)
+    return False
 
 
 def _holds_data(adapter: Adapter) -> bool:
