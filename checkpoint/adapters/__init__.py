@@ -30,5 +30,6 @@ for _package, _module in {
     "jax": "jax",
     "jaxlib": "jax",
     "flax": "flax",
+    "keras": "keras",
 }.items():
     register_loader(_package, functools.partial(importlib.import_module, f"{__name__}.{_module}"))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checkpoint.errors import UnsavableError
@@ -82,13 +82,17 @@ def nested(values: Iterable[tuple[Sequence[str | int], Any]], budget: Budget) ->
 
 
 class TreeSource(LeafSource):
-    def set_tree(self, tree: Any, budget: Budget, itemize: bool = False) -> None:
-        """With `itemize`, even a container of only plain values has a node for each item."""
+    def set_tree(self, tree: Any, budget: Budget, itemize: bool = False) -> Mapping[int, int]:
+        """Returns the node of each tensor and container, by its `id`.
+
+        With `itemize`, even a container of only plain values has a node for each item.
+        """
         try:
             builder = _GraphBuilder(tree, budget, itemize)
         except UnsavableError as error:
             raise ValueError(error) from None
         self.leaves, self._graph = builder.leaves, builder.graph
+        return builder.nodes
 
     def graph(self) -> SavedGraph:
         return self._graph.copy()
@@ -100,7 +104,7 @@ class _GraphBuilder:
         self.graph = SavedGraph()
         self.graph.has_forms, self.graph.may_have_save_counter = True, False
         self._budget, self._itemize = budget, itemize
-        self._nodes: dict[int, int] = {}  # By `id`, so that what was shared stays shared.
+        self.nodes: dict[int, int] = {}  # By `id`, so that what was shared stays shared.
         self._needs_nodes: dict[int, bool] = {}
         self._tensor_forms: dict[str, Form] = {}
         self._suffixes: collections.Counter[str] = collections.Counter()
@@ -109,12 +113,12 @@ class _GraphBuilder:
         self._add_other_tensors()
 
     def _add(self, value: Any, path: str, depth: int) -> int:
-        if id(value) in self._nodes:
-            return self._nodes[id(value)]
+        if id(value) in self.nodes:
+            return self.nodes[id(value)]
         self._budget.spend(1, len(path))
         node = self.graph.add_node()
         if isinstance(value, Leaf) and value.tag != "scalar":
-            self._nodes[id(value)] = node
+            self.nodes[id(value)] = node
             self._add_variable(node, path, value)
             if value.tag not in self._tensor_forms:
                 self._tensor_forms[value.tag] = Form("tensor", value.tag or "array")
@@ -122,7 +126,7 @@ class _GraphBuilder:
         elif isinstance(value, NoLeaves):
             self.graph.forms[node] = Form("container", "None")
         elif self._is_itemized(value, depth):
-            self._nodes[id(value)] = node
+            self.nodes[id(value)] = node
             self.graph.forms[node] = _form_of(value)
             for name, item in _items(value):
                 child = self._add(item, keys.join_path(path, str(name)), depth + 1)
@@ -188,7 +192,7 @@ class _GraphBuilder:
 
     def _add_other_tensors(self) -> None:
         """A module's tensors that are not in its state dict can be read, but are in no graph."""
-        seen = {*self._nodes, *map(id, self.leaves.values())}
+        seen = {*self.nodes, *map(id, self.leaves.values())}
         for path, value in self._left_aside:  # It grows as we go.
             if id(value) in seen:
                 continue

@@ -13,11 +13,21 @@ from checkpoint.graph.live.negotiation import Negotiator, Saved
 from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
 
 
+class Translator(Negotiator):
+    """For objects whose framework writes files of its own, with other names for their values."""
+
+    def translate(self, obj: Any, graph: SavedGraph, node: int) -> Adapter:
+        """Return the adapter that restores `obj`, and give `node` edges for what that lists."""
+        raise NotImplementedError
+
+
 def adapter_for(
     obj: Any, adapter: Adapter, graph: SavedGraph, node: int, lister: Lister
 ) -> Adapter:
     if node == NOWHERE:
         return adapter
+    if isinstance(adapter, Translator):
+        return adapter.translate(obj, graph, node)
     if isinstance(adapter, Negotiator):
         is_plain = plain_document.ATTRIBUTE in graph.attributes.get(node, ()) or graph.is_data(node)
         predates_forms = graph.has_objects and not graph.has_forms

@@ -144,6 +144,8 @@ class Matcher:
             name, obj, adapter = child
             if node is None or node == NOWHERE:
                 match.incomplete = True
+                if name in self.graph.unstored.get(parent.node, ()):
+                    match.unstored.append(keys.join_path(parent.path, name))
                 if node is None and not isinstance(adapter, Refusal):
                     continue
                 node = NOWHERE

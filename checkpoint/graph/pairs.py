@@ -94,6 +94,7 @@ class Match:
         self.pairs: list[Pair] = []  # Parents come before their children.
         self.incomplete = False  # Some live object or slot has no saved counterpart.
         self.negotiated = False  # Some pair's adapter is a `Negotiator`.
+        self.unstored: list[str] = []  # The paths of live values that no such file has.
         self.waiting: dict[Pair, Awaited] = {}
         self.other_parents: dict[Pair, list[tuple[Pair, str]]] = {}
         self.new_slots: set[Pair] = set()  # Those that their optimizer does not have yet.

@@ -43,7 +43,7 @@ class Outcome:
     def record(self, match: Match, plan: RestorePlan) -> None:
         self.restored += plan.restored
         self.mismatched |= plan.conflicts
-        self.excluded |= dict.fromkeys(pair.path for pair in plan.excluded)
+        self.excluded |= dict.fromkeys([*(pair.path for pair in plan.excluded), *match.unstored])
         self.reports += plan.reports
         self.claims.record(plan)
         if self.graph.values_have_one_taker:

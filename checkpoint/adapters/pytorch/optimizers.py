@@ -17,7 +17,7 @@ from checkpoint.adapters.pytorch import dtensor, internals
 from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
-from checkpoint.errors import warn
+from checkpoint.errors import MismatchError, warn
 from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter
 from checkpoint.graph.live.config_types import by_class_name
 from checkpoint.graph.live.negotiation import Negotiator, Saved, Wrapper
@@ -43,6 +43,10 @@ class _ThroughStateDict(MethodPair):
 
 
 _THROUGH_STATE_DICT = _ThroughStateDict("state_dict", "load_state_dict")
+_FOREIGN_MOMENTS = {
+    **dict.fromkeys(["m", "momentums"], "exp_avg"),
+    **dict.fromkeys(["v", "velocities"], "exp_avg_sq"),
+}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -75,6 +79,11 @@ class TorchOptimizerAdapter(OptimizerAdapter, Negotiator):
     def new_slot(
         self, obj: Any, variable: Any, name: str, dtype: np.dtype[Any], shape: Shape
     ) -> Any:
+        if name in _FOREIGN_MOMENTS and type(obj) in (torch.optim.Adam, torch.optim.AdamW):
+            raise MismatchError(
+                f"torch's Adam calls this slot {_FOREIGN_MOMENTS[name]!r}. Use Recipe.from_keras, "
+                "or a recipe with rename_slot and add_slot"
+            )
         kind = TORCH_DTYPES[dtypes.BY_NAME[dtype.name]]
         device = "cpu" if variable.is_meta else variable.device
         if name == "step":

@@ -28,11 +28,11 @@ from checkpoint.tensor.tensors import Array
 _FILTERS = {1, 2, 3, 32000}
 _STRING_CLASS = 3
 # Keras cuts a long list of names into attributes with numbers.
-_NAMES = re.compile(r"(name|layer_names|weight_names)([0-9]*)")
+_NAMES = re.compile(r"(name|layer_names|weight_names|model_config|training_config)([0-9]*)")
 
 
 class Group(dict[str, "Group | Leaf"]):
-    """The members by name, and those attributes that hold names."""
+    """The members by name, and those attributes that hold names or a configuration."""
 
     def __init__(self) -> None:
         self.names: dict[str, list[str]] = {}

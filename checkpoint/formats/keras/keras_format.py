@@ -39,7 +39,9 @@ class KerasFile(TreeSource):
                 budget = Budget(file.size)
                 top = read_groups(h5py, self._hdf5, whole, budget)
                 stream.is_checking = False
-                self.set_tree(weight_names.tree_of(top, config), budget, itemize=True)
+                layout = weight_names.Layout(top, config)
+                nodes = self.set_tree(layout.tree, budget, itemize=True)
+                self._graph.keras_notes = layout.notes(nodes)
             except BaseException:
                 self.close()
                 raise

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import collections
+import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from checkpoint.formats.keras.hdf5 import Group
 from checkpoint.formats.leaves import Leaf
+from checkpoint.graph.saved.keras_notes import LayerNote, class_keys
 from checkpoint.support.phrases import natural
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
@@ -25,23 +27,109 @@ _ONLY_IF_ALL = {
 }
 
 
-def tree_of(top: Group, config: Any) -> dict[str, Any]:
-    weights = top.get("model_weights")
-    if not isinstance(weights, Group) or "layer_names" not in weights.names:
-        weights = top
-    if "layer_names" not in weights.names:
-        return _object(top, "", config)
-    tree: dict[str, Any] = {}
-    for name in weights.names["layer_names"]:
-        _put(tree, [name], _old_layer(_take(weights, name), name))
-    if isinstance(own := weights.pop("top_level_model_weights", None), Group):
-        for name, each in _old_layer(own, "").items():
-            _put(tree, [name], each)
-    if isinstance(optimizer := top.pop("optimizer_weights", None), Group):
-        _put(tree, ["optimizer"], _old_layer(optimizer, ""))
-    for name, rest in _object(top, "", None).items():
-        _put(tree, [name], rest)
-    return tree
+class _Draft(NamedTuple):
+    """A note, with the parts of the tree that its weights and layers will be the nodes of."""
+
+    tree: dict[str, Any]
+    note: LayerNote
+    weights: list[tuple[str, Any]]
+    layers: dict[str, Any]
+
+
+class Layout:
+    """The tree of a file, and what a Keras model or a conversion needs to know besides."""
+
+    def __init__(self, top: Group, config: Any) -> None:
+        self._drafts: list[_Draft] = []
+        weights = top.get("model_weights")
+        if not isinstance(weights, Group) or "layer_names" not in weights.names:
+            weights = top
+        if "layer_names" in weights.names:
+            self.tree = self._old_model(top, weights)
+        else:
+            self.tree = self._object(top, "", _dict(config))
+
+    def notes(self, nodes: Mapping[int, int]) -> dict[int, LayerNote]:
+        """`nodes` has the node of each part of the tree, by its `id`."""
+        found = {}
+        for tree, note, weights, layers in self._drafts:
+            if id(tree) in nodes:
+                note.weights = [(name, nodes[id(w)]) for name, w in weights if id(w) in nodes]
+                note.layers = {key: nodes[id(x)] for key, x in layers.items() if id(x) in nodes}
+                found[nodes[id(tree)]] = note
+        return found
+
+    def _draft(self, name: str, config: dict[str, Any], is_old_layout: bool) -> _Draft:
+        self._drafts.append(_Draft({}, LayerNote(name, config, is_old_layout), [], {}))
+        return self._drafts[-1]
+
+    def _old_model(self, top: Group, weights: Group) -> dict[str, Any]:
+        config = _config_in(top, "model_config")
+        configs = {str(_settings(each).get("name")): each for each in _layer_configs(config)}
+        tree, _, own_weights, layers = self._draft("", config, True)
+        for name in weights.names["layer_names"]:
+            layers[name] = self._old_layer(_take(weights, name), name, configs.get(name, {})).tree
+            _put(tree, [name], layers[name])
+        if isinstance(own := weights.pop("top_level_model_weights", None), Group):
+            draft = self._old_layer(own, "", {})
+            own_weights += draft.weights
+            for name, each in draft.tree.items():
+                _put(tree, [name], each)
+        if isinstance(optimizer := top.pop("optimizer_weights", None), Group):
+            config = _dict(_config_in(top, "training_config").get("optimizer_config"))
+            _put(tree, ["optimizer"], self._old_layer(optimizer, "", config).tree)
+        for name, rest in self._object(top, "", {}).items():
+            _put(tree, [name], rest)
+        return tree
+
+    def _old_layer(self, group: Group | Leaf, layer: str, config: dict[str, Any]) -> _Draft:
+        """Keras names a weight "dense/kernel:0", "model/dense/kernel" or, at first, "dense_1_W"."""
+        if not isinstance(group, Group):
+            raise ValueError(f"the layer {layer!r} is no group")
+        draft = self._draft(layer, config, True)
+        for name in group.names.get("weight_names", ()):
+            path = "/" + re.sub(":[0-9]+$", "", name)
+            _, has_layer, rest = path.partition(f"/{layer}/")
+            if not (layer and has_layer):
+                rest = path[1:].removeprefix(f"{layer}_") if layer and "/" not in name else path[1:]
+            draft.weights.append((rest, _take(group, name)))
+            _put(draft.tree, rest.split("/"), draft.weights[-1][1])
+        for name, other in self._object(group, "", {}).items():
+            _put(draft.tree, [name], other)
+        return draft
+
+    def _object(self, group: Group, kind: str, config: dict[str, Any]) -> dict[str, Any]:
+        """An object has its weights in `vars`, its layers in a list, and others by attribute."""
+        given = _given_name(group) or str(_settings(config).get("name", ""))
+        tree, note, weights, layers = self._draft(given, config, False)
+        for name, member in group.items():
+            if isinstance(member, Leaf):
+                _put(tree, [name], member)
+            elif name == "vars":
+                own = self._object(member, "", {})
+                numbers = sorted(own, key=natural)
+                names = _weight_names(kind, [own[number] for number in numbers]) or numbers
+                for weight, number in zip(names, numbers, strict=True):
+                    weights.append((weight, own[number]))
+                    _put(tree, [weight], own[number])
+            elif name in _LAYER_LISTS:
+                listed = _layer_configs(config)
+                keys = class_keys([str(each.get("class_name")) for each in listed])
+                configs = dict(zip(keys, listed, strict=True))
+                places = {key: place for place, key in enumerate(configs)}
+                note.knows_order = bool(configs)
+                for key in sorted(member, key=lambda k: (places.get(k, len(places)), natural(k))):
+                    layer, its_config = member[key], configs.get(key, {})
+                    if isinstance(layer, Group):
+                        layers[key] = self._object(layer, _kind(key), its_config)
+                        called = _given_name(layer) or _settings(its_config).get("name", key)
+                        _put(tree, [str(called)], layers[key])
+                    else:
+                        _put(tree, [key], layer)
+            else:
+                compiled = _dict(config.get("compile_config")) if name == "optimizer" else {}
+                _put(tree, [name], self._object(member, _kind(name), _dict(compiled.get(name))))
+        return tree
 
 
 def _take(group: Group, path: str) -> Group | Leaf:
@@ -65,51 +153,7 @@ def _put(tree: dict[str, Any], steps: list[str], value: Any) -> None:
     tree[f"{name}~{len(tree)}" if name in tree else name] = value
 
 
-def _old_layer(group: Group | Leaf, layer: str) -> dict[str, Any]:
-    """Keras names a weight "dense/kernel:0", "model/dense/kernel" or, at first, "dense_1_W"."""
-    if not isinstance(group, Group):
-        raise ValueError(f"the layer {layer!r} is no group")
-    tree: dict[str, Any] = {}
-    for name in group.names.get("weight_names", ()):
-        path = "/" + re.sub(":[0-9]+$", "", name)
-        _, has_layer, rest = path.partition(f"/{layer}/")
-        if not (layer and has_layer):
-            rest = path[1:].removeprefix(f"{layer}_") if layer and "/" not in name else path[1:]
-        _put(tree, rest.split("/"), _take(group, name))
-    for name, other in _object(group, "", None).items():
-        _put(tree, [name], other)
-    return tree
-
-
-def _object(group: Group, kind: str, config: Any) -> dict[str, Any]:
-    """An object has its own weights in `vars`, its layers in a list, and others by attribute."""
-    tree: dict[str, Any] = {}
-    for name, member in group.items():
-        if isinstance(member, Leaf):
-            _put(tree, [name], member)
-        elif name == "vars":
-            own = _object(member, "", None)
-            numbers = sorted(own, key=natural)
-            names = _weight_names(kind, [own[number] for number in numbers]) or numbers
-            for weight, number in zip(names, numbers, strict=True):
-                _put(tree, [weight], own[number])
-        elif name in _LAYER_LISTS:
-            configs = _layer_configs(config)
-            places = {key: place for place, key in enumerate(configs)}
-            for key in sorted(member, key=lambda key: (places.get(key, len(places)), natural(key))):
-                layer, its_config = member[key], configs.get(key, {})
-                if isinstance(layer, Group):
-                    given = _given_name(layer) or its_config.get("config", {}).get("name", key)
-                    _put(tree, [str(given)], _object(layer, _kind(key), its_config))
-                else:
-                    _put(tree, [key], layer)
-        else:
-            _put(tree, [name], _object(member, _kind(name), None))
-    return tree
-
-
 def _kind(key: str) -> str:
-    """In a list, Keras calls each layer after its class, and numbers those of one class."""
     return re.sub("_[0-9]+$", "", key)
 
 
@@ -118,16 +162,26 @@ def _given_name(layer: Group) -> str | None:
     return next(iter(own.names.get("name", ())), None) if isinstance(own, Group) else None
 
 
-def _layer_configs(config: Any) -> dict[str, Any]:
-    """Return the configuration of each layer of a model, by its key in the list of layers."""
-    found = {}
-    counts: collections.Counter[str] = collections.Counter()
-    for layer in (config or {}).get("config", {}).get("layers", ()):
-        kind = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", layer["class_name"]))
-        kind = re.sub("([a-z])([A-Z])", r"\1_\2", kind).lower()
-        found[f"{kind}_{counts[kind]}" if counts[kind] else kind] = layer
-        counts[kind] += 1
-    return found
+def _dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return _dict(config.get("config"))
+
+
+def _config_in(group: Group, attribute: str) -> dict[str, Any]:
+    """The weights can be read without it, so one that is not JSON counts as absent."""
+    try:
+        return _dict(json.loads("".join(group.names.get(attribute, ()))))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _layer_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The configuration of an early `Sequential` is nothing but this list."""
+    listed = _settings(config).get("layers", config.get("config"))
+    return list(map(_dict, listed)) if isinstance(listed, list) else []
 
 
 def _weight_names(kind: str, weights: list[Any]) -> list[str] | None:

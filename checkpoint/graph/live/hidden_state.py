@@ -13,6 +13,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.adapter import Kind, OptimizerAdapter
 from checkpoint.graph.live.builtin import ArrayAdapter
 from checkpoint.graph.live.children import CONTAINERS, PLAIN_SCALARS
+from checkpoint.graph.live.config_types import by_class_name
 from checkpoint.graph.live.walk import Walk
 from checkpoint.support.phrases import some_of
 from trackable import Trackable
@@ -23,6 +24,26 @@ _MAX_VALUES = 1000
 _MAX_OBJECTS_DEEP = 2
 _DICT_VALUES: type = type({}.values())
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Untracked)
+
+
+# By base class, the state that we know of and have no adapter for.
+_UNSAVABLE = dict.fromkeys(
+    [
+        *("tensorflow.Variable", "tensorflow.AutoTrackable", "tensorflow.OwnedIterator"),
+        *("tensorflow.Generator", "tf_keras.OptimizerV2", "keras.OptimizerV2"),
+        *("paddle.Layer", "paddle.Tensor", "paddle.Optimizer", "mxnet.Block", "mxnet.Parameter"),
+        *("mlx.Module", "mlx.Optimizer", "mlx.array", "mindspore.Cell", "mindspore.Parameter"),
+    ],
+    True,
+)
+# Those that we can save, and that are state wherever they are found.
+_MODELS = dict.fromkeys(
+    [
+        *("torch.Module", "torch.Parameter", "torch.Optimizer", "flax.Module", "flax.Variable"),
+        *("keras.Layer", "keras.Variable", "keras.BaseOptimizer"),
+    ],
+    True,
+)
 
 
 class HoldsNoState:
@@ -36,6 +57,16 @@ def check_nothing_is_unseen(walk: Walk) -> None:
     searched: set[tuple[int, int]] = set()
     for parent, name, value in walk.lister.opaque:
         for hidden, depth in _adapted_inside(walk, value, searched):
+            is_foreign = not isinstance(hidden, Trackable)
+            if is_foreign and _is_under_hooks(walk, walk.ids[id(parent)]):
+                continue  # The hooks may well be there to save it.
+            if walk.lister.adapter_of(type(hidden)) is None:
+                kind = f"{type(hidden).__module__.partition('.')[0]} {type(hidden).__name__}"
+                raise UnsavableError(
+                    f"{path(parent, name)}: this {'is' if hidden is value else 'holds'} a {kind}, "
+                    "which cannot be saved. Register an adapter for it, or assign it as "
+                    "untracked(...) to leave it out"
+                )
             if _has_unsaved_state(walk, hidden, parent if depth else None):
                 fix = "a list" if isinstance(value, set | frozenset) else "a Trackable"
                 raise UnsavableError(
@@ -63,6 +94,12 @@ def check_nothing_is_unseen(walk: Walk) -> None:
         warn(problem + ", so their slots are not saved")
 
 
+def _is_under_hooks(walk: Walk, node: int) -> bool:
+    while node >= 0 and walk.adapters[node].value_kind is Kind.NONE:
+        node = walk.parents[node]
+    return node >= 0
+
+
 def _adapted_inside(
     walk: Walk, value: Any, searched: set[tuple[int, int]]
 ) -> Iterator[tuple[Any, int]]:
@@ -76,10 +113,13 @@ def _adapted_inside(
         searched.add((id(item), depth))
         adapter = walk.lister.adapter_of(type(item))
         if adapter is not None:
-            # Any object may keep an array or a generator; only a Trackable says it is state.
+            # Any object may keep an array or a generator; that alone does not make it state.
             in_set = depth == 0 and not isinstance(adapter, ArrayAdapter)
-            if isinstance(item, Trackable) or in_set:
+            if isinstance(item, Trackable) or in_set or by_class_name(_MODELS, type(item)):
                 yield item, depth
+            continue
+        if by_class_name(_UNSAVABLE, type(item)):
+            yield item, depth
             continue
         inside: Any = ()
         if isinstance(item, CONTAINERS):
@@ -109,7 +149,7 @@ def _has_unsaved_state(walk: Walk, hidden: Any, holder: Any) -> bool:
     if id(hidden) in walk.ids:
         return False
     lister = type(walk.lister)()
-    _, adapter = lister.classify(hidden, "ignore")
+    hidden, adapter = lister.classify(hidden, "ignore")
     assert adapter is not None
     beneath = Walk(hidden, adapter, lister.children, lister)
     if holder is not None and id(holder) in beneath.ids:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Self
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
@@ -12,6 +12,7 @@ from checkpoint.errors import CorruptCheckpointError
 from checkpoint.graph import form, keys
 from checkpoint.graph.form import Form, parse_form
 from checkpoint.graph.nodes import SlotReference, ancestors
+from checkpoint.graph.saved.keras_notes import LayerNote
 
 # Early Keras stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"
@@ -61,6 +62,9 @@ class SavedGraph:
         # False for TensorFlow's files, ours that it could have written, and those of version 0.1.
         self.has_forms = False
         self.forms: dict[int, Form] = {}
+        self.keras_notes: Mapping[int, LayerNote] = {}
+        # By node, the live children that a file from another framework is known not to store.
+        self.unstored: dict[int, set[str]] = {}
 
     @classmethod
     def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
@@ -129,7 +133,7 @@ class SavedGraph:
         graph = copy.copy(self)
         graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
         graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
-        graph.forms = dict(self.forms)
+        graph.forms, graph.unstored = dict(self.forms), dict(self.unstored)
         graph.__dict__.pop("has_values", None)  # It grows with the graph, so it cannot be shared.
         graph.slots = {node: list(references) for node, references in self.slots.items()}
         return graph
