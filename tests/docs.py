@@ -5,7 +5,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PEERS = re.compile(r"^(import|from) (torch|jax|tensorflow|safetensors|fsspec)\b", re.MULTILINE)
+PEERS = re.compile(
+    r"^(import|from) (torch|jax|keras|tensorflow|safetensors|fsspec)\b", re.MULTILINE
+)
 
 
 def blocks(page, language="python"):

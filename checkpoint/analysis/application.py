@@ -12,6 +12,7 @@ from checkpoint.analysis import ops
 from checkpoint.analysis.analyser import Analyser
 from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.recipe import Recipe, Step
+from checkpoint.analysis.surroundings import Surroundings
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph.keys import VARIABLE_VALUE
 from checkpoint.graph.nodes import SlotReference
@@ -19,6 +20,7 @@ from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Found, Pattern, steps_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
+from checkpoint.tensor.regions import Shape
 
 _EDGE_NUMBERS = itertools.count()
 _MAX_CHAIN = 100  # Operations on one tensor.
@@ -27,9 +29,15 @@ _MAX_CHAIN = 100  # Operations on one tensor.
 class Application:
     """Changes `graph` in place. `fact_of` tells what the file's index says of a key."""
 
-    def __init__(self, graph: SavedGraph, fact_of: Callable[[str], TensorFact]) -> None:
+    def __init__(
+        self,
+        graph: SavedGraph,
+        fact_of: Callable[[str], TensorFact],
+        surroundings: Surroundings | None = None,
+    ) -> None:
         self.analyser = Analyser()
-        self._graph = graph
+        self._surroundings = surroundings
+        self.graph = graph
         self._fact_of = fact_of
         self._depths: dict[str, int] = {}
         # Variable -> (optimizer, name) -> slot, and the slots that are shaped like their variable.
@@ -52,18 +60,52 @@ class Application:
         self.analyser.analyse()
 
     def cast_floats(self, dtype: object) -> None:
-        for node in filter(self._is_tensor, self._graph.value_nodes()):
+        for node in filter(self._is_tensor, self.graph.value_nodes()):
             fact = self._fact_of(self._key(node))
             # A scalar saves no space, and may be a step count that a narrow float would freeze.
             if fact.dims and fact.dtype and fact.dtype.is_floating and fact.dtype != dtype:
-                self._add(ops.Cast(dtype), [node], [node], self._graph.path(node))
+                self._add(ops.Cast(dtype), [node], [node], self.graph.path(node))
         self.analyser.analyse()
 
+    def shape_of(self, node: int) -> Shape:
+        key = self._key(node)
+        if self._depths.get(key):
+            self.analyser.analyse()
+            self.analyser.check_resolved(key)
+        fact = self.analyser.facts[key] if self._depths.get(key) else self._fact_of(key)
+        return fact.known_shape or ()
+
+    def compute(self, op: ops.Op, inputs: Sequence[int], name: str) -> int:
+        node = self.graph.add_node()
+        self._add(op, inputs, [node], name)
+        return node
+
+    def add_slot(self, optimizer: int, variable: int, name: str, slot: int, follows: bool) -> None:
+        self._slots[variable][optimizer, name] = slot
+        self._following.update([slot] if follows else [])
+        self.graph.slots.setdefault(optimizer, []).append(SlotReference(variable, name, slot))
+
     def _apply(self, step: Step, label: str) -> None:
-        graph = self._graph
+        graph = self.graph
         patterns = [Pattern(text) for text in step.match]
         if step.name == "rename":
             edits.rename(graph, {step.match[0]: step.to[0]})
+        elif step.name == "from_keras":
+            from checkpoint.analysis.keras_to_torch.conversion_step import KerasConversion
+
+            if self._surroundings is None:
+                raise UsageError("from_keras needs live torch modules; give it to Checkpoint.read")
+            KerasConversion(self, self._surroundings).apply(*step.arguments)
+        elif step.name in ("rename_slot", "add_slot"):
+            optimizers = [x.node for x in self._find(patterns[0], step) if x.node in graph.slots]
+            if not optimizers:
+                raise MismatchError(
+                    f"{step.name} {step.match[0]!r} matches no optimizer with slots"
+                )
+            change = self._rename_slot if step.name == "rename_slot" else self._add_slots
+            for optimizer in optimizers:
+                change(optimizer, step)
+            graph.changed()
         elif step.op is None:
             edits.drop(graph, self._find(patterns[0], step))
         elif not step.to:
@@ -78,9 +120,36 @@ class Application:
         else:
             self._regroup(step.op, step, patterns, label)
 
+    def _rename_slot(self, optimizer: int, step: Step) -> None:
+        old, new = step.arguments
+        references = self.graph.slots[optimizer]
+        names = sorted({each.slot_name for each in references})
+        if old not in names or new in names:
+            raise MismatchError(f"cannot rename the slot {old!r} to {new!r}: the slots are {names}")
+        for i, (variable, name, slot) in enumerate(references):
+            if name == old:
+                references[i] = SlotReference(variable, new, slot)
+                self._slots[variable][optimizer, new] = self._slots[variable].pop((optimizer, old))
+
+    def _add_slots(self, optimizer: int, step: Step) -> None:
+        """Give a new slot to each variable that has one of this optimizer."""
+        name, source = step.arguments
+        references = self.graph.slots[optimizer]
+        if any(each.slot_name == name for each in references):
+            raise MismatchError(f"{self.graph.path(optimizer)} already has the slot {name!r}")
+        inputs = [found.node for found in self._find(Pattern(source), step)] if source else []
+        if len(inputs) > 1 or not all(map(self._is_tensor, inputs)):
+            raise MismatchError(f"add_slot: expected {source!r} to be one tensor")
+        assert step.op is not None
+        for variable in dict.fromkeys([each.original_variable_node_id for each in references]):
+            op, follows = step.op, isinstance(step.op, ops.Constant) and step.op.shape is None
+            if isinstance(op, ops.Constant) and follows:
+                op = attrs.evolve(op, shape=self.shape_of(variable))
+            self.add_slot(optimizer, variable, name, self.compute(op, inputs, name), follows)
+
     def _untie(self, found: list[Found]) -> None:
         """Give a matched tensor a node of its own if an object that is not matched holds it too."""
-        graph = self._graph
+        graph = self.graph
         beneath = set(graph.descendants(each.node for each in found))
         matched = {(each.parent.node, each.name) for each in found if each.parent}
         edges = [
@@ -101,14 +170,14 @@ class Application:
             graph.changed()
 
     def _find(self, pattern: Pattern, step: Step) -> list[Found]:
-        found = pattern.find(self._graph)
+        found = pattern.find(self.graph)
         if not found:
-            raise pattern.no_match(step.name, self._graph)
+            raise pattern.no_match(step.name, self.graph)
         return found
 
     def _regroup(self, op: ops.Op, step: Step, patterns: list[Pattern], label: str) -> None:
         """Make new tensors in the place of others. Matches with the same targets go together."""
-        graph = self._graph
+        graph = self.graph
         self._untie([found for pattern in patterns for found in self._find(pattern, step)])
         groups: dict[tuple[tuple[str, ...], ...], list[list[Found]]] = {}
         if not patterns:
@@ -141,7 +210,7 @@ class Application:
         edits.redirect_lists(graph, displaced)
 
     def _add_with_slots(self, op: ops.Op, inputs: list[int], outputs: list[int], name: str) -> None:
-        graph = self._graph
+        graph = self.graph
         self._add(op, inputs, outputs, name)
         for place in list(self._slots[inputs[0]]) if inputs else ():
             slots = [self._slots[node].get(place, -1) for node in inputs]
@@ -181,14 +250,14 @@ class Application:
         edges = [f"{name} #{next(_EDGE_NUMBERS)}\0" for _ in outputs]
         self.analyser.add(op, keys, edges, name)
         for node, edge in zip(outputs, edges, strict=True):
-            self._graph.attributes[node] = {VARIABLE_VALUE: edge}
+            self.graph.attributes[node] = {VARIABLE_VALUE: edge}
             self._depths[edge] = depth
 
     def _is_tensor(self, node: int) -> bool:
-        return VARIABLE_VALUE in self._graph.attributes.get(node, ())
+        return VARIABLE_VALUE in self.graph.attributes.get(node, ())
 
     def _key(self, node: int) -> str:
-        return self._graph.attributes[node][VARIABLE_VALUE]
+        return self.graph.attributes[node][VARIABLE_VALUE]
 
 
 def _in_natural_order(matches: list[Found]) -> list[int]:

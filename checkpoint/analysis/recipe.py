@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checkpoint.analysis import ops
-from checkpoint.errors import UsageError
+from checkpoint.errors import UsageError, positive
 from checkpoint.graph.saved.patterns import Pattern, steps_of
-from checkpoint.support.phrases import did_you_mean
+from checkpoint.support.phrases import did_you_mean, some_of
 
 MAX_STEPS = 10_000
 _VERSION = 1
@@ -24,6 +24,7 @@ class Step(NamedTuple):
     match: tuple[str, ...]
     to: tuple[str, ...]
     op: ops.Op | None = None
+    arguments: tuple[Any, ...] = ()  # Those that are neither paths nor part of `op`.
 
 
 class Recipe:
@@ -35,7 +36,9 @@ class Recipe:
     def __init__(self, steps: Sequence[Step] = ()) -> None:
         self.steps = tuple(steps)
 
-    def _then(self, name: str, match: Any, to: Any = (), op: ops.Op | None = None) -> Recipe:
+    def _then(
+        self, name: str, match: Any, to: Any = (), op: ops.Op | None = None, *arguments: Any
+    ) -> Recipe:
         patterns, targets = ((x,) if isinstance(x, str) else tuple(x) for x in (match, to))
         for text in (*patterns, *targets):
             Pattern("/".join(steps_of(text)))
@@ -43,7 +46,7 @@ class Recipe:
             raise UsageError(f"{name}: expected at least one path in each list")
         if len(self.steps) == MAX_STEPS:
             raise UsageError(f"a recipe has at most {MAX_STEPS:,} steps; wildcards need fewer")
-        return Recipe([*self.steps, Step(name, patterns, targets, op)])
+        return Recipe([*self.steps, Step(name, patterns, targets, op, arguments)])
 
     def rename(self, match: str, to: str) -> Recipe:
         return self._then("rename", [match], [to])
@@ -94,6 +97,41 @@ class Recipe:
         self, to: str, value: Any, dtype: Any = None, shape: Sequence[int] | None = None
     ) -> Recipe:
         return self._then("constant", [], [to], ops.Constant(value, dtype, shape))
+
+    def rename_slot(self, match: str, name: str, to: str) -> Recipe:
+        return self._then("rename_slot", [match], (), None, str(name), str(to))
+
+    def add_slot(
+        self,
+        match: str,
+        name: str,
+        value: Any = 0,
+        dtype: Any = "float32",
+        shape: Sequence[int] | None = None,
+        source: str | None = None,
+    ) -> Recipe:
+        op = ops.Cast(dtype) if source else ops.Constant(value, dtype, shape)
+        return self._then("add_slot", [match], (), op, str(name), source)
+
+    @classmethod
+    def from_keras(
+        cls, layers: Mapping[str, str] | None = None, *, flattened: Mapping[str, int] | None = None
+    ) -> Recipe:
+        """Convert Keras layers, by name or object path, for the torch modules at live paths.
+
+        Without `layers`, the restore fails with a proposal. `flattened` has the number of channels
+        for each Dense that follows a Flatten. docs/leaving-tensorflow.md has the rest.
+        """
+        pairs = layers.items() if isinstance(layers, Mapping) else [(layers, None)]
+        if layers is not None and not all(isinstance(x, str) for pair in pairs for x in pair):
+            raise UsageError(
+                f"expected a dict from layer names to live paths, found {layers!r:.80}"
+            )
+        channels = {name: positive("flattened", n) for name, n in dict(flattened or {}).items()}
+        if layers is not None and (stray := sorted(channels.keys() - layers.keys())):
+            raise UsageError(f"flattened has {some_of(stray)}, which is not among the layers")
+        arguments = None if layers is None else dict(layers), channels
+        return cls([Step("from_keras", (), (), None, arguments)])
 
     @classmethod
     def from_toml(cls, text: str, source: str = "the recipe") -> Recipe:

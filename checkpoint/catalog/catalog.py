@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
@@ -43,13 +43,17 @@ class Catalog:
         recipe: Recipe | PathArg | None,
         rename: Mapping[str, str] | None,
         options: CheckpointOptions | None,
+        live: Callable[[], Mapping[str, Any]] | None = None,
     ) -> Catalog:
-        """Return a catalog with a graph of its own, after the recipe and then the renames."""
+        """Return a catalog with a graph of its own, after the recipe and then the renames.
+
+        In a restore, `live` gives the live objects by path.
+        """
         source, graph, expect = self.source, self.graph.copy(), None
         if recipe is not None:
             from checkpoint.catalog.computed_source import load_recipe, with_recipe
 
-            source = with_recipe(source, graph, load_recipe(recipe, options))
+            source = with_recipe(source, graph, load_recipe(recipe, options), live=live)
             expect = source.expect
         if rename:
             edits.rename(graph, rename)

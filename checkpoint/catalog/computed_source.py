@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.analysis import Analyser, Recipe, TensorFact
 from checkpoint.analysis.application import Application
+from checkpoint.analysis.surroundings import Surroundings
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.source import Info, Source, TensorInfo, place
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -35,14 +36,25 @@ def load_recipe(recipe: Recipe | PathArg, options: CheckpointOptions | None = No
         raise UsageError(f"{path} is not in UTF-8, which TOML requires; save it as that") from None
 
 
-def with_recipe(source: Source, graph: SavedGraph, recipe: Recipe, dtype: Any = None) -> Computed:
+def with_recipe(
+    source: Source,
+    graph: SavedGraph,
+    recipe: Recipe,
+    dtype: Any = None,
+    live: Callable[[], Mapping[str, Any]] | None = None,
+) -> Computed:
     """Change `graph` by `recipe`, cast its floats to `dtype`, and return its new source."""
+
+    def full_names() -> dict[int, str]:
+        proto = source.graph_proto()
+        nodes = enumerate(proto.nodes if proto else ())
+        return {number: each.full_name for number, node in nodes for each in node.attributes}
 
     def fact_of(key: str) -> TensorFact:
         info = source.info(key)
         return TensorFact(info.dtype, info.shape)
 
-    application = Application(graph, fact_of)
+    application = Application(graph, fact_of, Surroundings(live, full_names) if live else None)
     application.apply(recipe)
     if dtype is not None:
         application.cast_floats(dtype)

@@ -8,6 +8,7 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.distributed.meeting import Meeting
 from checkpoint.formats.source import Source
 from checkpoint.graph.live.view import LiveGraph
+from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matcher import Matcher
 from checkpoint.graph.saved.selection import Selection
 from checkpoint.restoring.deferred import Deferred
@@ -32,7 +33,9 @@ def restore(
     catalog = unedited = Catalog(source)
     with collector_paused():
         if request.recipe is not None or request.rename:
-            catalog = unedited.edited(request.recipe, request.rename, request.options)
+            catalog = unedited.edited(
+                request.recipe, request.rename, request.options, lambda: _by_path(live.walk())
+            )
         selection = Selection(request.include, request.exclude)
         exclusion, skip_slots = None, request.options.experimental_skip_slot_variables
         if selection or skip_slots:
@@ -46,6 +49,7 @@ def restore(
 
         outcome = Outcome(catalog, unedited.graph, request, exclusion)
         outcome.itemized = live.lister.itemized
+        outcome.excluded |= dict.fromkeys(match.unstored)
         review = Review(outcome, match, plan, live.walk)
         warnings = review.before_changes()
 
@@ -61,3 +65,7 @@ def restore(
     deferred = Deferred(catalog, matcher, outcome)
     deferred.take_over(match, plan, replaced)
     return Restored(outcome, deferred.is_waiting)
+
+
+def _by_path(walk: Walk) -> dict[str, Any]:
+    return dict(zip(walk.paths()[: walk.first_slot], walk.objects, strict=False))

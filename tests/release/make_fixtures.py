@@ -48,6 +48,10 @@ def write_with_the_release(checkout):
     from tests.release import peer_runs  # Once torch is imported, its generator is saved too.
 
     write(peer_runs.RUNS)
+    os.environ["KERAS_BACKEND"] = "torch"
+    model = peer_runs.keras_model()
+    model.set_weights([np.full((3, 2), 4), np.full(2, 5)])
+    checkpoint.Checkpoint(model=model).write(FOLDER / "keras_on_torch")
 
 
 if __name__ == "__main__" and len(sys.argv) > 1:

@@ -115,3 +115,10 @@ RUNS = {
     ),
     "jax": Run(make_jax, advance_jax, jax_state),
 }
+
+
+def keras_model():
+    """The release saved it as a torch module, under the names of its variables."""
+    import keras
+
+    return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="head")], name="net")

@@ -1,0 +1,167 @@
+"""Live Keras 3 models, and Keras's weights in torch. Keras writes the files and the answers."""
+
+import ast
+import fcntl
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import checkpoint
+from checkpoint import Checkpoint, CheckpointWarning, MismatchError
+from checkpoint.analysis import Recipe
+from tests.helpers import python
+from tests.interop import keras_models
+from trackable import Optimizer, Variable
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """They take a while to make, so all the workers of a run share them."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "keras"
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            unfinished = tmp_path_factory.mktemp("keras")
+            python("-m", "tests.interop.keras_models", unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
+def on(backend, folder, *functions):
+    settings = {"KERAS_BACKEND": backend}
+    return python("-m", "tests.interop.keras_runs", folder, *functions, env=settings).stdout
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_a_run_with_dropout_resumes_bit_for_bit_in_a_new_process(backend, tmp_path):
+    uninterrupted = on(backend, tmp_path, "first_half")
+    assert len(uninterrupted.strip()) == 64
+    assert on(backend, tmp_path, "second_half") == uninterrupted
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch", "numpy", "tensorflow"])
+def test_live_models_restore_from_our_files_and_from_those_of_keras(backend, files, tmp_path):
+    more = {"torch": ["torch_optimizer", "release_file"], "tensorflow": ["vocabulary"]}.get(
+        backend, []
+    )
+    for each in files.iterdir():
+        (tmp_path / each.name).symlink_to(each)
+    on(backend, tmp_path, "foreign_files", "own_files", *more)
+
+
+class Net(nn.Module):
+    def __init__(self, eps=1e-3):
+        super().__init__()
+        self.embed, self.conv1 = nn.Embedding(11, 4), nn.Conv1d(4, 6, 2)
+        self.bilstm = nn.LSTM(6, 3, batch_first=True, bidirectional=True)
+        self.bigru = nn.GRU(6, 4, batch_first=True, bidirectional=True)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.norm = nn.LayerNorm(8, eps=eps)
+        self.lstm, self.gru = nn.LSTM(8, 5, batch_first=True), nn.GRU(5, 2, batch_first=True)
+        self.conv2, self.bn = nn.Conv2d(2, 3, (3, 2), bias=False), nn.BatchNorm2d(3, eps=eps)
+        self.depthwise = nn.Conv2d(3, 6, 2, groups=3)
+        self.up, self.flat = nn.ConvTranspose2d(6, 4, (2, 3), stride=2), nn.Linear(216, 7)
+        self.conv3, self.output = nn.Conv3d(2, 9, (2, 1, 3)), nn.Linear(18, 3)
+
+    def forward(self):
+        words, image, volume = map(torch.from_numpy, keras_models.INPUTS)
+        x = self.conv1(self.embed(words).mT).mT
+        x = self.bigru(self.bilstm(x)[0])[0]
+        x = self.gru(self.lstm(self.norm(self.attention(x, x, x)[0]))[0])[0][:, -1]
+        y = self.up(self.depthwise(self.bn(self.conv2(image.movedim(-1, 1)))))
+        z = self.conv3(volume.movedim(-1, 1)).mean((2, 3, 4))
+        return self.output(torch.cat([x, self.flat(y.flatten(1)), z], 1))
+
+
+LAYERS = {name: f"net/{name}" for name, _ in Net().named_children()}
+RECIPE = Recipe.from_keras(LAYERS, flattened={"flat": 4, "output": 1})
+FILES = [
+    *(f"3-functional{e}" for e in ["-ckpt", "-saved", "-export", ".h5", ".weights.h5", ".keras"]),
+    *(f"2-functional{e}" for e in ["-ckpt", "-saved", ".h5", ".keras"]),
+    *(f"legacy-functional{e}" for e in ["-ckpt", ".h5"]),
+]
+
+
+def test_all_layers_and_the_next_step_of_adam_agree_from_each_kind_of_file(files, subtests):
+    for name in FILES:
+        with subtests.test(name):
+            check_conversion(files, name)
+
+
+def check_conversion(files, name):
+    net, expected = Net().eval(), np.load(files / f"{name.split('-')[0]}-functional.npz")
+    adam = torch.optim.Adam(net.parameters(), keras_models.RATE, eps=keras_models.EPSILON)
+    state = {"net": net} if name.endswith("-export") else {"net": net, "optimizer": adam}
+    Checkpoint(**state).read(files / name, recipe=RECIPE).assert_consumed()
+    np.testing.assert_allclose(net().detach(), expected["before"], atol=1e-5, rtol=0)
+    if "optimizer" in state:
+        for path, parameter in net.named_parameters():  # Keras trains one bias, and torch two.
+            parameter.requires_grad = "lstm.bias_hh" not in path
+        ((net() - torch.from_numpy(keras_models.TARGETS)) ** 2).mean().backward()
+        adam.step()
+        assert np.abs(expected["after"] - expected["before"]).max() > 0.01
+        np.testing.assert_allclose(net().detach(), expected["after"], atol=1e-4, rtol=0)
+
+
+def test_without_a_mapping_one_is_proposed_and_it_works(files):
+    for name in "3-functional.keras", "2-functional-ckpt", "2-functional.weights.h5":
+        net = Net().eval()
+        with pytest.raises(MismatchError) as raised:
+            Checkpoint(net=net).read(files / name, recipe=Recipe.from_keras())
+        layers = ast.literal_eval(re.search(r"from_keras\((\{.*\})\)", str(raised.value))[1])
+        names = {path: name for name, path in layers.items()}
+        recipe = Recipe.from_keras(layers, flattened={names["net/flat"]: 4, names["net/output"]: 1})
+        Checkpoint(net=net).read(files / name, recipe=recipe).assert_consumed()
+        expected = np.load(files / f"{name[0]}-functional.npz")["before"]
+        np.testing.assert_allclose(net().detach(), expected, atol=1e-5, rtol=0)
+
+
+def test_what_will_differ_and_what_does_not_fit_is_named(files):
+    for name in "3-functional.keras", "2-functional.h5":
+        with pytest.warns(CheckpointWarning) as caught:
+            Checkpoint(net=Net(eps=1e-5)).read(files / name, recipe=Recipe.from_keras(LAYERS))
+        said = "\n".join(str(each.message) for each in caught)
+        assert said.count("epsilon=0.001, and the module 1e-05") == 2 and len(caught) == 3
+        assert "flattened={'flat': 4}" in said
+    for layers, message in [
+        ({"lstm": "net/gru"}, "'lstm' does not fit the GRU at 'net/gru'"),
+        ({"conv": "net/conv1"}, "no layer 'conv'"),
+        ({"gru": "gru"}, "no live module at 'gru'"),
+        ({"gru": "net"}, "no rule"),
+    ]:
+        with pytest.raises(MismatchError, match=message):
+            Checkpoint(net=Net()).read(files / name, recipe=Recipe.from_keras(layers))
+    with pytest.raises(checkpoint.CheckpointError, match="needs live torch modules"):
+        checkpoint.convert(files / name, files / "x", recipe=RECIPE, dry_run=True)
+
+
+def test_layers_without_names_go_by_path_and_a_gru_that_resets_first_warns(prefix):
+    shapes = {"kernel": (2, 9), "recurrent_kernel": (3, 9), "bias": (9,)}
+    cell = Checkpoint(**{name: Variable(np.ones(s, "f4")) for name, s in shapes.items()})
+    path, gru = Checkpoint(encoder=Checkpoint(cell=cell)).write(prefix), nn.GRU(2, 3)
+    with pytest.warns(CheckpointWarning, match="reset_after=False"):
+        Checkpoint(gru).read(path, recipe=Recipe.from_keras({"encoder": ""}))
+    assert gru.bias_ih_l0.sum() == 9 and not gru.bias_hh_l0.any()
+
+
+def test_slots_of_another_name_are_refused_until_a_recipe_renames_them(prefix):
+    weight, saved = Variable(np.ones(2, "f4")), Optimizer()
+    saved.iter = Variable(np.int64(7))
+    saved.add_slot(weight, "m", 0.25)
+    saved.add_slot(weight, "v", 0.5)
+    path = Checkpoint(w=weight, opt=saved).write(prefix)
+    parameter = nn.Parameter(torch.zeros(2))
+    adam = torch.optim.Adam([parameter])
+    with pytest.raises(MismatchError, match="calls this slot 'exp_avg'"):
+        Checkpoint(w=parameter, opt=adam).read(path)
+    recipe = Recipe().rename_slot("opt", "m", "exp_avg").rename_slot("opt", "v", "exp_avg_sq")
+    recipe = recipe.add_slot("opt", "step", source="opt/iter").add_slot("opt", "more", 3)
+    recipe = recipe.drop("opt/iter")
+    Checkpoint(w=parameter, opt=adam).read(path, recipe=recipe, exclude="opt/hyperparameters")
+    found = {name: slot.tolist() for name, slot in adam.state[parameter].items()}
+    assert found == {"exp_avg": [0.25] * 2, "exp_avg_sq": [0.5] * 2, "step": 7, "more": [3, 3]}
