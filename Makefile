@@ -9,10 +9,11 @@ unexport PYTHONDONTWRITEBYTECODE
 LIGHT = .venv/bin
 PEERS = .venv-peers/bin
 PROTO = .venv-proto/bin
+FLOORS = .venv-floors/bin
 PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-interop test-install lint proto check-proto fuzz bench
+.PHONY: demo test test-interop test-install test-floors lint proto check-proto fuzz bench
 
 demo: $(LIGHT)/.ready
 	$(LIGHT)/python examples/train_digits.py
@@ -25,6 +26,13 @@ test-interop: $(PEERS)/.ready
 
 test-install: $(LIGHT)/.ready
 	$(LIGHT)/python -m tests.install_check
+
+# The oldest versions that pyproject.toml allows. jax needs numpy 2, so it goes in front of the peers.
+test-floors: $(FLOORS)/.ready $(PEERS)/.ready
+	$(FLOORS)/python $(PYTEST) tests/api tests/trackable tests/restoring tests/analysis tests/test_docs.py
+	$(FLOORS)/python -m tests.torch_floor
+	$(PEERS)/python $(PIP) --no-deps --upgrade --target build/old-jax jax==0.10.1 jaxlib==0.10.1
+	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/test_jax.py
 
 lint: $(PEERS)/.ready
 	$(PEERS)/ruff check .
@@ -61,6 +69,12 @@ $(PEERS)/.ready: pyproject.toml tests/interop/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/python $(PIP) --no-compile -e ".[test,lint]" -r tests/interop/requirements.txt
 	$(PEERS)/python $(PIP) --no-compile --no-deps tf-keras==2.21.0
+	touch $@
+
+# conda-forge has a build of this torch that needs no CUDA.
+$(FLOORS)/.ready: pyproject.toml
+	micromamba create -q -y -p $(CURDIR)/.venv-floors -c conda-forge python=3.11 pip pytorch-cpu=2.6 numpy=1.26
+	$(FLOORS)/python $(PIP) -e ".[test]" "numpy==1.26.*" safetensors torchdata
 	touch $@
 
 $(PROTO)/.ready:

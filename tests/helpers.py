@@ -90,7 +90,8 @@ def open_files(folder):
 
 def python(*args, check=True, **kwargs):
     """Run a new interpreter that can import this checkout."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **kwargs.pop("env", {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": paths, **kwargs.pop("env", {})}
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300, **kwargs)
     assert not check or done.returncode == 0, done.stdout + done.stderr

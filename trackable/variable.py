@@ -115,6 +115,8 @@ class Variable(Trackable, NDArrayOperatorsMixin):
         return {name: child for name, child in children.items() if name not in Variable.__slots__}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is None:  # numpy 1 does not take that.
+            return np.asarray(self._value, dtype)
         return np.array(self._value, dtype=dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

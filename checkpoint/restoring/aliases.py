@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from checkpoint.errors import MismatchError
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.support.phrases import some_of
+from checkpoint.tensor.strides import byte_bounds
 from checkpoint.tensor.tensors import Array, Read
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 SHARES_MEMORY = (
     "several of its elements share memory, as after expand, so it cannot take a value; "
@@ -18,3 +21,11 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int
             return True
         span += stride * (size - 1)
     return False
+
+
+def byte_bounds(array: np.ndarray[Any, Any]) -> tuple[int, int]:
+    """Return the addresses of an array's first byte and of the one after its last."""
+    start = array.__array_interface__["data"][0]
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    backwards, forwards = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+    return start + backwards, start + forwards + array.itemsize
