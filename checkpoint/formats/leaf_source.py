@@ -18,6 +18,7 @@ from checkpoint.formats.streams import blaming
 from checkpoint.formats.transfer import Piece, Transfer
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import Tuning
+from checkpoint.storage.spool import Spool
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
@@ -31,6 +32,7 @@ class LeafSource(Source):
         self.path, self.storage, self.threads = path, storage, storage.tuning.threads
         self.leaves: dict[str, Leaf] = {}
         self._files: list[ReadFile] = []
+        self._spool = Spool(storage.tuning)
 
     @property
     def tensors(self) -> dict[str, Leaf]:
@@ -39,10 +41,12 @@ class LeafSource(Source):
     def open_file(self, path: str) -> ReadFile:
         """Open a file for as long as this source is open."""
         with storage_errors(f"read {path}"):
-            self._files.append(self.storage.open(path, hold=len(self._files) < MAX_HELD_FILES))
+            file = self.storage.open(path, hold=len(self._files) < MAX_HELD_FILES)
+        self._files.append(self._spool.around(file))
         return self._files[-1]
 
     def close(self) -> None:
+        self._spool.close()
         for file in self._files:
             file.close()
 
@@ -77,8 +81,14 @@ class LeafSource(Source):
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
         work = self._work(reads)
         workers.expect(work.size(only_checked=True) + work.size(only_checked=False))
+        self._spool.is_keeping = True
         work.run(workers, only_checking=True)
-        return lambda: work.run(workers, only_checking=False)
+
+        def fill() -> None:
+            self._spool.is_keeping = False
+            work.run(workers, only_checking=False)
+
+        return fill
 
     def _work(self, reads: Sequence[Read]) -> _Work:
         work = _Work(self.path)

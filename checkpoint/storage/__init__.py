@@ -61,5 +61,6 @@ def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:
     if is_url(path):
         from checkpoint.storage.remote import RemoteStorage
 
-        return RemoteStorage(path, (options and options.storage_options) or {})
+        settings, threads = (options.storage_options, options.threads) if options else (None, None)
+        return RemoteStorage(path, settings or {}, threads)
     return LocalStorage(durable=options.durable if options else True)

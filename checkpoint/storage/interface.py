@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class ReadFile(abc.ABC):
 
     path: str
     size: int
+    version: Hashable = None  # Equal for two names of a file, and no longer once it is written to.
 
     @abc.abstractmethod
     def read(self, offset: int, size: int) -> bytes:
@@ -48,6 +49,9 @@ class ReadFile(abc.ABC):
 
     def cache(self) -> Cache:
         return Cache()
+
+    def drop_from_cache(self) -> None:  # noqa: B027
+        """Have the next read come from the disk itself."""
 
     @abc.abstractmethod
     def replaced(self) -> bool:
@@ -157,6 +161,7 @@ class Storage(abc.ABC):
     lists_folders = True
     # True if a `put` that raised may still take effect later, as after a timeout.
     puts_can_arrive_late = False
+    can_share = True  # False if `share` is known never to succeed.
 
     @abc.abstractmethod
     def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
@@ -205,6 +210,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def copy(self, source: str, target: str) -> None:
         """Give a file that will never change a second name, as cheaply as possible."""
+
+    @abc.abstractmethod
+    def share(self, source: str, target: str) -> bool:
+        """Like `copy`, but only if no byte has to pass through this machine."""
 
     @abc.abstractmethod
     def make_folder(self, folder: str) -> None: ...

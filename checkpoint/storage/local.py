@@ -78,6 +78,7 @@ class LocalReadFile(ReadFile):
         self._file = system.File(path)
         opened = os.fstat(self._file.fileno())
         self.size, self.identity = opened.st_size, _identity(opened)
+        self.version = self.identity
         # On some mounts a file has another number by its name than by its descriptor.
         self._identities = self.identity, _identity(named)
         if not hold:
@@ -114,6 +115,10 @@ class LocalReadFile(ReadFile):
 
     def cache(self) -> Cache:
         return Cache() if self._file.closed else system.MappedCache(self._file.fileno(), self.size)
+
+    def drop_from_cache(self) -> None:
+        if not self._file.closed:
+            system.drop_from_cache(self._file.fileno())
 
     def replaced(self) -> bool:
         with storage_errors(f"read {self.path}"):
@@ -267,6 +272,18 @@ class LocalStorage(RenamingStorage):
             with contextlib.closing(self.open(source)) as old, self.create(target) as new:
                 for offset in range(0, old.size, 1 << 23):
                     new.write(offset, old.read(offset, min(1 << 23, old.size - offset)))
+
+    def share(self, source: str, target: str) -> bool:
+        try:
+            os.link(os.path.realpath(source), target)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            if error.errno == errno.EMLINK:  # The next save can link to the file that we write.
+                raise FileNotFoundError(f"{source} can have no more names") from error
+            return False
+        self.sync_file(target)  # The save that wrote it may not have been durable.
+        return True
 
     def sync_file(self, path: str) -> None:
         if self.durable:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import errno
-import functools
 import os
 import posixpath
 import re
@@ -26,8 +25,9 @@ from checkpoint.storage.interface import (
 from checkpoint.storage.local import LocalWriteFile
 from checkpoint.storage.locks import thread_lock
 from checkpoint.storage.pathnames import WEB_SCHEMES, is_url, scheme_of, split_query
+from checkpoint.storage.s3_upload import S3Upload
 from checkpoint.storage.staging_folder import remove_tree
-from checkpoint.storage.uploads import Upload, as_os_errors, put_on_s3
+from checkpoint.storage.uploads import Upload, as_os_errors
 from checkpoint.support.cleanup import always, guarded_context
 
 # On Hugging Face's Hub this is no folder, and its client refuses to look at it.
@@ -60,6 +60,9 @@ class RemoteReadFile(ReadFile):
         if info["size"] is None:
             raise OSError("the server does not tell the file's size")
         self.size, self._version = info["size"], list(map(info.get, _VERSION_FIELDS))
+        # These two depend on the content alone, so they stay the same in a copy.
+        content = info.get("ETag") or info.get("md5Hash")
+        self.version = self.size, content or (path, repr(self._version))
         self._whole: bytes | None = None
 
     def read(self, offset: int, size: int) -> bytes:
@@ -101,15 +104,17 @@ class RemoteStorage(Storage):
         read_step=1 << 23,
         scratch_size=1 << 23,
         cheap_to_open=False,
-        threads=8,
+        threads=10,  # s3fs keeps that many connections.
     )
     puts_can_arrive_late = True
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], threads: int | None = None) -> None:
+        self._threads = threads or self.tuning.threads or 1
         self._scheme = scheme_of(url)
         self._query = split_query(url)[1]
         self._was_forbidden = False
         self.lists_folders = not self._is_web()
+        self.can_share = self._scheme in _KNOWN_STORES
         # A cached listing would hide another process's saves.
         settings = {**options, "use_listings_cache": False}
         try:
@@ -197,8 +202,9 @@ class RemoteStorage(Storage):
 
     def create(self, path: str) -> WriteFile:
         self.make_folder(posixpath.dirname(path))
-        name, is_s3 = self._name(path), self._scheme in _S3
-        return Upload(self.fs, name, functools.partial(put_on_s3, self.fs, name) if is_s3 else None)
+        if self._scheme in _S3:
+            return S3Upload(self.fs, self._name(path), self._threads)
+        return Upload(self.fs, self._name(path))
 
     @guarded_context
     def put(self, path: str, scratch: str) -> Iterator[WriteFile]:
@@ -291,6 +297,13 @@ class RemoteStorage(Storage):
                 with tempfile.TemporaryDirectory() as folder:
                     self.fs.get_file(self._name(source), os.path.join(folder, "file"))
                     self.fs.put_file(os.path.join(folder, "file"), self._name(target))
+
+    def share(self, source: str, target: str) -> bool:
+        try:
+            self.copy(source, target)
+        except PermissionError:  # Credentials may allow writing without reading.
+            return False
+        return True
 
     def make_folder(self, folder: str) -> None:
         if self._is_web():

@@ -26,6 +26,10 @@ _ours: set[str] = set()
 _next_sweeps: dict[str, float] = {}
 
 
+def is_staging_folder(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 @guarded_context
 def staging_folder(storage: Storage, target: str, tidy: Callable[[str], None]) -> Iterator[str]:
     """Yield an empty folder beside `target`, and remove it afterwards.
@@ -66,7 +70,7 @@ def _sweep(storage: Storage, folder: str, tidy: Callable[[str], None]) -> None:
     names = storage.names_in(folder)
     if len(names) > _MANY_NAMES:
         _next_sweeps[place] = now + _SWEEP_SECONDS
-    for other in filter(_NAME.fullmatch, names):
+    for other in filter(is_staging_folder, names):
         with contextlib.suppress(OSError):  # It may belong to another user.
             _remove_if_dead(folder, os.path.join(folder, other), tidy)
 

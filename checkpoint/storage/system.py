@@ -31,8 +31,9 @@ UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errn
 HUGE_PAGE = 1 << 21
 _MADV_POPULATE_READ = 22
 _SYNC_FILE_RANGE_WRITE = 2
+_TMPFS = 0x01021994
 # ext4, XFS, Btrfs, tmpfs and overlayfs. On others, a lease may not hold back another machine.
-_OWN_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
+_OWN_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, _TMPFS, 0x794C7630}
 _FUSE = 0x65735546
 _seek_lock = threading.Lock()
 
@@ -182,6 +183,16 @@ def _file_system_at(path: str) -> int | None:
 def is_on_this_machine(path: str) -> bool:
     """Tell whether a path is known to be on a file system that no other machine writes to."""
     return _file_system_at(path) in _OWN_FILE_SYSTEMS
+
+
+def is_in_memory(path: str) -> bool:
+    return _file_system_at(path) == _TMPFS
+
+
+def drop_from_cache(descriptor: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def needs_writes_in_order(folder: str) -> bool:

@@ -21,6 +21,7 @@ from checkpoint.formats.source import TensorFlowSource, overlapping
 from checkpoint.formats.transfer import Piece, Transfer, stream
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.spool import Spool
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
@@ -37,6 +38,7 @@ class Bundle(TensorFlowSource):
         self.storage = storage
         self.threads = storage.tuning.threads
         self._files: dict[int, ReadFile | OSError] = {}
+        self._spool = Spool(storage.tuning)
         with storage_errors(f"read {prefix}{INDEX_SUFFIX}"):
             if not any(self._open_one_save() for _ in range(_MAX_ATTEMPTS)):
                 raise StorageError(f"cannot read {prefix}: it is being replaced without pause")
@@ -60,7 +62,8 @@ class Bundle(TensorFlowSource):
     def _open_shard(self, shard: int) -> ReadFile | OSError:
         try:
             hold = len(self._files) < MAX_HELD_FILES
-            self._files[shard] = self.storage.open(self.data_path(shard), hold, fetch_whole=0)
+            file = self.storage.open(self.data_path(shard), hold, fetch_whole=0)
+            self._files[shard] = self._spool.around(file)
         except OSError as error:  # Only the tensors in this shard are lost.
             self._files[shard] = error.with_traceback(None)
         return self._files[shard]
@@ -89,6 +92,7 @@ class Bundle(TensorFlowSource):
         return data_path(self.path, shard, self.index.shard_count)
 
     def close(self) -> None:
+        self._spool.close()
         for file in self._files.values():
             if isinstance(file, ReadFile):
                 file.close()
@@ -104,8 +108,14 @@ class Bundle(TensorFlowSource):
     def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
         transfer = self._transfer(reads)
         workers.expect(2 * transfer.size)
+        self._spool.is_keeping = True
         transfer.run(workers, fill=False)
-        return lambda: transfer.run(workers, fill=True)
+
+        def fill() -> None:
+            self._spool.is_keeping = False
+            transfer.run(workers, fill=True)
+
+        return fill
 
     def _transfer(self, reads: Sequence[Read]) -> Transfer:
         # On a disk the shards are open already, so this is all work in memory.
@@ -117,7 +127,7 @@ class Bundle(TensorFlowSource):
         entry = self.tensors[key]
         if entry.slices or self.index.big_endian or not entry.dtype.size:
             return super().chunks(key)
-        return stream(self._file(entry.shard, key), key, entry)
+        return stream(self.shard_file(entry.shard, key), key, entry)
 
     def _locate(self, reads: Sequence[Read]) -> dict[ReadFile, list[Piece]]:
         """Return the pieces to read from each file, having checked them against its size."""
@@ -134,7 +144,7 @@ class Bundle(TensorFlowSource):
                 by_shard[entry.shard].append((entry.offset, entry, key, into, box))
         located = {}
         for shard, pieces in sorted(by_shard.items()):
-            file = self._file(shard, pieces[0][2])
+            file = self.shard_file(shard, pieces[0][2])
             for offset, entry, key, _, _ in pieces:
                 size, width = entry.size, entry.dtype.size
                 if not width or size != width * math.prod(entry.shape) or offset < 0:
@@ -171,12 +181,12 @@ class Bundle(TensorFlowSource):
                 )
             # Slices that all point at the same bytes could otherwise claim any amount of memory.
             claimed[piece.shard] += piece.size
-            file = self._file(piece.shard, key)
+            file = self.shard_file(piece.shard, key)
             if claimed[piece.shard] > file.size:
                 raise CorruptCheckpointError(mishaps.too_short(file, key, claimed[piece.shard]))
             yield piece, regions.relative(wanted, boxes[i])
 
-    def _file(self, shard: int, key: str) -> ReadFile:
+    def shard_file(self, shard: int, key: str) -> ReadFile:
         file = self._files.get(shard) or self._open_shard(shard)
         if isinstance(file, FileNotFoundError):
             raise CheckpointNotFoundError(
