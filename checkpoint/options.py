@@ -64,6 +64,8 @@ class CheckpointOptions:
     experimental_sharding_callback: Any = attrs.field(default=None, validator=_check_sharding)
 
     durable: bool = attrs.field(default=True, kw_only=True)
+    incremental: bool = attrs.field(default=False, kw_only=True)
+    trainable_only: bool = attrs.field(default=False, kw_only=True)
     verify_first: bool = attrs.field(default=True, kw_only=True)
     max_shard_size: int | None = attrs.field(default=None, kw_only=True, converter=_shard_size)
     threads: int | None = attrs.field(default=None, kw_only=True, converter=_thread_count)
@@ -112,3 +114,11 @@ DEFAULTS = CheckpointOptions()
 def refuse_async(options: CheckpointOptions) -> None:
     if options.enable_async:
         raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")
+
+
+def refuse_trainable_only(options: CheckpointOptions) -> None:
+    if options.trainable_only:
+        raise UsageError(
+            "trainable_only needs a Checkpoint of the live model. A state dict does not say which "
+            "parameters are frozen; incremental=True saves them only once"
+        )

@@ -7,7 +7,9 @@ import tempfile
 
 from tests.docs import PAGES, blocks
 from tests.helpers import python
-from tests.interop.launching import as_the_only_rank
+
+THE_ONLY_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+THE_ONLY_RANK["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def can_run(block):
@@ -19,8 +21,8 @@ ran = []
 for page in PAGES:
     code = "\n".join(itertools.takewhile(can_run, blocks(page)))
     if "import torch" in code:
-        with tempfile.TemporaryDirectory() as folder, as_the_only_rank() as env:
-            python("-c", code, cwd=folder, env=env)
+        with tempfile.TemporaryDirectory() as folder:
+            python("-c", code, cwd=folder, env=THE_ONLY_RANK)
         ran.append(page.name)
 assert {"README.md", "frameworks.md", "other-formats.md"} <= set(ran), ran
 print("ran the examples of", *ran)

@@ -24,7 +24,7 @@ from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.negotiation import Adapted
 from checkpoint.graph.saved.selection import Patterns, Selection
-from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
 from checkpoint.restoring.loaded_types import LoadedTypes
 from checkpoint.restoring.nested_data import nested_data
 from checkpoint.storage import PathArg, path_text, storage_for
@@ -60,6 +60,7 @@ def _as_root(value: Any) -> Any:
 def save(value: Any, path: PathArg, options: CheckpointOptions | None = None) -> str:
     """Write any nesting of containers, tensors and plain values, and return the prefix."""
     refuse_async(options or DEFAULTS)
+    refuse_trainable_only(options or DEFAULTS)
     holder = DataCheckpoint()
     holder.hold(value)
     prefix = holder.write(path, options)

@@ -168,7 +168,7 @@ class Session:
                 self._start_background(live, destination, options, meeting)
             else:
                 owners = owners_in(live, options)
-                graph = serialize_live_graph(live, None, self._proto_cache)
+                graph = serialize_live_graph(live, None, self._proto_cache, options)
                 prefix, step = destination.prefix, destination.step
                 plan = plan_save(graph, prefix, options, meeting, step, owners)
                 run_save(plan, destination.bookkeeping)
@@ -185,7 +185,7 @@ class Session:
         meeting: Meeting | None,
     ) -> None:
         snapshot, owners = Snapshot(self._buffers), owners_in(live, options)
-        graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache)
+        graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache, options)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         self._buffers = snapshot.buffers
         prefix, started = absolute(destination.prefix), list[BackgroundSave]()

@@ -15,11 +15,10 @@ import numpy as np
 from checkpoint._proto.tensor_pb2 import CompressedElement, TensorProto, VariantTensorDataProto
 from checkpoint.formats import wire
 from checkpoint.formats.bundle.elements import object_array
-from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.tensor_proto import decode_values, encode_values, from_bytes
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.regions import Shape
-from checkpoint.tensor.tensors import Array, Variant
+from checkpoint.tensor.tensors import Array, Variant, stored_bytes
 
 TYPE_NAME = "tensorflow::Iterator"
 DELIMITER = "@@"

@@ -16,7 +16,7 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats import mishaps, registry, run_folder
-from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
+from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE, TRAINERS_PREFIX
 from checkpoint.formats.format_record import Candidate
 from checkpoint.formats.source import Source
 from checkpoint.storage import PathArg, Storage, path_text, pathnames, storage_for
@@ -25,7 +25,6 @@ from checkpoint.support.phrases import some_of
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
-TRAINERS_PREFIX = "state"  # That of the save in each folder that a trainer's integration makes.
 
 _RETRIES = 2
 _STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")

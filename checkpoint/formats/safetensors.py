@@ -23,7 +23,6 @@ from checkpoint.errors import (
 )
 from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.commit import committing_file
-from checkpoint.formats.bundle.shard_writer import stored_bytes
 from checkpoint.formats.format_record import Export, Format, Writer
 from checkpoint.formats.leaf_source import LeafSource
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
@@ -34,7 +33,7 @@ from checkpoint.support.phrases import is_text
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Shape
-from checkpoint.tensor.tensors import CHUNK, Array, Lazy
+from checkpoint.tensor.tensors import CHUNK, Array, Lazy, stored_bytes
 
 if TYPE_CHECKING:
     from checkpoint.graph.saved.saved_graph import SavedGraph

@@ -38,6 +38,8 @@ class Form:
     numbers: dict[str, str] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))
     )
+    # For a tensor that `trainable_only` left out: its dtype, its shape and its digest.
+    frozen: str = attrs.field(default="", validator=instance_of(str))
 
     @property
     def bit_type(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
@@ -21,7 +21,9 @@ from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import Edges, SlotReference
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
+from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.support.collector import collector_paused
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Tensor
 from trackable.variable import memory_of
@@ -64,22 +66,38 @@ def serialize_graph_view(
 
 
 def serialize_live_graph(
-    live: LiveGraph, object_map: ObjectMap | None, cache: MutableMapping[Any, Any] | None
+    live: LiveGraph,
+    object_map: ObjectMap | None,
+    cache: MutableMapping[Any, Any] | None,
+    options: CheckpointOptions = DEFAULTS,
 ) -> SerializedGraph:
+    frozen = _frozen_in(live.walk(), options) if options.trainable_only else {}
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
-        return _serialize(live.take_walk(), object_map, cache)
+        return _serialize(live.take_walk(), object_map, cache, frozen)
+
+
+def _frozen_in(walk: Walk, options: CheckpointOptions) -> dict[int, str]:
+    from checkpoint.graph.live.frozen import frozen_digests, frozen_nodes
+
+    nodes = frozen_nodes(walk)
+    held = ((walk.path(node), walk.objects[node], walk.adapters[node]) for node in nodes)
+    digests = frozen_digests(held, Workers(threads=options.threads))
+    return {node: digest for node, digest in zip(nodes, digests, strict=True) if digest}
 
 
 def _serialize(
-    walk: Walk, object_map: ObjectMap | None, cache: MutableMapping[Any, Any] | None
+    walk: Walk,
+    object_map: ObjectMap | None,
+    cache: MutableMapping[Any, Any] | None,
+    frozen: Mapping[int, str],
 ) -> SerializedGraph:
     check_nothing_is_unseen(walk)
-    nodes = _gather_trackable_data(walk, object_map)
+    nodes = _gather_trackable_data(walk, object_map, frozen)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
     numbers = plain_numbers.numbers_in(walk)
     plain_numbers.warn_of_changes(walk, numbers)
-    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, numbers))
+    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, numbers, frozen))
     tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
     registered_savers = _collect_registered_savers(registered_nodes, description)
     if cache is not None and cache.get("description") == description:
@@ -91,21 +109,25 @@ def _serialize(
     return SerializedGraph(tensors, registered_savers, proto)
 
 
-def _gather_trackable_data(walk: Walk, object_map: ObjectMap | None) -> list[TrackableData]:
+def _gather_trackable_data(
+    walk: Walk, object_map: ObjectMap | None, left_out: Collection[int]
+) -> list[TrackableData]:
     count = len(walk.objects)
     slots = map(walk.slots.get, range(count), itertools.repeat(()))
     columns = walk.objects, range(count), walk.paths(escaped=True), walk.edges, slots
     rows = zip(*columns, walk.objects, walk.adapters, strict=True)
     nodes = list(map(tuple.__new__, itertools.repeat(TrackableData), rows))
+    if left_out:
+        nodes = [node for node in nodes if node.node_id not in left_out]
     if object_map is None:
         return nodes
     if not callable(object_map):
         pairs = list(object_map.items() if hasattr(object_map, "items") else object_map)
         by_id = {id(obj): stand_in for obj, stand_in in pairs}
-    for node in nodes:
+    for place, node in enumerate(nodes):
         stand_in = object_map(node) if callable(object_map) else by_id.get(id(node.trackable))
         if stand_in is not None:
-            nodes[node.node_id] = _with_stand_in(walk, node, stand_in)
+            nodes[place] = _with_stand_in(walk, node, stand_in)
     return nodes
 
 

@@ -24,7 +24,7 @@ from checkpoint.graph.saved.selection import Selection
 from checkpoint.integrations import hyperparameters
 from checkpoint.integrations.save_folder import SaveFolder
 from checkpoint.integrations.save_queue import SaveQueue
-from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_trainable_only
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
 
@@ -48,6 +48,7 @@ class CheckpointIO:
 
     def __init__(self, options: CheckpointOptions | None = None) -> None:
         self._options = options or DEFAULTS
+        refuse_trainable_only(self._options)
         if self._options.process_group:
             raise UsageError("Lightning saves on rank 0 alone, so process_group cannot apply")
         # With `save_last`, each save is followed at once by another.

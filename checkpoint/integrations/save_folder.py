@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 from checkpoint.errors import storage_errors
 from checkpoint.formats.bundle.commit import remove_bundle, scratch_folder
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.opener import TRAINERS_PREFIX
+from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import absolute, pathnames, storage_for
 from checkpoint.storage.interface import RenamingStorage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -21,6 +21,7 @@ from checkpoint.restoring.exclusion import Exclusion
 from checkpoint.restoring.python_states import StateRestorer, is_bare_tensor, state_holding
 from checkpoint.restoring.report import Report, Settled
 from checkpoint.restoring.steps import Attributes, Conflict, Step
+from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Read
 from trackable.variable import memory_of
@@ -40,6 +41,7 @@ class RestorePlan:
     incomplete: bool  # Some live value may get nothing.
 
     has_loaders: bool = False  # What some object takes is known only once it has run.
+    of_another_base: Sequence[Pair] = ()  # They were left out as frozen, with other values.
 
     @property
     def reports(self) -> list[Report]:
@@ -58,6 +60,8 @@ def plan_restore(
 ) -> RestorePlan:
     """Change no live object and read no tensor. `verify_all` also checks what nothing takes."""
     excluded = dict.fromkeys(filter(exclusion.covers, match.pairs)) if exclusion else {}
+    same, different = _compare_frozen(catalog, (p for p in match.pairs if p not in excluded))
+    excluded |= dict.fromkeys(same)
     pairs = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
     draft = _Draft(catalog, match)
     if catalog.expect:
@@ -88,7 +92,21 @@ def plan_restore(
         leftovers=draft.leftovers,
         incomplete=match.incomplete or draft.incomplete or exclusion is not None,
         has_loaders=bool(loaders),
+        of_another_base=different,
     )
+
+
+def _compare_frozen(catalog: Catalog, pairs: Iterable[Pair]) -> tuple[list[Pair], list[Pair]]:
+    """Of those that `trainable_only` left out, return which have the values that they had then."""
+    saved = {node: form.frozen for node, form in catalog.graph.forms.items() if form.frozen}
+    if not saved:
+        return [], []
+    from checkpoint.graph.live.frozen import frozen_digests
+
+    pairs = [pair for pair in pairs if pair.node in saved]
+    live = frozen_digests(((pair.path, pair.obj, pair.adapter) for pair in pairs), Workers())
+    same = {pair for pair, digest in zip(pairs, live, strict=True) if digest == saved[pair.node]}
+    return [pair for pair in pairs if pair in same], [pair for pair in pairs if pair not in same]
 
 
 class _Draft:

@@ -122,6 +122,11 @@ def _missing_warnings(outcome: Outcome, match: Match, plan: RestorePlan, walk: W
     groups = grouped(list(missing), (pair.path for pair in settled) if top.is_root else missing)
     problem = f"{outcome.path} has no value for {some_of(groups)}"
     hint = _hint(outcome, walk, plan.settled()) if top.is_root else ""
+    if other := [pair.path for pair in plan.of_another_base]:
+        hint += (
+            f" It was saved with trainable_only on another base model: {some_of(other, 3)} had "
+            "other values then. Load the base model first"
+        )
     if outcome.request.on_missing == "raise":
         raise MismatchError(f"{problem}, so nothing was restored.{hint}")
     return [f"{problem}; the live values stay as they are.{hint}"]

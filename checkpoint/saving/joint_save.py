@@ -1,10 +1,11 @@
-"""One save by several processes. Each writes a data file; the leader joins and commits them."""
+"""One save by several processes. Each writes its data files; the leader joins and commits them."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import heapq
+import itertools
 import json
 import os
 import re
@@ -18,8 +19,9 @@ from checkpoint.distributed.meeting import Meeting
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
-from checkpoint.formats.bundle.shard_writer import known_size, write_shard
+from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.shards import flatten
+from checkpoint.formats.bundle.sharing import Shard, plan_shards, store_shard
 from checkpoint.formats.bundle.writer import join_indexes, publish
 from checkpoint.graph import plain_document
 from checkpoint.graph.keys import (
@@ -39,6 +41,7 @@ from checkpoint.tensor import regions
 from checkpoint.tensor.regions import Extents
 from checkpoint.tensor.tensors import Sliced, Tensor
 
+_MARK_SIZE = hashlib.sha256().digest_size
 _WORTH_SPREADING = 64  # Bytes.
 _STEP_WORD = re.compile("step|iteration")
 _STEP = re.compile(rf"(.*/)?(global_)?({_STEP_WORD.pattern})s?")
@@ -56,6 +59,7 @@ def write_together(
     rank, size = meeting.team.rank, meeting.team.size
     place = storage.real_path(prefix)
     commits: list[BundleCommit] = []
+    shards: list[Shard] = []
     steps = _steps_in(tensors) | ({} if step is None else {"the manager's step": step})
 
     def fingerprint() -> bytes:
@@ -64,35 +68,43 @@ def write_together(
         graph = without_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
         return hashlib.sha256(os.fsencode(place) + graph + ascii(steps).encode()).digest()
 
-    def begin(fingerprints: list[bytes]) -> bytes:
-        if len(set(fingerprints)) > 1:
-            return b""
-        held.enter_context(bookkeeping())
-        commits.append(held.enter_context(committing_bundle(storage, absolute(prefix), size)))
-        return os.fsencode("\0".join(commits[0].data_paths))
+    def offer() -> bytes:
+        """The fingerprint, and how many data files this rank has. Only sharing makes it several."""
+        mark, items = fingerprint(), flatten(share_of(tensors, rank, size))
+        shards.extend(plan_shards(storage, prefix, [items], options, earlier))
+        return mark + b"%d" % len(shards)
 
-    def write() -> bytes:
-        index, items = Index(0, False, {}, {}), flatten(share_of(tensors, rank, size))
-        workers = Workers(options, storage.tuning.threads)
-        workers.expect(known_size(items))
+    def begin(offers: list[bytes]) -> bytes:
+        if len({each[:_MARK_SIZE] for each in offers}) > 1:
+            return b""
+        starts = [0, *itertools.accumulate(int(each[_MARK_SIZE:]) for each in offers)]
+        held.enter_context(bookkeeping())
+        commits.append(held.enter_context(committing_bundle(storage, absolute(prefix), starts[-1])))
+        return json.dumps([starts, commits[0].data_paths]).encode()
+
+    def write(first: int, paths: list[str]) -> bytes:
+        index, workers = Index(0, False, {}, {}), Workers(options, storage.tuning.threads)
+        workers.expect(sum(known_size(shard.items) for shard in shards))
         with storage_errors(f"write {prefix}"):
-            if not storage.can_reach(pathnames.dirname(paths[rank])):
+            if not storage.can_reach(pathnames.dirname(paths[first])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
-            write_shard(storage, paths[rank], rank, items, index, workers)
-        return encode_index(encode_records(index.tensors, index.pieces), size)
+            for number, shard in enumerate(shards, first):
+                store_shard(storage, prefix, paths[number], number, shard, index, workers)
+        return encode_index(encode_records(index.tensors, index.pieces), len(paths))
 
     def commit(indexes: list[bytes]) -> bytes:
         with held.pop_all():
             publish(commits[0], join_ranks(indexes, tensors))
         return b""
 
-    with contextlib.ExitStack() as held:
-        paths = os.fsdecode(meeting.round(fingerprint, begin)).split("\0")
-        if not paths[0]:  # The ranks differ. Send every key, to be able to say how.
+    with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:
+        answer = meeting.round(offer, begin)
+        if not answer:  # The ranks differ. Send every key, to be able to say how.
             keys = [key for key in tensors if PER_RANK_MARK not in key]
             report = [place, fingerprint().hex(), keys, steps]
             meeting.round(json.dumps(report).encode, _tell_difference)
-        meeting.round(write, commit)
+        starts, paths = json.loads(answer)
+        meeting.round(lambda: write(starts[rank], paths), commit)
 
 
 def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:

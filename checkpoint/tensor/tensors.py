@@ -224,3 +224,10 @@ def as_part(value: Any, shape: Shape | None, label: str) -> Array | Lazy:
     if dtype is None or dtype is dtype_of(array) or value.dtype == array.dtype:
         return array
     return Lazy(lambda: array, dtype, array.shape)
+
+
+def stored_bytes(array: Array) -> Array:
+    """Return the elements in C order and little-endian, as flat bytes; a view where possible."""
+    if not dtypes.stored_as_is(array.dtype):
+        array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

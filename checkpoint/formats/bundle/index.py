@@ -20,6 +20,7 @@ from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Extents, Shape
 
 STATE_FILE = "checkpoint"
+TRAINERS_PREFIX = "state"  # That of the save in each folder that a trainer's integration makes.
 INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 MAX_INDEX_SIZE = 1 << 30

@@ -18,7 +18,7 @@ from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.dtypes import DType
-from checkpoint.tensor.tensors import Array, Lazy
+from checkpoint.tensor.tensors import Array, Lazy, stored_bytes
 
 _SMALL = 1 << 16  # Up to here, neighbours are written together.
 # A thread writes and checksums one window of the file at a time. Aligned windows let the kernel
@@ -29,13 +29,6 @@ _MAX_HELD = 1 << 24  # Bytes that exist only for this save: gathered, encoded or
 
 Span = list[int]  # The size of a piece of a tensor, and its checksum once it is written.
 Window = list[tuple[memoryview | Array, Span | None]]
-
-
-def stored_bytes(array: Array) -> Array:
-    """Return the elements in C order and little-endian, as flat bytes; a view where possible."""
-    if not dtypes.stored_as_is(array.dtype):
-        array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def known_size(items: Sequence[Item]) -> int:
@@ -113,8 +106,8 @@ class _ShardWriter:
             data = stored_bytes(array).tobytes()
             crc = mask(crc32c(data))
         entry = Entry(dtype, array.shape, self._shard, self._offset, len(data), crc)
-        self._list(name, part, entry)
-        self._record(name, part, entry)
+        list_slice(self._index, name, part, entry)
+        record_entry(self._index, name, part, entry)
         self._gathered.append(data)
         self._offset += len(data)
         self._held += len(data)
@@ -134,7 +127,7 @@ class _ShardWriter:
                 self._queued += view.nbytes
             self._close_window()
         self._offset += array.nbytes
-        self._list(name, part, entry)
+        list_slice(self._index, name, part, entry)
         self._unfinished.append((name, part, entry, spans))
 
     def _queue(self, data: memoryview, spans: list[Span] | None) -> None:
@@ -178,20 +171,22 @@ class _ShardWriter:
             crc = 0
             for size, span_crc in spans:
                 crc = checksum.join(crc, span_crc, size)
-            self._record(name, part, entry._replace(crc=mask(crc)))
+            record_entry(self._index, name, part, entry._replace(crc=mask(crc)))
         self._jobs, self._unfinished = [], []
         self._flushed, self._held = self._offset, 0
 
-    def _list(self, name: str, part: Part | None, entry: Entry) -> None:
-        """Add a slice to its tensor's entry, which lists them in the order they were given."""
-        if part is not None:
-            full = self._index.tensors.get(name) or Entry(entry.dtype, part.shape)
-            if full.dtype is not entry.dtype:
-                raise UsageError(f"{name}: its slices are both {full.dtype} and {entry.dtype}")
-            self._index.tensors[name] = full._replace(slices=(*full.slices, part.extents))
 
-    def _record(self, name: str, part: Part | None, entry: Entry) -> None:
-        if part is None:
-            self._index.tensors[name] = entry
-        else:
-            self._index.pieces[name, part.extents] = entry
+def list_slice(index: Index, name: str, part: Part | None, entry: Entry) -> None:
+    """Add a slice to its tensor's entry, which lists them in the order they were given."""
+    if part is not None:
+        full = index.tensors.get(name) or Entry(entry.dtype, part.shape)
+        if full.dtype is not entry.dtype:
+            raise UsageError(f"{name}: its slices are both {full.dtype} and {entry.dtype}")
+        index.tensors[name] = full._replace(slices=(*full.slices, part.extents))
+
+
+def record_entry(index: Index, name: str, part: Part | None, entry: Entry) -> None:
+    if part is None:
+        index.tensors[name] = entry
+    else:
+        index.pieces[name, part.extents] = entry

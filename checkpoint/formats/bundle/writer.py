@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,10 @@ from checkpoint.errors import MismatchError
 from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
 from checkpoint.formats.bundle.reader import Bundle
-from checkpoint.formats.bundle.shard_writer import known_size, write_shard
+from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.sharding_callbacks import shards_of
 from checkpoint.formats.bundle.shards import flatten
+from checkpoint.formats.bundle.sharing import plan_shards, store_shard
 from checkpoint.formats.wire import key_bytes, slice_key
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded
@@ -45,11 +47,13 @@ def write_bundle(
     if not adopted and not shards:
         shards = [[]]
     own = Index(0, False, {}, {})
-    with committing_bundle(storage, prefix, len(adopted) + len(shards)) as commit:
-        for shard, path in enumerate(adopted):
-            commit.adopt(shard, path)
-        for shard, in_shard in enumerate(shards, len(adopted)):
-            write_shard(storage, commit.data_paths[shard], shard, in_shard, own, workers)
+    with contextlib.ExitStack() as held:
+        planned = plan_shards(storage, prefix, shards, options, held)
+        commit = held.enter_context(committing_bundle(storage, prefix, len(adopted) + len(planned)))
+        for number, path in enumerate(adopted):
+            commit.adopt(number, path)
+        for number, shard in enumerate(planned, len(adopted)):
+            store_shard(storage, prefix, commit.data_paths[number], number, shard, own, workers)
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)

@@ -23,9 +23,11 @@ from checkpoint.graph.plain_document import factory_name, metadata_of
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 
 
-def forms_of(walk: Walk, numbers: Mapping[int, dict[str, str]]) -> dict[int, str] | None:
+def forms_of(
+    walk: Walk, numbers: Mapping[int, dict[str, str]], frozen: Mapping[int, str]
+) -> dict[int, str] | None:
     """Return the text of each node's form, or None if the file must be just TensorFlow's."""
-    if not _needs_forms(walk):
+    if not (frozen or _needs_forms(walk)):
         return None
     forms = {}
     for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
@@ -33,6 +35,8 @@ def forms_of(walk: Walk, numbers: Mapping[int, dict[str, str]]) -> dict[int, str
             forms[node] = text
     for node, each in numbers.items():
         forms[node] = Form("trackable", numbers=each).text()
+    for node, digest in frozen.items():
+        forms[node] = Form("object", frozen=digest).text()
     if walk.attached and 0 in forms:
         forms[0] = attrs.evolve(Form(**json.loads(forms[0])), attached=walk.attached).text()
     return forms

@@ -1,0 +1,214 @@
+"""Incremental saves: a data file of the last save becomes one of the next save's too.
+
+The new index names only the tensors in it that have not changed. The others are dead bytes there,
+and are written to a new file. docs/runs.md describes what users can rely on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
+
+from checkpoint.errors import CheckpointError, UsageError
+from checkpoint.formats.bundle.earlier_save import earlier_save, note_save
+from checkpoint.formats.bundle.index import Entry, Index
+from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.shard_writer import known_size, list_slice, record_entry, write_shard
+from checkpoint.formats.bundle.shards import Item, split_into_shards
+from checkpoint.formats.bundle.stored_digests import (
+    StoredDigests,
+    digests_in,
+    masked_crc,
+    read_back,
+    remember,
+)
+from checkpoint.formats.checksum import crc32c
+from checkpoint.storage import ReadFile, Storage, absolute, pathnames
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import digests, tensors
+from checkpoint.tensor.tensors import Array
+
+if TYPE_CHECKING:
+    from checkpoint.options import CheckpointOptions
+
+_WORTH_A_FILE = 1 << 12
+_MOST_SHARED_FILES = 32
+_folders_without_links: set[str] = set()
+
+
+@attrs.define
+class Shared:
+    """A data file of the earlier save, and the items that seem to be in it unchanged."""
+
+    file: ReadFile
+    known: StoredDigests
+    entries: dict[int, Entry] = attrs.field(factory=dict)  # By the item's position in the save.
+
+    @property
+    def live_size(self) -> int:
+        return sum(entry.size for entry in self.entries.values())
+
+
+class Shard(NamedTuple):
+    """One data file of the new save. If `shared` cannot be used after all, `items` are written."""
+
+    items: list[Item]
+    shared: Shared | None = None
+
+
+def plan_shards(
+    storage: Storage,
+    prefix: str,
+    whole: list[list[Item]],
+    options: CheckpointOptions,
+    held: contextlib.ExitStack,
+) -> list[Shard]:
+    """`whole` has the shards of a save that shares nothing. `held` keeps the earlier save open."""
+    items = [item for shard in whole for item in shard] if options.incremental else []
+    if not items or not storage.can_share or _folder(prefix) in _folders_without_links:
+        return list(map(Shard, whole))
+    callback, limit = options.experimental_sharding_callback, options.max_shard_size
+    if callback is not None:
+        raise UsageError("incremental chooses the data files, so it takes no sharding callback")
+    try:
+        earlier = earlier_save(storage, prefix)
+        bundle = held.enter_context(Bundle(storage, earlier)) if earlier else None
+    except (CheckpointError, OSError):  # This save needs nothing of that one.
+        bundle = None
+    note_save(prefix)
+    if bundle is None or bundle.index.big_endian:
+        return list(map(Shard, whole))
+    workers = Workers(attrs.evolve(options, progress=None), storage.tuning.threads)
+    shared, steady = _compare(bundle, items, limit, workers)
+    taken = {position for each in shared for position in each.entries}
+    # What did not change gets a file of its own, which the next save can then share.
+    cold = [items[position] for position in sorted(steady - taken)]
+    if known_size(cold) < _WORTH_A_FILE:
+        cold, steady = [], taken
+    hot = [item for position, item in enumerate(items) if position not in steady]
+    return [
+        *(Shard([items[position] for position in each.entries], each) for each in shared),
+        *(Shard(each) for new in (cold, hot) if new for each in split_into_shards(new, limit)),
+    ]
+
+
+def _folder(prefix: str) -> str:
+    return pathnames.dirname(absolute(prefix))
+
+
+def _compare(
+    bundle: Bundle, items: Sequence[Item], limit: int | None, workers: Workers
+) -> tuple[list[Shared], set[int]]:
+    """Return the files to share, and the positions of all items that seem not to have changed."""
+    files = _counterparts(bundle, items)
+    hashed: dict[int, bytes] = {}
+
+    def keep_unchanged(chosen: Sequence[Shared]) -> None:
+        """The digest decides. It is asked wherever the file's is known."""
+        known = {p: s.known.of(entry) for s in chosen for p, entry in s.entries.items()}
+        new = [position for position in known if known[position] and position not in hashed]
+        hashed.update(
+            zip(new, digests.digests_of((items[p][:2] for p in new), workers), strict=True)
+        )
+        for each in chosen:
+            each.entries = {p: e for p, e in each.entries.items() if hashed.get(p) == known[p]}
+
+    keep_unchanged(files)
+    # Another checksum proves a change, which spares reading the file. The same one proves nothing.
+    unknown = [(each, p) for each in files for p in each.entries if p not in hashed]
+    crcs = digests.over_slabs((items[p][:2] for _, p in unknown), _crc_and_size, workers)
+    for (each, position), pieces in zip(unknown, crcs, strict=True):
+        if masked_crc(pieces) != each.entries[position].crc:
+            del each.entries[position]
+    steady = {position for each in files for position in each.entries}
+    total = known_size(items)
+    chosen = [each for each in files if _is_worth_sharing(each, total, limit)]
+    chosen = sorted(chosen, key=lambda each: -each.live_size)[:_MOST_SHARED_FILES]
+    chosen = [each for each in chosen if _is_sound(each, bundle, workers)]
+    keep_unchanged(chosen)
+    return [each for each in chosen if each.entries], steady
+
+
+def _crc_and_size(data: Array) -> tuple[int, int]:
+    return crc32c(data.data), data.size
+
+
+def _counterparts(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
+    """Find the entries that have the name, the dtype and the shape of an item."""
+    index = bundle.index
+    files: dict[int, Shared | None] = {}
+    for position, (name, value, part) in enumerate(items):
+        entry = index.pieces.get((name, part.extents)) if part else index.tensors.get(name)
+        if not entry or entry.slices or entry[:2] != (tensors.dtype_of(value), value.shape):
+            continue
+        if entry.shard not in files:
+            files[entry.shard] = None
+            with contextlib.suppress(CheckpointError):
+                file = bundle.shard_file(entry.shard, name)
+                files[entry.shard] = Shared(file, digests_in(file))
+        shared, size = files[entry.shard], entry.dtype.size * math.prod(entry.shape)
+        if shared and 0 < size == entry.size and 0 <= entry.offset <= shared.file.size - size:
+            shared.entries[position] = entry
+    return list(filter(None, files.values()))
+
+
+def _is_worth_sharing(shared: Shared, total: int, limit: int | None) -> bool:
+    """Dead bytes take room for as long as the file is shared, and go along in every copy."""
+    live, dead = shared.live_size, shared.file.size - shared.live_size
+    is_lean = dead <= live or dead <= min(total // 50, 16 * live)
+    return live >= _WORTH_A_FILE and is_lean and shared.file.size <= (limit or math.inf)
+
+
+def _is_sound(shared: Shared, bundle: Bundle, workers: Workers) -> bool:
+    unread = [entry for entry in shared.entries.values() if not shared.known.of(entry)]
+    try:
+        if read_back(shared.file, unread, shared.known, bundle.storage.tuning, workers):
+            return True
+        problem = "is damaged" if not shared.file.replaced() else None
+    except CheckpointError as error:
+        problem = f"cannot be read ({error})"
+    if problem:
+        # A warning can be turned into an error, which would cost the only save that is whole.
+        logging.getLogger("checkpoint").warning(
+            "%s %s, which affects every save that shares it. This save writes its tensors afresh",
+            shared.file.path,
+            problem,
+        )
+    return False
+
+
+def store_shard(
+    storage: Storage,
+    prefix: str,
+    path: str,
+    number: int,
+    shard: Shard,
+    index: Index,
+    workers: Workers,
+) -> None:
+    """Make `path` the data file of this number, and add its entries to `index`."""
+    shared = shard.shared
+    if shared is None or not _share(storage, prefix, shared, path):
+        return write_shard(storage, path, number, shard.items, index, workers)
+    for (name, _, part), entry in zip(shard.items, shared.entries.values(), strict=True):
+        list_slice(index, name, part, entry)
+        record_entry(index, name, part, entry._replace(shard=number))
+    workers.advance(shared.live_size)
+
+
+def _share(storage: Storage, prefix: str, shared: Shared, path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError):  # Another process may be deleting old saves.
+        if not storage.share(shared.file.path, path):
+            _folders_without_links.add(_folder(prefix))
+        elif not shared.file.replaced():
+            shared.known.shares += 1
+            with contextlib.closing(storage.open(path, fetch_whole=0)) as file:
+                remember(file, shared.known)
+            return True
+    storage.remove(path)  # It must not be opened for writing while it is another save's file too.
+    return False

@@ -1,0 +1,100 @@
+"""The digests of tensors that a data file holds, as this process has read them back.
+
+No digest is stored. Each comes from the file's own bytes, once those have passed their checksum. So
+a file is checked before it is first shared, after every restart, and whenever its time has changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from checkpoint.formats import checksum
+from checkpoint.formats.bundle.index import Entry
+from checkpoint.storage import ReadFile
+from checkpoint.storage.interface import Tuning
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import digests, regions
+
+SHARES_BETWEEN_CHECKS = 10
+_MOST_FILES = 256
+
+
+@attrs.define
+class StoredDigests:
+    by_place: dict[tuple[int, int, int], bytes] = attrs.field(factory=dict)
+    shares: int = 0
+
+    def of(self, entry: Entry) -> bytes | None:
+        return self.by_place.get(_place(entry))
+
+
+_known: dict[Hashable, StoredDigests] = {}  # By the file's version, the least recently used first.
+
+
+def _place(entry: Entry) -> tuple[int, int, int]:
+    return entry.offset, entry.size, entry.crc
+
+
+def digests_in(file: ReadFile) -> StoredDigests:
+    """Return what is known of a file. If it is due for a check, that is nothing."""
+    found = _known.pop(file.version, None) or StoredDigests()
+    if found.shares >= SHARES_BETWEEN_CHECKS:
+        file.drop_from_cache()  # The page cache would hide what has happened on the disk.
+        found = StoredDigests()
+    remember(file, found)
+    return found
+
+
+def remember(file: ReadFile, known: StoredDigests) -> None:
+    _known[file.version] = known
+    for version in list(_known)[:-_MOST_FILES]:
+        _known.pop(version, None)
+
+
+def read_back(
+    file: ReadFile, entries: Sequence[Entry], known: StoredDigests, tuning: Tuning, workers: Workers
+) -> bool:
+    """Add the digests of `entries` to `known`. Returns False if any fails its checksum."""
+    slabs = {entry: list(_slabs(entry)) for entry in entries}
+    batches: list[list[tuple[int, int]]] = []
+    for offset, size in sorted({slab for each in slabs.values() for slab in each}):
+        is_near = batches and offset - sum(batches[-1][-1]) <= tuning.read_gap
+        if not is_near or offset + size - batches[-1][0][0] > tuning.scratch_size:
+            batches.append([])
+        batches[-1].append((offset, size))
+    sums: dict[tuple[int, int], tuple[int, bytes]] = {}
+    scratch = threading.local()
+
+    def read(batch: list[tuple[int, int]]) -> None:
+        start, stop = batch[0][0], max(map(sum, batch))
+        if len(getattr(scratch, "bytes", b"")) < stop - start:
+            scratch.bytes = np.empty(stop - start, np.uint8).data
+        file.read_into(start, scratch.bytes[: stop - start])
+        for offset, size in batch:
+            data = scratch.bytes[offset - start : offset - start + size]
+            sums[offset, size] = checksum.crc32c(data), digests.slab_hash(data)
+
+    workers.run([(sum(b[-1]) - b[0][0], functools.partial(read, b)) for b in batches])
+    if any(masked_crc((sums[s][0], s[1]) for s in each) != e.crc for e, each in slabs.items()):
+        known.by_place.clear()
+        return False
+    for entry, each in slabs.items():
+        known.by_place[_place(entry)] = digests.joined(sums[slab][1] for slab in each)
+    return True
+
+
+def masked_crc(pieces: Iterable[tuple[int, int]]) -> int:
+    """Return a tensor's checksum, given that of each piece and its size."""
+    return checksum.mask(functools.reduce(lambda crc, piece: checksum.join(crc, *piece), pieces, 0))
+
+
+def _slabs(entry: Entry) -> Iterator[tuple[int, int]]:
+    offset = entry.offset
+    for box in digests.slabs_of(entry.shape, entry.dtype.size):
+        yield offset, (size := regions.volume(box) * entry.dtype.size)
+        offset += size

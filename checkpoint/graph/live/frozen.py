@@ -1,0 +1,72 @@
+"""Which tensors `trainable_only` leaves out, and the digest that stands for each."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from checkpoint.errors import UnsavableError, warn
+from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter, TensorAdapter
+from checkpoint.graph.live.config_types import by_class_name
+from checkpoint.graph.live.negotiation import Substitute
+from checkpoint.graph.live.values import values_of
+from checkpoint.graph.live.walk import Walk
+from checkpoint.support.phrases import some_of
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import tensors
+from checkpoint.tensor.digests import digests_of
+from checkpoint.tensor.tensors import Array, Lazy, Sliced, describe
+
+_PARAMETERS = {"torch.Parameter": True}
+_VARIABLES = {"trackable.Variable": True, "keras.Variable": True}
+_KERAS_OBJECTS = {"keras.Layer": True, "keras.Metric": True}
+
+
+def frozen_nodes(walk: Walk) -> list[int]:
+    found: list[int] = []
+    spread: list[int] = []
+    is_optimizers = [False] * walk.first_slot
+    for node, parent in enumerate(walk.parents[1 : walk.first_slot], 1):
+        adapter, obj = walk.adapters[node], walk.objects[node]
+        is_optimizers[node] = is_optimizers[parent] or isinstance(adapter, OptimizerAdapter)
+        if is_optimizers[node] or not isinstance(adapter, TensorAdapter):
+            continue
+        variable = adapter.variable if isinstance(adapter, Substitute) else obj
+        if _is_frozen(variable, bool(by_class_name(_KERAS_OBJECTS, type(walk.objects[parent])))):
+            (spread if adapter.is_spread(obj) else found).append(node)
+    if spread:
+        warn(
+            f"trainable_only saves {some_of(list(map(walk.path, spread)))} although they are "
+            "frozen, because no one process has all their bytes to take a digest of"
+        )
+    return found
+
+
+def _is_frozen(obj: Any, is_of_keras: bool) -> bool:
+    """Outside torch, counters and running statistics are marked like frozen weights.
+
+    They do change, so only what has the shape of a weight counts as frozen there.
+    """
+    if by_class_name(_PARAMETERS, type(obj)):
+        return not obj.requires_grad and (obj.ndim > 1 or not is_of_keras)
+    return bool(by_class_name(_VARIABLES, type(obj))) and not obj.trainable and len(obj.shape) > 1
+
+
+def frozen_digests(held: Iterable[tuple[str, Any, Adapter]], workers: Workers) -> list[str | None]:
+    """Return the text that stands for each labelled tensor. None if it has no numbers to hash."""
+    forms: list[str | None] = []
+
+    def with_numbers() -> Iterator[tuple[str, Array | Lazy]]:
+        for label, obj, adapter in held:
+            forms.append(None)
+            if isinstance(adapter, TensorAdapter) and not adapter.is_spread(obj):
+                with contextlib.suppress(UnsavableError):  # It may be on the meta device.
+                    [value] = values_of(obj, adapter, label).tensors.values()
+                    dtype = None if isinstance(value, Sliced) else tensors.dtype_of(value)
+                    if dtype and dtype.size and not isinstance(value, Sliced):
+                        forms[-1] = describe(dtype, value.shape)
+                        yield label, value
+
+    digests = iter(digests_of(with_numbers(), workers))
+    return [form and f"{form} {next(digests).hex()}" for form in forms]
