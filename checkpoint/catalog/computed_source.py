@@ -10,7 +10,7 @@ from checkpoint.analysis.application import Application
 from checkpoint.analysis.surroundings import Surroundings
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.source import Info, Source, TensorInfo, place
-from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.graph.saved.saved_graph import SavedGraph, full_names_in
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
@@ -47,8 +47,7 @@ def with_recipe(
 
     def full_names() -> dict[int, str]:
         proto = source.graph_proto()
-        nodes = enumerate(proto.nodes if proto else ())
-        return {number: each.full_name for number, node in nodes for each in node.attributes}
+        return full_names_in(proto) if proto else {}
 
     def fact_of(key: str) -> TensorFact:
         info = source.info(key)

@@ -28,6 +28,14 @@ class Cache:
         """Give a range without copying it, or else None."""
         return nullcontext()
 
+    def is_unchanged(self) -> bool:
+        """Tell whether it is certain that nobody has written to the file since this was made."""
+        return False
+
+    def holds(self, offset: int, size: int) -> bool:
+        """Tell whether all of a range is in memory."""
+        return False
+
     def close(self) -> None:
         pass
 

@@ -44,7 +44,7 @@ def sequential(keras):
     return keras.Sequential([keras.Input((5,)), *middle, layers.Dense(3)])
 
 
-def subclassed(keras):
+def subclassed(keras, with_a_dict=False):
     class Net(keras.Model):
         def __init__(self):
             super().__init__()
@@ -53,9 +53,11 @@ def subclassed(keras):
             self.drop = keras.layers.Dropout(0.1)
             self.dense = keras.layers.Dense(3)
             self.out = keras.layers.Dense(3)
+            self.heads = {key: keras.layers.Dense(3) for key in ("y", "b") if with_a_dict}
 
         def call(self, x):
-            return self.out(self.dense(self.drop(self.first(x)))) * self.scale
+            x = self.out(self.dense(self.drop(self.first(x)))) * self.scale
+            return self.heads["y"](self.heads["b"](x)) if with_a_dict else x
 
     model = Net()
     model(INPUTS[0].astype("f4"))

@@ -121,6 +121,43 @@ def vocabulary(folder):
     np.testing.assert_array_equal(adapted(["never lost"]), blank(["never lost"]))
 
 
+def optimizers_of_tensorflow(folder):
+    """Keras 2 orders its slots differently, and Keras 3 saves dicts only through its optimizer."""
+    import tensorflow as tf
+    import tf_keras
+
+    def trained(library, wrap=lambda adam: adam):
+        model = keras_models.subclassed(library, with_a_dict=True)
+        model.compile(wrap(library.optimizers.Adam()), "mse", run_eagerly=True)
+        model.train_on_batch(keras_models.INPUTS[0].astype("f4"), keras_models.TARGETS)
+        return model
+
+    def moments(model, adam):
+        places = {id(weight): i for i, weight in enumerate(model.trainable_weights)}
+        weights = model.heads["y"].kernel, model.heads["b"].kernel, model.scale, model.out.bias
+        return [*weights, *(adam._momentums[places[id(each)]] for each in weights)]
+
+    old, new, adam = (
+        trained(tf_keras),
+        keras_models.subclassed(keras, True),
+        keras.optimizers.Adam(),
+    )
+    adam.build(new.trainable_variables)
+    path = tf.train.Checkpoint(model=old, adam=old.optimizer).write(str(folder / "two"))
+    Checkpoint(model=new, adam=adam).read(path).assert_consumed()
+    same(moments(old, old.optimizer), moments(new, adam))
+
+    old, new = (trained(keras, keras.optimizers.LossScaleOptimizer) for _ in range(2))
+    old.save_weights(folder / "scaled.weights.h5")
+    for path in tf.train.Checkpoint(old).write(str(folder / "three")), folder / "scaled.weights.h5":
+        Checkpoint(new).read(path).assert_consumed()
+        same(old.weights + old.optimizer.variables, new.weights + new.optimizer.variables)
+    new.compile("sgd", "mse")
+    with pytest.raises(MismatchError, match="exclude it"):
+        Checkpoint(new).read(path)
+    Checkpoint(new).read(path, exclude="optimizer").assert_consumed()
+
+
 def torch_optimizer(folder):
     import torch
 

@@ -46,9 +46,10 @@ def test_a_run_with_dropout_resumes_bit_for_bit_in_a_new_process(backend, tmp_pa
 
 @pytest.mark.parametrize("backend", ["jax", "torch", "numpy", "tensorflow"])
 def test_live_models_restore_from_our_files_and_from_those_of_keras(backend, files, tmp_path):
-    more = {"torch": ["torch_optimizer", "release_file"], "tensorflow": ["vocabulary"]}.get(
-        backend, []
-    )
+    more = {
+        "torch": ["torch_optimizer", "release_file"],
+        "tensorflow": ["vocabulary", "optimizers_of_tensorflow"],
+    }.get(backend, [])
     for each in files.iterdir():
         (tmp_path / each.name).symlink_to(each)
     on(backend, tmp_path, "foreign_files", "own_files", *more)
@@ -138,6 +139,32 @@ def test_what_will_differ_and_what_does_not_fit_is_named(files):
             Checkpoint(net=Net()).read(files / name, recipe=Recipe.from_keras(layers))
     with pytest.raises(checkpoint.CheckpointError, match="needs live torch modules"):
         checkpoint.convert(files / name, files / "x", recipe=RECIPE, dry_run=True)
+
+
+def test_a_flatten_is_noticed_in_a_nested_model_and_a_norm_after_it_is_reordered(tmp_path):
+    import tf_keras as keras
+
+    norm, last = keras.layers.BatchNormalization(name="norm"), keras.layers.Dense(2, name="last")
+    head = keras.Sequential([keras.layers.Reshape((-1,)), norm, last])
+    old = keras.Sequential([keras.Input((6, 6, 2)), keras.layers.Conv2D(3, 3, name="conv"), head])
+    norm.set_weights(np.random.default_rng(0).random((4, 48)) + 0.5)
+    old.save(path := str(tmp_path / "old.keras"))
+    net = nn.Sequential(
+        nn.Conv2d(2, 3, 3), nn.Flatten(), nn.BatchNorm1d(48, 1e-3), nn.Linear(48, 2)
+    )
+
+    def read(**flattened):
+        layers = {"conv": "0", "norm": "2", "last": "3"}
+        Checkpoint(net).read(path, recipe=Recipe.from_keras(layers, flattened=flattened))
+
+    with pytest.raises(CheckpointWarning, match="flattened={'last': 3}"):
+        read()
+    with pytest.raises(CheckpointWarning, match="Add 'norm': 3"):
+        read(last=3)
+    read(last=3, norm=3)
+    images = keras_models.INPUTS[1]
+    found = net.eval()(torch.from_numpy(images).movedim(-1, 1)).detach()
+    np.testing.assert_allclose(found, old(images), atol=1e-5)
 
 
 def test_layers_without_names_go_by_path_and_a_gru_that_resets_first_warns(prefix):

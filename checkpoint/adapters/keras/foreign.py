@@ -15,11 +15,13 @@ from typing import Any
 import keras
 
 from checkpoint.adapters.keras import members
-from checkpoint.errors import MismatchError
+from checkpoint.errors import MismatchError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.negotiation import Adapted
+from checkpoint.graph.nodes import SlotReference
 from checkpoint.graph.saved.keras_notes import LayerNote, class_keys
+from checkpoint.graph.saved.keras_optimizers import listed, owners_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
 
 # What the optimizers of TensorFlow up to 2.10 call their slots, and Keras 3's lists of those.
@@ -35,8 +37,8 @@ _OLD_SLOTS = {
 
 
 class _Listed(Adapter):
-    def __init__(self, listed: Mapping[str, Any]) -> None:
-        self._listed = listed
+    def __init__(self, children: Mapping[str, Any]) -> None:
+        self._listed = children
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return self._listed
@@ -56,28 +58,29 @@ def not_built(layer: Any) -> MismatchError:
 def translate_layer(layer: Any, graph: SavedGraph, node: int) -> Adapter:
     pairing = _Pairing(graph)
     pairing.add(layer, node)
-    listed, seeds = _flattened(layer)
-    _link(graph, node, listed, pairing.nodes)
+    pairing.add_trained_variables(getattr(layer, "optimizer", None))
+    children, seeds = _flattened(layer)
+    _link(graph, node, children, pairing.nodes)
     graph.unstored[node] = seeds
-    optimizer = listed.get("optimizer")
+    optimizer = children.get("optimizer")
     if (
         isinstance(optimizer, keras.Optimizer)
         and optimizer.built
         and id(optimizer) in pairing.nodes
     ):
         adapter = translate_optimizer(optimizer, graph, pairing.nodes[id(optimizer)], layer)
-        listed["optimizer"] = Adapted(optimizer, adapter) if adapter else optimizer
+        children["optimizer"] = Adapted(optimizer, adapter) if adapter else optimizer
     # Keras 2 saves the running totals of the metrics that `fit` reports. Each epoch resets them.
     reports = [graph.children[node].get(name) for name in ("metrics", "keras_api")]
     totals = graph.reach([each for each in reports if each is not None], {node})
     if totals := (totals & graph.attributes.keys()) - set(pairing.nodes.values()):
         graph.leave_out(totals)
-    return _Listed(listed)
+    return _Listed(children)
 
 
 def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
     """Return the values under a layer by their paths in a walk, and which of them are seeds."""
-    listed, seeds, seen = {}, set(), set()
+    found, seeds, seen = {}, set(), set()
     queue = [("", layer)]
     for path, member in queue:
         if id(member) in seen:
@@ -85,19 +88,17 @@ def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
         seen.add(id(member))
         if isinstance(member, keras.random.SeedGenerator):
             seeds.add(f"{path}/state")
-            listed[f"{path}/state"] = members.SeedGeneratorAdapter().children(member)["state"]
+            found[f"{path}/state"] = members.SeedGeneratorAdapter().children(member)["state"]
         elif isinstance(member, dict | keras.Layer | keras.Metric):
             inside = member if isinstance(member, dict) else members.members_of(member)
             queue += ((keys.join_path(path, name), each) for name, each in inside.items())
         else:
-            listed[path] = member
-    return listed, seeds
+            found[path] = member
+    return found, seeds
 
 
-def _link(
-    graph: SavedGraph, node: int, listed: Mapping[str, Any], nodes: Mapping[int, int]
-) -> None:
-    for path, member in listed.items():
+def _link(graph: SavedGraph, node: int, live: Mapping[str, Any], nodes: Mapping[int, int]) -> None:
+    for path, member in live.items():
         saved = nodes.get(id(member.obj if isinstance(member, Adapted) else member))
         other = graph.children[node].get(path, saved)
         if other is not None and other != saved:  # It stays within reach, to be named as unused.
@@ -138,6 +139,15 @@ class _Pairing:
             self._add_tensorflow_layers(live, edges)
         self._add_attributes(live, node, note)
 
+    def add_trained_variables(self, optimizer: Any) -> None:
+        """For the layers in a list or dict, Keras 3 gives TensorFlow no other path than this."""
+        if isinstance(optimizer, keras.Optimizer) and id(optimizer) in self.nodes:
+            saved = listed(self._graph, self.nodes[id(optimizer)], "_trainable_variables")
+            pairs = list(zip(members.trained_variables(optimizer), saved, strict=False))
+            agrees = all(self.nodes.get(id(variable), node) == node for variable, node in pairs)
+            if agrees and len(saved) == len(members.trained_variables(optimizer)):
+                self.nodes |= {id(variable): node for variable, node in pairs}
+
     def _add_attributes(self, live: Any, node: int, note: LayerNote | None) -> None:
         edges = self._graph.children[node]
         if note:  # These go by their places, and their names are not those of attributes.
@@ -177,6 +187,14 @@ class _Pairing:
         for variable in own:
             self.add(variable, dict(note.weights).get(variable.name))
         layers = getattr(live, "layers", []) if isinstance(live, keras.Model) else []
+        is_in_doubt = (
+            note.may_be_of_keras_2 and note.layers and layers and not members.has_layer_list(live)
+        )
+        if is_in_doubt and list(map(id, _keras_2_layers(live))) != list(map(id, live.layers)):
+            warn(
+                f"the Keras model {live.name!r} keeps layers in a dict, which Keras 2 saves by the "
+                "order of the keys. If that wrote this file, fill the dict in that order"
+            )
         layer_keys = class_keys([type(each).__name__ for each in layers])
         for key, layer in zip(layer_keys, layers, strict=True):
             self.add(layer, note.layers.get(key))
@@ -219,12 +237,22 @@ def translate_optimizer(
                 for slot in graph.slots[node]
             ]
         return None
+    spare = [edges.get("_current_learning_rate"), edges.get("inner_optimizer") if note else None]
+    if copies := graph.reach([each for each in spare if each is not None], {node}):
+        graph.leave_out(copies)  # A schedule computes the first, and the list has the second too.
+    if (
+        not note
+        and "_trainable_variables" not in edges
+        and _add_named_slots(optimizer, graph, node)
+    ):
+        return None
     live = list(optimizer.variables)
     named = members.without_underscores(members.attributes_of(optimizer))
     rate = named.get("learning_rate")
     saved = [each for _, each in note.weights] if note else []
     if "_variables" in edges and not note:
-        saved = list(graph.children[edges["_variables"]].values())
+        holders = node, edges.get("inner_optimizer", node)
+        saved = [n for each in dict.fromkeys(holders) for n in listed(graph, each, "_variables")]
     nodes = {id(rate): edges["_learning_rate"]} if "_learning_rate" in edges else {}
     if note and note.weights and re.search(r"\biter(ations)?$", note.weights[0][0]):
         nodes = _from_keras_2(optimizer, model, _old_slots(optimizer, note.weights))
@@ -233,19 +261,39 @@ def translate_optimizer(
     elif len(saved) == len(live) - (rate is not None):  # Keras 2 does not list the learning rate.
         nodes |= zip((id(each) for each in live if each is not rate), saved, strict=True)
         nodes = _from_keras_2(optimizer, model, nodes)
-    elif saved:
+    elif any(each in graph.attributes for each in saved):
         raise MismatchError(
             f"the Keras optimizer {optimizer.name!r} has {len(live)} variables, but the checkpoint "
             f"has {len(saved)}. To start it afresh, exclude it"
         )
     paths = {id(each): name for name, each in named.items()}
-    listed = {
+    children = {
         paths.get(id(each), f"variables/{number}"): members.as_counter(each)
         for number, each in enumerate(live)
     }
-    _link(graph, node, listed, nodes)
+    _link(graph, node, children, nodes)
     graph.unstored[node] = {"learning_rate"}
-    return _Listed(listed)
+    return _Listed(children)
+
+
+def _add_named_slots(optimizer: Any, graph: SavedGraph, node: int) -> bool:
+    """Make slots of the lists of a Keras 2 optimizer, whose order is not that of Keras 3."""
+    edges, references = graph.children[node], []
+    for name in members.slot_lists(optimizer):
+        slots = listed(graph, node, name) or listed(graph, node, f"_{name}")
+        if not slots or (owners := owners_of(graph, node, slots)) is None:
+            return False
+        pairs = zip(owners, slots, strict=True)
+        references += [
+            SlotReference(o, name, slot) for o, slot in pairs if slot in graph.attributes
+        ]
+    if references:
+        graph.slots[node] = references
+        for name in "iterations", "learning_rate":
+            if f"_{name}" in edges:
+                graph.link(node, name, edges[f"_{name}"])
+        graph.changed()
+    return bool(references)
 
 
 def _from_keras_2(optimizer: Any, model: Any, nodes: dict[int, int]) -> dict[int, int]:
@@ -264,8 +312,20 @@ def _from_keras_2(optimizer: Any, model: Any, nodes: dict[int, int]) -> dict[int
 
 def _keras_2_order(layer: Any) -> list[Any]:
     own = members.own_variables(layer)
-    inner = [x for each in vars(layer).get("_layers", ()) for x in _keras_2_order(each)]
+    inner = [x for each in _keras_2_layers(layer) for x in _keras_2_order(each)]
     return inner + own if isinstance(layer, keras.Model) else own + inner
+
+
+def _keras_2_layers(layer: Any) -> list[Any]:
+    layers = list(vars(layer).get("_layers", ()))
+    for name in members.attributes_of(layer):
+        if isinstance(held := getattr(layer, name), dict):  # Keras 2 goes by the keys' order.
+            inside = [
+                held[key] for key in sorted(held, key=str) if id(held[key]) in map(id, layers)
+            ]
+            in_order = iter(inside)
+            layers = [next(in_order) if id(x) in map(id, inside) else x for x in layers]
+    return layers
 
 
 def _old_slots(optimizer: Any, weights: list[tuple[str, int]]) -> dict[int, int]:

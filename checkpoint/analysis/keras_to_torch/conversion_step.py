@@ -81,6 +81,7 @@ class KerasConversion:
                 warn(f"{mapping[name]} will not give the outputs of {name!r}: {'; '.join(found)}")
             if kind_of(module) == "Linear" and name not in flattened:
                 _warn_of_flatten(name, flattened_convolution(layer, self._layers, configs))
+        _warn_of_flattened_norms(layers, flattened)
         self._replace(made, list(layers.values()))
 
     def _saved_layer(self, name: str) -> SavedLayer:
@@ -194,12 +195,12 @@ class KerasConversion:
         ]
         slots: dict[str, dict[str, dict[str, int]]] = {}
         for optimizer_path, optimizer in live.items():
+            slots[optimizer_path], doubtful = {}, []
             is_plain_adam = not optimizer.defaults.get("amsgrad")
             if not (any(adams) and is_plain_adam and _is_of_torch(optimizer, "Adam", "AdamW")):
                 warn(f"{optimizer_path} starts afresh: state moves only from plain Adam to Adam")
                 continue
             held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-            slots[optimizer_path], doubtful = {}, []
             for path, each in made.items():
                 if id(self._live.get(path)) not in held or not each.inputs:
                     continue
@@ -229,6 +230,24 @@ class KerasConversion:
 
 def _is_of_torch(obj: Any, *names: str) -> bool:
     return any(c.__name__ in names and c.__module__.startswith("torch.") for c in type(obj).__mro__)
+
+
+def _warn_of_flattened_norms(
+    layers: Mapping[str, SavedLayer], flattened: Mapping[str, int]
+) -> None:
+    """A norm between a Flatten and its Dense has as many values as that has rows."""
+    rows = {
+        layers[name].trained[0].shape[:1]: n
+        for name, n in flattened.items()
+        if n > 1 and layers[name].trained
+    }
+    for name, layer in layers.items():
+        shape, *others = {weight.shape for weight in layer.weights.values()}
+        if not others and shape in rows and name not in flattened:
+            warn(
+                f"{name!r} seems to lie between a Flatten and its Dense. Add {name!r}: "
+                f"{rows[shape]} to flattened to reorder its values, or {name!r}: 1 to keep them"
+            )
 
 
 def _warn_of_flatten(name: str, found: tuple[SavedLayer, int] | None) -> None:

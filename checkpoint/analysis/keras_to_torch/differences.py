@@ -40,10 +40,8 @@ def flattened_convolution(
     """Return the convolution whose output a Dense seems to take flattened, and its channels."""
     rows = dense.weights["kernel"].shape[0]
     if dense.name in configs:
-        by_name = {layer.name: layer for layer in layers}
-        earlier = [
-            by_name[name] for name in _before_flatten(dense.name, configs) if name in by_name
-        ]
+        names = _before_flatten(dense.name, configs)
+        earlier = [x for n in names for x in reversed(layers) if n in (x.name, *x.path.split("/"))]
     else:  # Only shapes are left to go by. A wrong guess costs a warning, and a miss the model.
         place = layers.index(dense)
         earlier = [*reversed(layers[:place]), *layers[place + 1 :]]
@@ -76,10 +74,16 @@ def _before_flatten(name: str, configs: Mapping[str, Mapping[str, Any]]) -> list
     """Return the layers that feed a Flatten which feeds this one, the nearest first."""
     inputs: dict[str, list[str]] = {}
     for each, config in configs.items():
-        inputs.setdefault(each, [t for t in _texts(config.get("inbound_nodes")) if t in configs])
+        named = [text for text in _texts(config.get("inbound_nodes")) if text in configs]
+        inputs.setdefault(each, named)
         if config.get("class_name") == "Sequential":
             names = [str(settings_of(x).get("name")) for x in settings_of(config).get("layers", ())]
             inputs |= {later: [first] for first, later in itertools.pairwise(names)}
+    for each, config in configs.items():  # A nested model's first layers take what the model does.
+        inside = settings_of(config).get("layers")
+        for layer in inside if isinstance(inside, list) else ():
+            inner = str(settings_of(layer).get("name"))
+            inputs[inner] = inputs.get(inner) or inputs[each]
     queue = [(each, False) for each in inputs.get(name, ())]
     for each, is_flattened in queue:
         config = configs.get(each, {})
@@ -91,7 +95,9 @@ def _before_flatten(name: str, configs: Mapping[str, Mapping[str, Any]]) -> list
             if isinstance(layers, list) and layers
             else []
         )
-        steps = ((x, is_flattened or kind == "Flatten") for x in last + inputs.get(each, []))
+        steps = (
+            (x, is_flattened or kind in ("Flatten", "Reshape")) for x in last + inputs.get(each, [])
+        )
         queue += [step for step in steps if step not in queue]
     return [each for each, is_flattened in queue if is_flattened]
 

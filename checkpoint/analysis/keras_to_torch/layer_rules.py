@@ -108,15 +108,15 @@ class _Rule:
             shape = tuple(live.shape)
             self.made.append(Made(name, [], lambda: np.empty(shape, np.dtype([])), value))
 
+    def _reordered(self, array: Array) -> Array:
+        """Keras flattens with the channels last, and torch with the channels first."""
+        if self._channels == 1:
+            return array
+        by_channel = array.reshape(-1, self._channels, *array.shape[1:])
+        return by_channel.swapaxes(0, 1).reshape(array.shape)
+
     def linear(self) -> None:
-        channels = self._channels
-
-        def arrange(kernel: Array) -> Array:
-            # Keras flattens with the channels last, and torch with the channels first.
-            rows, units = kernel.shape
-            return kernel.reshape(-1, channels, units).transpose(2, 1, 0).reshape(units, rows)
-
-        self._add("weight", "kernel", arrange)
+        self._add("weight", "kernel", lambda kernel: self._reordered(kernel).T)
         self._optional("bias", "bias")
 
     def convolution(self) -> None:
@@ -136,13 +136,13 @@ class _Rule:
         self._add("weight", "embeddings|kernel")
 
     def norm(self) -> None:
-        self._optional("weight", "gamma", neutral=1)
-        self._optional("bias", "beta")
+        self._optional("weight", "gamma", self._reordered, neutral=1)
+        self._optional("bias", "beta", self._reordered)
 
     def batch_norm(self) -> None:
         self.norm()
-        self._add("running_mean", "moving_mean")
-        self._add("running_var", "moving_variance")
+        self._add("running_mean", "moving_mean", self._reordered)
+        self._add("running_var", "moving_variance", self._reordered)
         self._fill("num_batches_tracked", 0)
 
     def recurrent(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from checkpoint.analysis.keras_to_torch.saved_layers import SavedLayer, is_in_order
 from checkpoint.graph.saved.keras_notes import LayerNote
+from checkpoint.graph.saved.keras_optimizers import listed, owners_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.tensor.regions import Shape
 
@@ -34,10 +36,7 @@ def saved_adam(
 ) -> SavedAdam | None:
     """Return None if the optimizer at `node` is of another kind."""
     edges, note = graph.children[node], graph.keras_notes.get(node, LayerNote())
-
-    def items(name: str) -> list[int]:
-        return list(graph.children[edges[name]].values()) if name in edges else []
-
+    items = functools.partial(listed, graph, node)
     step = note.weights[0][1] if note.weights else edges.get("_iterations", edges.get("iter", -1))
     labels = [str(note.config.get("class_name")), note.name, *(n for n, _ in note.weights[:2])]
     labels += (full_names.get(each, "") for each in [step, *items("_momentums")[:1]])
@@ -61,8 +60,8 @@ def saved_adam(
     if not shapes or shapes != list(map(shape_of, second)):
         return None
     pairs = list(zip(first, second, strict=True))
-    if len(items("_trainable_variables")) == len(pairs):
-        return SavedAdam(step, dict(zip(items("_trainable_variables"), pairs, strict=True)))
+    if not note.weights and (owners := owners_of(graph, node, first)):
+        return SavedAdam(step, dict(zip(owners, pairs, strict=True)))
     trained = [x for x in layers if x.settings.get("trainable", True) and x.trained]
     starts = (_starts_in_order if is_in_order(graph, layers) else _starts_by_shape)(trained, shapes)
     return SavedAdam(

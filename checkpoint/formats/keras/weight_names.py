@@ -102,6 +102,7 @@ class Layout:
         """An object has its weights in `vars`, its layers in a list, and others by attribute."""
         given = _given_name(group) or str(_settings(config).get("name", ""))
         tree, note, weights, layers = self._draft(given, config, False)
+        note.may_be_of_keras_2 = _given_name(group) is None
         for name, member in group.items():
             if isinstance(member, Leaf):
                 _put(tree, [name], member)

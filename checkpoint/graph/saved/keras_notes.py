@@ -21,6 +21,7 @@ class LayerNote:
     weights: list[tuple[str, int]] = attrs.field(factory=list)
     # The nodes in its list of layers, by the key that the file has them under.
     layers: dict[str, int] = attrs.field(factory=dict)
+    may_be_of_keras_2: bool = False  # Later files have a name with each object's weights.
     knows_order: bool = True  # Whether `layers` is in the model's order.
 
 

@@ -63,6 +63,8 @@ class SavedGraph:
         self.has_forms = False
         self.forms: dict[int, Form] = {}
         self.keras_notes: Mapping[int, LayerNote] = {}
+        # By node, the names of TensorFlow's variables, if the graph has a Keras optimizer.
+        self.full_names: Mapping[int, str] = {}
         # By node, the live children that a file from another framework is known not to store.
         self.unstored: dict[int, set[str]] = {}
 
@@ -102,6 +104,8 @@ class SavedGraph:
                 f"{subject}: its object graph is damaged: it has {len(children)} nodes "
                 f"but refers to node {min(used) if min(used) < 0 else max(used)}"
             )
+        if any("_iterations" in edges for edges in children):
+            graph.full_names = full_names_in(proto)
         if proto.forms_version:
             graph.has_forms = True
             graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
@@ -319,6 +323,11 @@ class SavedGraph:
                     seen.add(child)
                     pairs.append((self.children[ours][name], child))
         return True
+
+
+def full_names_in(proto: TrackableObjectGraph) -> dict[int, str]:
+    nodes = enumerate(proto.nodes)
+    return {number: each.full_name for number, node in nodes for each in node.attributes}
 
 
 def _parsed_forms(version: int, texts: dict[int, str], subject: str) -> dict[int, Form]:
