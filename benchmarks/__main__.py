@@ -1,4 +1,4 @@
-"""Run every benchmark, print the tables, and with --docs put them in docs/performance.md."""
+"""Run the benchmarks. With --docs, run those of docs/performance.md and update that page."""
 
 import argparse
 import gc
@@ -6,11 +6,13 @@ import json
 import os
 import tempfile
 
-os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
+os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", TF_CPP_MIN_LOG_LEVEL="3")
 
 from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
+from benchmarks.incremental import incremental
 from benchmarks.other_formats import other_formats
+from benchmarks.store import store
 from benchmarks.trainers import trainers
 from checkpoint import CheckpointOptions
 from tests.interop.launching import launch
@@ -27,7 +29,9 @@ def entries(layers, *kinds, suffix=""):
 def large(results, rounds):
     layers = workloads.arrays(workloads.gpt2_shapes())
     disk = contenders.DiskAlone(workloads.size(layers))
-    times = measure.race(entries(layers, Ours, *PEERS) | {disk.name: (disk, layers)}, rounds)
+    racers = entries(layers, Ours, *PEERS)
+    times = measure.race(racers | {disk.name: (disk, layers)}, rounds, restores=False)
+    times |= measure.large_restores([contender for contender, _ in racers.values()], rounds)
     results.large, floor = times, times.pop((disk.name, "save with fsync"))
 
     def safetensors(operation):
@@ -42,6 +46,9 @@ def large(results, rounds):
     results.note(
         f"The same for the disk alone, {floor:.0f} ms", floor / safetensors("save with fsync")
     )
+    for operation, limit in ("restore", 1.5), (measure.COLD, 0.9):
+        ratio = times["ours", operation] / safetensors(operation)
+        results.at_most(f"Large {operation} / safetensors", ratio, limit)
     results.at_most(
         "Large restore / TensorFlow", times["ours", "restore"] / times["TensorFlow", "restore"], 0.6
     )
@@ -50,16 +57,23 @@ def large(results, rounds):
         times["ours", ONE_PASS] / safetensors("restore"),
         1.3,
     )
+
+
+def in_torch(results, rounds):
+    layers = workloads.arrays(workloads.gpt2_shapes())
     racers = entries(layers, Ours, contenders.OursInTorch)
-    in_torch = measure.race(racers, rounds)
+    times = measure.race(racers, rounds)
     for operation in "save", "restore":
-        ratio = in_torch[contenders.OursInTorch.name, operation] / in_torch["ours", operation]
+        ratio = times[contenders.OursInTorch.name, operation] / times["ours", operation]
         results.at_most(f"Large in torch tensors / in numpy, {operation}", ratio, 1.1)
-    copy = measure.background(layers, rounds)
-    results.at_most("Blocked by a background save / one copy", copy["blocked"] / copy["copy"], 1.3)
-    results.note(
-        "The same for the first one, which allocates", copy["blocked at first"] / copy["copy"]
-    )
+
+
+def background(results, rounds):
+    times = measure.background(3)
+    label = "The pause for a background save / one copy in memory"
+    results.at_most(label, times["blocked"] / times["copy"], 1.3, shown=True)
+    first = times["blocked at first"] / times["copy"]
+    results.note("The same for the first one, which allocates", first, shown=True)
 
 
 def many(results, rounds):
@@ -112,9 +126,8 @@ def huge(results, rounds):
 def memory(results, rounds):
     for copies, size in (1, "498 MB"), (10, "5 GB"):
         for order, label in ("C", ""), ("F", ", transposed"):
-            results.at_most(
-                f"Extra memory in MB at {size}{label}", measure.extra_memory(copies, order), 64
-            )
+            peak = measure.extra_memory(copies, order)
+            results.at_most(f"Extra memory for {size}{label}, in MB", peak, 64, shown=not label)
 
 
 def surgery(results, rounds):
@@ -151,7 +164,7 @@ def distributed(results, rounds):
     found = [json.loads(output.splitlines()[-1]) for output in outputs]
     for operation in "save", "restore":
         ours, theirs = (found[0][f"{name} {operation}"] for name in ("ours", ranks.PEER))
-        results.at_most(f"2 ranks, {operation} / {ranks.PEER}", ours / theirs, 1)
+        results.at_most(f"A {operation} by 2 ranks / {ranks.PEER}", ours / theirs, 1, shown=True)
     results.at_most("Extra memory of a rank in MB", max(each["ours memory"] for each in found), 128)
     for count in 64, 1024:
         seconds, size = ranks.merge_seconds(count)
@@ -162,7 +175,9 @@ def distributed(results, rounds):
 
 def start_up(results, rounds):
     times = measure.start_up(3 * rounds)
-    results.at_most("Start and read one tensor / `import numpy`", times["ours"] / times["numpy"], 2)
+    results.at_most(
+        "Start and read one tensor / `import numpy`", times["ours"] / times["numpy"], 2, True
+    )
     results.note("The same with TensorFlow", times["TensorFlow"] / times["numpy"])
 
 
@@ -172,6 +187,10 @@ PARTS = {
         start_up,
         large,
         many,
+        incremental,
+        background,
+        store,
+        in_torch,
         growth,
         long_run,
         huge,
@@ -183,15 +202,19 @@ PARTS = {
     )
 }
 
+FOR_THE_DOCS = [
+    *("large", "many", "incremental", "background", "trainers", "store"),
+    *("distributed", "memory", "start_up"),
+]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--docs", action="store_true")
 arguments = parser.parse_args()
 if arguments.docs and arguments.parts:
-    parser.error("--docs takes its figures from one whole run")
+    parser.error("--docs takes its figures from one run of its own parts")
 results = report.Results()
-for name in arguments.parts or PARTS:
+for name in FOR_THE_DOCS if arguments.docs else arguments.parts or PARTS:
     PARTS[name](results, arguments.rounds)
     gc.unfreeze()
     gc.collect()

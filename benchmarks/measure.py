@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import json
 import os
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ import checkpoint
 from benchmarks import contenders, workloads
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 
+COLD = "restore, cold disk"
 RESTORES = {"restore": "restore", "restore, one pass": "restore_in_one_pass"}
 
 
@@ -55,7 +57,31 @@ def medians(samples):
     return {key: statistics.median(values) for key, values in samples.items()}
 
 
-def one_round(contender, layers):
+def drop_from_cache(folder):
+    os.sync()
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def in_rotation(items, rounds):
+    """Yield whether a turn counts, and whose it is. The first round only warms up."""
+    items = list(items)
+    for number in range(rounds + 1):
+        start = number % len(items)
+        yield from ((number > 0, each) for each in items[start:] + items[:start])
+
+
+def timed_restore(contender, method, folder, layers, prepare=read_through):
+    contender.clear()
+    prepare(folder)
+    duration = timed(getattr(contender, method), folder)
+    pairs = zip(contender.values(), contenders.flat(layers).values(), strict=True)
+    assert all(np.array_equal(*pair) for pair in pairs), (contender.name, method)
+    return duration
+
+
+def one_round(contender, layers, restores):
     size = workloads.size(layers)
     with tempfile.TemporaryDirectory() as folder:
         times = {"save with fsync": timed_save(contender.save_synced, folder, size)}
@@ -63,26 +89,47 @@ def one_round(contender, layers):
         return times
     with tempfile.TemporaryDirectory() as folder:
         times["save"] = timed_save(contender.save, folder, size)
-        for operation, method in RESTORES.items():
+        for operation, method in RESTORES.items() if restores else ():
             if hasattr(contender, method):
-                contender.clear()
-                read_through(folder)
-                times[operation] = timed(getattr(contender, method), folder)
-                pairs = zip(contender.values(), contenders.flat(layers).values(), strict=True)
-                assert all(np.array_equal(*pair) for pair in pairs), (contender.name, operation)
+                times[operation] = timed_restore(contender, method, folder, layers)
     return times
 
 
-def race(entries, rounds):
-    """Time each of `entries`, {label: (contender, layers)}, in turn. The first round warms up."""
+def race(entries, rounds, restores=True):
+    """Time each of `entries`, which is {label: (contender, layers)}."""
     samples = collections.defaultdict(list)
     gc.freeze()  # Nobody pays for the collector scanning the other libraries' objects.
-    for round_number in range(rounds + 1):
-        for label, (contender, layers) in entries.items():
-            times = one_round(contender, layers)
-            for operation, duration in times.items() if round_number else ():
-                samples[label, operation].append(duration)
+    for counts, label in in_rotation(entries, rounds):
+        times = one_round(*entries[label], restores)
+        for operation, duration in times.items() if counts else ():
+            samples[label, operation].append(duration)
     return medians(samples)
+
+
+def large_restores(racers, rounds):
+    """Have each contender save, and time the restores in a process that never does."""
+    with tempfile.TemporaryDirectory() as folder:
+        for contender in racers:
+            os.mkdir(own := f"{folder}/{type(contender).__name__}")
+            contender.save(own)
+        program = f"from benchmarks.measure import print_restores as p; p({folder!r}, {rounds})"
+        rows = json.loads(run_python("-c", program).splitlines()[-1])
+    return {(name, operation): duration for name, operation, duration in rows}
+
+
+def print_restores(folder, rounds):
+    layers, samples = workloads.arrays(workloads.gpt2_shapes()), collections.defaultdict(list)
+    racers = {kind: getattr(contenders, kind)(layers) for kind in sorted(os.listdir(folder))}
+    ways = [(*item, read_through) for item in RESTORES.items()]
+    gc.freeze()
+    # Reading from the disk leaves other pages in the cache than a save does, so it comes last.
+    for some in ways, [(COLD, "restore", drop_from_cache)]:
+        for counts, kind in in_rotation(racers, rounds):
+            for operation, method, prepare in some:
+                if hasattr(contender := racers[kind], method):
+                    taken = timed_restore(contender, method, f"{folder}/{kind}", layers, prepare)
+                    samples[contender.name, operation] += [taken] * counts
+    print(json.dumps([[*key, value] for key, value in medians(samples).items()]))
 
 
 def first_saves(kinds, layers, rounds):
@@ -95,7 +142,15 @@ def first_saves(kinds, layers, rounds):
     return medians(samples)
 
 
-def background(layers, rounds):
+def background(rounds):
+    """Each of three new processes gives one first save, and `rounds` later ones."""
+    program = f"from benchmarks.measure import print_background as p; p({rounds})"
+    runs = [json.loads(run_python("-c", program)) for _ in range(3)]
+    return medians({key: [run[key] for run in runs] for key in runs[0]})
+
+
+def print_background(rounds):
+    layers = workloads.arrays(workloads.gpt2_shapes())
     root, samples = workloads.our_checkpoint(layers), collections.defaultdict(list)
     pairs = [(array.copy(), array) for array in contenders.flat(layers).values()]
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +159,7 @@ def background(layers, rounds):
             root.sync()
             samples["blocked" if round_number else "blocked at first"].append(blocked)
             samples["copy"].append(timed(lambda: [np.copyto(*pair) for pair in pairs]))
-    return medians(samples)
+    print(json.dumps(medians(samples)))
 
 
 def start_up(rounds):

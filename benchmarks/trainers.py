@@ -82,5 +82,6 @@ def trainers(results, rounds):
         for is_ours in True, False:
             with tempfile.TemporaryDirectory() as folder:
                 medians.append(statistics.median(pauses(folder, is_ours)[1:]) * 1000)
-        label = f"Pause of {name} in the background, {medians[0]:.0f} ms / its own save's"
-        results.at_most(label, medians[0] / medians[1], 0.35)
+        label = f"The pause for a background save in {name} / for its own save"
+        results.at_most(label, medians[0] / medians[1], 0.35, shown=True)
+        results.note("The same in ms", medians[0])

@@ -10,12 +10,12 @@ from checkpoint.storage.interface import Bytes, WriteFile
 from checkpoint.support.cleanup import always
 
 _PART_SIZE = 1 << 24
+_MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
 _STEP = 1 << 22
 
 
 def part_size(least: int, size: int) -> int:
-    """S3 allows 10,000 parts to an upload, and `size` does not count what is not yet encoded."""
-    return max(least, size // 9000 >> 20 << 20)
+    return max(least, size // _MAX_PARTS >> 20 << 20)
 
 
 @contextlib.contextmanager

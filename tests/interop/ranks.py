@@ -388,3 +388,26 @@ def other_parts(rank, size, port, folder):
         )
         with pytest.raises(checkpoint.UnsavableError, match="use fully_shard"):
             Checkpoint(model=model).write(f"{folder}/flat")
+
+
+def incremental(rank, size, port, folder):
+    start_torch(rank, size, port)
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    def make(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(300, 400)
+        fully_shard(model)
+        return Checkpoint(model=model)
+
+    run, fresh = make(0), make(1)
+    for background in False, True, False:
+        options = CheckpointOptions(incremental=True, enable_async=background)
+        manager = CheckpointManager(run, folder, 2, options=options)
+        run.model.bias.data.add_(1)
+        last = manager.save()
+        manager.sync()
+    fresh.restore(last).assert_consumed()
+    for ours, theirs in zip(fresh.model.parameters(), run.model.parameters(), strict=True):
+        assert torch.equal(ours.to_local(), theirs.to_local())

@@ -250,3 +250,20 @@ def test_a_store(s3):
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
 def test_the_examples_resume_bit_for_bit_after_kills(name):
     assert python("-m", "tests.interop.trainer_kills", name, 3).stdout == "{'identical': 3}\n"
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_incremental_saves_share_what_did_not_change(background, tmp_path):
+    pl = importlib.import_module("lightning.pytorch")
+    module, plugin = (
+        module_class(pl)(),
+        CheckpointIO(CheckpointOptions(incremental=True, enable_async=background)),
+    )
+    module.register_buffer("table", torch.arange(1e4))
+    keeping = pl.callbacks.ModelCheckpoint(tmp_path, save_top_k=-1)
+    pl.Trainer(plugins=[plugin], callbacks=[keeping], max_epochs=3, accelerator="cpu", **QUIET).fit(
+        module, DATA
+    )
+    assert max(each.stat().st_nlink for each in tmp_path.glob("*/*.data-*")) >= 2
+    saved = checkpoint.load(keeping.best_model_path)["state_dict"]
+    assert {name: each.tolist() for name, each in saved.items()} == weights(module)

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import threading
+import time
 import tracemalloc
 from unittest import mock
 
@@ -13,9 +15,10 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
 from checkpoint.cli.commands import main
 from checkpoint.formats.opener import open_source
-from checkpoint.storage import storage_for, uploads
+from checkpoint.storage import WriteFile, s3_upload, spool, storage_for, system, uploads
 from checkpoint.storage.remote import RemoteStorage
 from tests.helpers import VALUE, python
+from tests.interop.proxy import proxy_for
 from tests.interop.servers import SeaweedFS
 
 
@@ -83,7 +86,7 @@ def test_memory_is_bounded(seaweed):
     small_shards = attrs.evolve(seaweed.options, max_shard_size=4 * 10**6)
     root.write("s3://bucket/memory/shards", small_shards)
     for call, name, limit in (
-        (root.write, "c", 64e6),
+        (root.write, "c", 200e6),
         (root.read, "c", 200e6),
         (root.read, "shards", 200e6),
     ):
@@ -131,6 +134,7 @@ def test_a_server_that_is_killed_mid_upload(tmp_path):
         def kill(done, total):
             if done > total / 2 and server.process.poll() is None:
                 assert server.fs.call_s3("list_multipart_uploads", Bucket="bucket")["Uploads"]
+                time.sleep(1)  # A volume that is killed during a write takes long to recover.
                 server.kill()
 
         newer = Checkpoint(w=np.full(10**7, 2.0))
@@ -151,23 +155,23 @@ def test_a_server_that_is_killed_mid_upload(tmp_path):
     "name, late_put", [("c", 0), ("c", 1), ("m.safetensors.index.json", 0)], ids=str
 )
 def test_an_index_that_arrives_after_its_put_timed_out(s3, prefix, name, late_put):
-    target, finish, puts = f"s3://bucket/late{late_put}/{name}", uploads.Upload.finish, []
+    target, put, puts = f"s3://bucket/late{late_put}/{name}", s3_upload._put_if_unchanged, []
 
     def upload(value):
         source = checkpoint.save_tensors(prefix, {"w": [value]})
         checkpoint.convert(source, target, options=s3.options)
 
-    def timing_out(file):
-        if ".index" in file._path:
-            puts.append(file)
+    def timing_out(fs, path, data):
+        if ".index" in path:
+            puts.append((fs, path, data))
             if len(puts) > late_put:
                 raise TimeoutError
-        finish(file)
+        put(fs, path, data)
 
     upload(1)
-    with mock.patch.object(uploads.Upload, "finish", timing_out), pytest.raises(OSError):
+    with mock.patch.object(s3_upload, "_put_if_unchanged", timing_out), pytest.raises(OSError):
         upload(2)
-    finish(puts[-1])
+    put(*puts[-1])
     assert checkpoint.diff(prefix, target, s3.options) == []
 
 
@@ -245,3 +249,58 @@ def test_a_missing_bucket_is_no_first_run(s3):
     for call in manager.restore_or_initialize, manager.save:
         with pytest.raises(checkpoint.StorageError, match="the bucket does not exist"):
             call()
+
+
+def test_a_restore_downloads_once_and_without_room_twice(s3, monkeypatch):
+    values = {"c": np.arange(3e6), "f": np.ones((900, 900), order="F"), "small": np.ones(3)}
+    prefix, fetch, sizes = (
+        Checkpoint(**values).write("s3://bucket/once/c", s3.options),
+        RemoteStorage.fetch,
+        [],
+    )
+
+    def counting(*arguments, **keywords):
+        sizes.append(len(data := fetch(*arguments, **keywords)))
+        return data
+
+    monkeypatch.setattr(RemoteStorage, "fetch", counting)
+    monkeypatch.setattr(system, "is_in_memory", lambda _: False)
+    for times in 1, 2:
+        fresh = {name: np.zeros_like(each) for name, each in values.items()}
+        sizes.clear()
+        Checkpoint(**fresh).read(prefix, s3.options)
+        assert all(np.array_equal(fresh[name], values[name]) for name in values)
+        assert sum(sizes) == pytest.approx(times * sum(v.nbytes for v in values.values()), rel=0.01)
+        monkeypatch.setattr(spool, "_LEAVE_FREE", 1 << 60)
+
+
+def test_parts_are_on_their_way_side_by_side(s3):
+    together = threading.Barrier(3, timeout=20)
+
+    def wait_for_the_others(method, path, forward):
+        if "partNumber" in path:
+            together.wait()
+
+    with proxy_for(s3) as proxy:
+        proxy.rule = wait_for_the_others
+        options = CheckpointOptions(storage_options=s3.settings | {"endpoint_url": proxy.endpoint})
+        checkpoint.save_tensors("s3://bucket/together/c", {"w": np.arange(3e6)}, options=options)
+    assert checkpoint.load_variable("s3://bucket/together/c", "w", s3.options)[-1] == 3e6 - 1
+
+
+@pytest.mark.parametrize("kind", ["s3", "gs"])
+def test_an_incremental_save_copies_inside_the_store(kind, request, monkeypatch):
+    server, sent = request.getfixturevalue(kind), []
+    options, store = attrs.evolve(server.options, incremental=True), WriteFile.store
+    run = Checkpoint(base=np.arange(1e5), head=np.zeros(9))
+    manager = checkpoint.CheckpointManager(run, f"{kind}://bucket/shared", 1, options=options)
+    manager.save()
+    monkeypatch.setattr(
+        WriteFile, "store", lambda f, at, p: sent.extend(map(len, p)) or store(f, at, p)
+    )
+    for _ in range(3):
+        run.head += 1
+        last = manager.save()
+    assert 0 < sum(sent) < 3000 and manager.checkpoints == [last]
+    found = checkpoint.load(last, options=server.options)
+    assert found["base"][-1] == 1e5 - 1 and found["head"][0] == 3

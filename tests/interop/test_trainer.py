@@ -228,3 +228,20 @@ def test_two_ranks(tmp_path):
     launch(two_ranks, 2, tmp_path)
     state = json.loads(checkpoint.load_variable(tmp_path / "run", "trainer_state"))
     assert state["global_step"] == 6
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_incremental_saves_share_what_is_frozen(background, tmp_path):
+    class Sharing(Blocking):
+        checkpoint_options = CheckpointOptions(incremental=True, enable_async=background)
+
+    def model():
+        made = tiny()
+        made.transformer.h.requires_grad_(False)
+        made.register_buffer("table", torch.arange(1e4))
+        return made
+
+    train(Sharing, tmp_path, stop=3, model=model(), save_total_limit=2)
+    resumed = train(Sharing, tmp_path, resume=True, model=model(), save_total_limit=2)
+    assert max(each.stat().st_nlink for each in tmp_path.glob("checkpoint-6/*.data-*")) == 2
+    assert weights(resumed) == weights(train(STOCK, tmp_path / "stock", model=model()))
