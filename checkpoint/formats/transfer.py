@@ -31,6 +31,7 @@ from checkpoint.tensor.tensors import CHUNK, Array
 _MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
 _MAPPED_STEP = 1 << 21
 _WORTH_MAPPING = 1 << 20
+_MOST_WATCHED = 32  # Each file that is watched takes two more descriptors.
 
 # Offset, entry, key, the target, and the part of the stored piece that the target stands for.
 # That part may reach beyond the piece. None means exactly the piece.
@@ -66,6 +67,10 @@ class Transfer:
         self._scratch = threading.local()
         # By thread, the file that it is reading and its way to that file's cached pages.
         self._caches: dict[int, tuple[ReadFile, Cache]] = {}
+        # By file, what proves that it has not been written to since the first pass began.
+        self._watches: dict[ReadFile, Cache] = {}
+        self._crcs: dict[tuple[ReadFile, int, int], int] = {}  # Of the first pass, by span.
+        self._window, self._in_streams = 0, False
         self.size = 0
         for file, in_file in pieces.items():
             in_file.sort(key=itemgetter(0))
@@ -96,13 +101,41 @@ class Transfer:
         self._batches.append((file, start, end - start, batch))
         self.size += end - start
 
-    @guarded
     def run(self, workers: Workers, fill: bool) -> None:
-        """Check everything, and with `fill` copy it too."""
+        """Check everything, and with `fill` copy it too. Without, a run with it must follow."""
+        is_last = True
+        try:
+            if not self._window:
+                always(self._stop_watching)
+                self._start_watching(workers)
+            self._run(workers, fill)
+            is_last = fill
+        finally:
+            if is_last:
+                self._stop_watching()
+
+    def _start_watching(self, workers: Workers) -> None:
+        large = [(file, piece) for file, piece in self._large if piece[1].size >= _WORTH_MAPPING]
+        for file in itertools.islice(dict.fromkeys(file for file, _ in large), _MOST_WATCHED):
+            self._watches[file] = file.cache()
+        is_cold = any(self._lacks(file, piece[0], piece[1].size) for file, piece in large)
+        self._in_streams = is_cold
+        threads = workers.streams if is_cold else workers.threads
+        self._window = max(_MAPPED_AT_ONCE >> (threads - 1).bit_length(), self._slab)
+
+    def _lacks(self, file: ReadFile, offset: int, size: int) -> bool:
+        return file in self._watches and self._watches[file].lacks(offset, size)
+
+    def _stop_watching(self) -> None:
+        for watch in self._watches.values():
+            watch.close()
+
+    @guarded
+    def _run(self, workers: Workers, fill: bool) -> None:
         jobs: list[Job] = []
         spans: dict[tuple[ReadFile, int], list[Span]] = collections.defaultdict(list)
         checks: list[tuple[ReadFile, Piece, list[Span]]] = []
-        window = max(_MAPPED_AT_ONCE >> (workers.threads - 1).bit_length(), self._slab)
+        window = self._window
         for file, piece in self._large:
             offset, entry, key, into, box = piece
             into = into if fill else None
@@ -117,22 +150,32 @@ class Transfer:
             if parts is None and into is not None:
                 parts = self._slab_spans(file, entry, into, box, jobs)
             checks.append((file, piece, parts or []))
+        # What is in memory goes first, because reading the rest may push it out.
+        cold: list[Job] = []
         for (file, _), together in spans.items():
-            size = sum(span.size for span in together)
-            jobs.append((size, functools.partial(self._read_spans, file, together)))
+            size, last = sum(span.size for span in together), together[-1]
+            is_cold = self._lacks(file, last.offset, last.size)
+            job = functools.partial(self._read_spans, file, together, not is_cold)
+            (cold if is_cold else jobs).append((size, job))
+        late: list[Job] = []
         budget = 0 if fill else KEEP_BUDGET
         for number, (_, _, size, _) in enumerate(self._batches):
             budget -= size
-            jobs.append((size, functools.partial(self._read_batch, number, fill, budget >= 0)))
+            # Small reads ahead of the streams would break up the file's huge pages.
+            job = functools.partial(self._read_batch, number, fill, budget >= 0)
+            (late if cold else jobs).append((size, job))
         always(self._close_caches)
         try:
             workers.run(jobs)
+            workers.run(cold, in_streams=self._in_streams)
+            workers.run(late)
         finally:
             self._close_caches()
         for file, (_, entry, key, _, _), parts in checks:
             crc = 0
             for span in parts:
                 crc = self._scheme.join(crc, span.crc, span.size)
+                self._crcs[file, span.offset, span.size] = span.crc
             if self._scheme.as_stored(crc) != entry.crc:
                 raise _damaged(file, key, entry)
 
@@ -208,12 +251,21 @@ class Transfer:
             offset += spans[-1].size
         return spans
 
-    def _read_spans(self, file: ReadFile, spans: list[Span]) -> None:
+    def _read_spans(self, file: ReadFile, spans: list[Span], was_cached: bool = False) -> None:
         start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
         cache = self._cache_of(file) if stop - start >= _WORTH_MAPPING else Cache()
         with cache.view(start, stop - start) as cached:
             step = self._step if cached is None else _MAPPED_STEP
+            # The pages that the first pass checked need no second checksum while nobody can have
+            # written to them. Asking also lets in a writer that is waiting.
+            is_as_checked = file in self._watches and self._watches[file].is_unchanged()
+            is_as_checked &= was_cached and cached is not None and not cache.has_read_the_disk
             for span in spans:
+                known = self._crcs.get((file, span.offset, span.size)) if is_as_checked else None
+                if known is not None and cached is not None and span.memory is not None:
+                    first, span.crc = span.offset - start, known
+                    np.positive(cached[first : first + span.size], out=span.memory)
+                    continue
                 for at in range(0, span.size, step):
                     size, offset = min(step, span.size - at), span.offset + at
                     target = None if span.memory is None else span.memory[at : at + size]

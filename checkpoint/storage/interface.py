@@ -22,7 +22,9 @@ class DanglingLink(OSError):
 
 
 class Cache:
-    """One thread's way to the parts of a file that are in memory already. This one has none."""
+    """One thread's way to a file's bytes in the page cache. This one has none."""
+
+    has_read_the_disk = False  # For the last view.
 
     def view(self, offset: int, size: int) -> AbstractContextManager[memoryview | None]:
         """Give a range without copying it, or else None."""
@@ -32,8 +34,8 @@ class Cache:
         """Tell whether it is certain that nobody has written to the file since this was made."""
         return False
 
-    def holds(self, offset: int, size: int) -> bool:
-        """Tell whether all of a range is in memory."""
+    def lacks(self, offset: int, size: int) -> bool:
+        """Tell whether a range is known to need reading from the disk."""
         return False
 
     def close(self) -> None:

@@ -118,7 +118,7 @@ def start_write_back(descriptor: int, offset: int, size: int) -> None:
 
 
 class MappedCache(Cache):
-    """Maps the ranges of a file that are in the page cache, which halves the cost of reading them.
+    """Maps ranges of a file, which halves the cost of reading them.
 
     Touching a mapping kills the process if the disk fails or the file shrinks. So the pages are put
     in place by a call that reports failure, and we hold a lease, for which any writer must wait.
@@ -127,6 +127,7 @@ class MappedCache(Cache):
     def __init__(self, descriptor: int, size: int) -> None:
         self._held = contextlib.ExitStack()
         self._bytes: memoryview | None = None
+        self._lock = threading.RLock()
         self._in_core = _linux_call("mincore", "void_p", "size_t", "void_p")
         if not self._in_core or _file_system(descriptor) not in _OWN_FILE_SYSTEMS:
             return
@@ -138,35 +139,55 @@ class MappedCache(Cache):
             fcntl.fcntl(self._own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self._held.callback(_release_lease, self._own)
             mapping = mmap.mmap(self._own.fileno(), size, prot=mmap.PROT_READ)
+            # What comes from the disk then comes in long reads, and lands in huge pages.
+            for advice in mmap.MADV_HUGEPAGE, mmap.MADV_SEQUENTIAL:
+                with contextlib.suppress(OSError):
+                    mapping.madvise(advice)
             self._bytes, self._address = memoryview(mapping), _address(mapping)
         except (OSError, ValueError):  # ValueError: the file has shrunk, as a plain read will say.
             self.close()
 
     @contextlib.contextmanager
     def view(self, offset: int, size: int) -> Iterator[memoryview | None]:
-        if self._bytes and fcntl.fcntl(self._own, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
-            self.close()  # A writer is waiting.
-        if not self._bytes or not self._is_cached(offset + size - 1):
+        if not self.is_unchanged() or not self._bytes:
             yield None
             return
         # Whole huge pages are mapped with one entry each, parts of them page by page.
         start = offset - offset % HUGE_PAGE
         stop = min(offset + size + -(offset + size) % HUGE_PAGE, len(self._bytes))
         try:
+            faults = _major_faults()
             present = _advise(self._address + start, stop - start, _MADV_POPULATE_READ)
+            self.has_read_the_disk = _major_faults() != faults
             yield self._bytes[offset : offset + size] if present else None
         finally:
             # Unmap the pages again, so that they do not count as this process's memory.
             _advise(self._address + start, stop - start, mmap.MADV_DONTNEED)
 
-    def _is_cached(self, offset: int) -> bool:
+    def is_unchanged(self) -> bool:
+        with self._lock:
+            if self._bytes and fcntl.fcntl(self._own, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+                self.close()  # A writer is waiting.
+            return self._bytes is not None
+
+    def lacks(self, offset: int, size: int) -> bool:
         """A range's last page stands for it all, since reading ahead brings in the first ones."""
-        page, state = self._address + offset - offset % mmap.PAGESIZE, ctypes.c_ubyte()
-        return bool(self._in_core(page, 1, ctypes.byref(state)) == 0 and state.value & 1)
+        if not self._bytes:
+            return False
+        last, state = offset + size - 1, ctypes.c_ubyte()
+        page = self._address + last - last % mmap.PAGESIZE
+        return bool(self._in_core(page, 1, ctypes.byref(state)) == 0 and not state.value & 1)
 
     def close(self) -> None:
-        self._bytes = None
-        self._held.close()
+        with self._lock:
+            self._bytes = None
+            self._held.close()
+
+
+def _major_faults() -> int:
+    import resource  # Windows has none.
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
 
 
 def _file_system(descriptor: int) -> int:

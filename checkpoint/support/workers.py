@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
+import itertools
 import os
 import threading
 import time
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 Job = tuple[int, Callable[[], Any]]
 
 _MAX_DEFAULT_THREADS = 6  # Each has up to 8 MB in memory, and memory bandwidth runs out.
+_STREAMS = 8
 _WORTH_A_THREAD = 1 << 20
 
 
@@ -85,6 +88,8 @@ class Workers:
     def __init__(self, options: CheckpointOptions | None = None, threads: int | None = None):
         default = threads or min(os.cpu_count() or 1, _MAX_DEFAULT_THREADS)
         self.threads = (options and options.threads) or default
+        # A disk is fastest with several reads waiting, however few the cores are.
+        self.streams = (options and options.threads) or max(default, _STREAMS)
         self._progress = options.progress if options else None
         self._done = 0
         self._total = 0
@@ -125,19 +130,28 @@ class Workers:
             self._progress = guarded
 
     @guarded
-    def run(self, jobs: Sequence[Job], in_order: bool = False) -> None:
+    def run(self, jobs: Sequence[Job], in_order: bool = False, in_streams: bool = False) -> None:
         """Run all jobs. After a failure or Ctrl-C, no thread is still working when this raises.
+
+        With `in_streams` each thread takes a long stretch of consecutive jobs.
 
         These are plain threads because an executor refuses work once the interpreter begins to
         exit, which is when a last background save may be running.
         """
-        waiting = iter(jobs)
+        worthwhile = 1 + sum(size for size, _ in jobs) // _WORTH_A_THREAD
+        threads = 1 if in_order else self.streams if in_streams else self.threads
+        threads = min(threads, len(jobs), worthwhile)
+        count = max(threads, 1) if in_streams else 1
+        cuts = [len(jobs) * number // count for number in range(count + 1)]
+        stretches = [iter(jobs[start:stop]) for start, stop in itertools.pairwise(cuts)]
         failures: list[BaseException] = []
         finished: list[int] = []
 
-        def work(report: bool) -> None:
+        def work(number: int) -> None:
+            report = number == 0
             try:
-                for size, job in waiting:
+                # A thread that has finished its own stretch helps with the next ones.
+                for size, job in itertools.chain(*stretches[number:], *stretches[:number]):
                     if failures:
                         return
                     job()
@@ -147,7 +161,6 @@ class Workers:
             except BaseException as error:
                 failures.insert(len(failures) if isinstance(error, Exception) else 0, error)
 
-        worthwhile = 1 + sum(size for size, _ in jobs) // _WORTH_A_THREAD
         helpers: list[Background] = []
 
         def stop() -> None:
@@ -156,11 +169,11 @@ class Workers:
 
         always(stop)
         try:
-            for _ in range(0 if in_order else min(self.threads, len(jobs), worthwhile) - 1):
-                helpers.append(Background(lambda: work(False)))
+            for number in range(1, threads):
+                helpers.append(Background(functools.partial(work, number)))
                 with contextlib.suppress(RuntimeError):  # Fewer threads will do.
                     helpers[-1].start()
-            work(True)
+            work(0)
         except BaseException as error:
             failures.insert(0, error)
         _join(helpers, failures)

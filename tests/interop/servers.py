@@ -57,7 +57,8 @@ class Server:
         with contextlib.suppress(OSError):
             socket.create_connection(("127.0.0.1", self.port)).close()
             self.make_bucket()
-            self.fs.pipe_file("bucket/ready", b"yes")
+            # A SeaweedFS that has just started fails the first requests that come side by side.
+            self.fs.pipe({f"bucket/ready/{number}": bytes(1 << 20) for number in range(10)})
             return True
         return False
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import threading
-import time
 import tracemalloc
 from unittest import mock
 
@@ -134,7 +133,6 @@ def test_a_server_that_is_killed_mid_upload(tmp_path):
         def kill(done, total):
             if done > total / 2 and server.process.poll() is None:
                 assert server.fs.call_s3("list_multipart_uploads", Bucket="bucket")["Uploads"]
-                time.sleep(1)  # A volume that is killed during a write takes long to recover.
                 server.kill()
 
         newer = Checkpoint(w=np.full(10**7, 2.0))

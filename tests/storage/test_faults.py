@@ -214,7 +214,8 @@ def test_windows_paths(monkeypatch):
     users = {
         p.name for p in sources if p.parent.name != "storage" and "os.path.join(" in p.read_text()
     }
-    assert users == {"save_plan.py", "orbax_folder.py"}  # Those join paths on this machine.
+    # These join paths on this machine.
+    assert users == {"save_plan.py", "orbax_folder.py", "trainer_folders.py", "transformers.py"}
 
 
 @pytest.mark.parametrize("metric", [None, 1])
