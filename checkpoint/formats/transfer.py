@@ -172,12 +172,15 @@ class Transfer:
         finally:
             self._close_caches()
         for file, (_, entry, key, _, _), parts in checks:
+            crcs = {(file, span.offset, span.size): span.crc for span in parts}
+            if crcs and crcs.items() <= self._crcs.items():
+                continue  # The first pass has joined these very checksums.
             crc = 0
             for span in parts:
                 crc = self._scheme.join(crc, span.crc, span.size)
-                self._crcs[file, span.offset, span.size] = span.crc
             if self._scheme.as_stored(crc) != entry.crc:
                 raise _damaged(file, key, entry)
+            self._crcs |= {} if fill else crcs
 
     def _close_caches(self) -> None:
         for _, cache in self._caches.values():
