@@ -246,6 +246,8 @@ def write_v1(
             workers.advance(dtype.size * array.size)
 
     with committing_file(storage, path) as file:
+        # A store chooses the size of its parts by this. An integer can take more room than it has.
+        file.reserve_about(2 * sum(dtype.nbytes(value.shape or ()) for _, value, dtype, _ in items))
         offset = 0
         for block in encode_table(records()):
             file.write(offset, block)

@@ -115,6 +115,9 @@ class WriteFile(abc.ABC):
     def reserve(self, offset: int, size: int) -> None:
         """Announce bytes that are about to be written."""
 
+    def reserve_about(self, size: int) -> None:  # noqa: B027
+        """Announce roughly how large the file will be, if that cannot be known exactly."""
+
     @abc.abstractmethod
     def write(self, offset: int, *pieces: Bytes) -> None:
         """Write pieces one after the other."""

@@ -38,6 +38,9 @@ class S3Upload(WriteFile):
         if not self._parts:
             self._part_size = part_size(self._part_size, offset + size)
 
+    def reserve_about(self, size: int) -> None:
+        self.reserve(0, size)
+
     def write(self, offset: int, *pieces: Bytes) -> None:
         assert offset == self._size
         for piece in [memoryview(each) for each in pieces]:

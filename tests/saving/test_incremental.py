@@ -89,7 +89,9 @@ def test_a_change_that_keeps_the_checksum_is_seen(tmp_path, earlier_saves):
         Checkpoint(**live).write(tmp_path / f"c{number}", INCREMENTAL)
     raw = live["base"].view(np.uint8)
     before = crc32c(raw.data)
-    raw[:5] ^= np.frombuffer(bytes.fromhex("f176ec0501"), np.uint8)  # The CRC's own polynomial.
+    raw[5000:5005] ^= np.frombuffer(
+        bytes.fromhex("f176ec0501"), np.uint8
+    )  # The CRC's own polynomial.
     assert crc32c(raw.data) == before
     assert_holds(Checkpoint(**live).write(tmp_path / "c9", INCREMENTAL), live)
 

@@ -9,6 +9,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
+from checkpoint.formats import checksum, transfer
 from checkpoint.storage import LocalStorage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
@@ -25,7 +26,11 @@ def data(prefix, tmp_path):
 
 def start_truncating(path):
     """Return a process that is now waiting for our lease, in order to empty the file."""
-    writer = subprocess.Popen([sys.executable, "-c", f"import os; os.truncate({path!r}, 0)"])
+    return start_waiting(path, f"import os; os.truncate({path!r}, 0)")
+
+
+def start_waiting(path, program):
+    writer = subprocess.Popen([sys.executable, "-c", program])
     while writer.poll() is None:
         with open("/proc/locks") as locks:
             if any("BREAKING" in line and f":{os.stat(path).st_ino} " in line for line in locks):
@@ -64,3 +69,36 @@ def test_any_part_may_have_left_the_cache(prefix, data, evicted):
     root, before = Checkpoint(w=np.zeros_like(VALUES)), len(os.listdir("/proc/self/fd"))
     root.read(prefix, CheckpointOptions(verify_first=False))
     assert np.array_equal(root.w, VALUES) and len(os.listdir("/proc/self/fd")) <= before
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_file_that_nobody_wrote_to_is_checksummed_once(prefix, data, monkeypatch, cold):
+    sizes = []
+
+    def counting(part, crc):
+        sizes.append(len(part))
+        return checksum.crc32c(part, crc)
+
+    scheme = checksum.MASKED._replace(update=counting)
+    monkeypatch.setattr(transfer.Transfer.__init__, "__defaults__", (scheme,))
+    if cold:
+        LocalStorage().open(data).drop_from_cache()
+    root = Checkpoint(w=np.zeros_like(VALUES))
+    root.read(prefix)
+    assert np.array_equal(root.w, VALUES) and 1 <= sum(sizes) / VALUES.nbytes < 1.5
+
+
+def test_a_write_between_the_two_passes_is_still_noticed(prefix, data):
+    program = f"f = open({data!r}, 'r+b'); f.seek({VALUES.nbytes - 8}); f.write(b'x'); f.close()"
+    writers = []
+
+    def progress(done, total):
+        if done > total * 0.51 and not writers:
+            writers.append(start_waiting(data, program))
+        elif done > total * 0.51:
+            writers[0].wait(20)
+
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="fails its checksum"):
+        Checkpoint(w=np.zeros_like(VALUES)).read(
+            prefix, CheckpointOptions(progress=progress, threads=1)
+        )

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
+import numpy as np
 
 from checkpoint.errors import CheckpointError, UsageError
 from checkpoint.formats.bundle.earlier_save import earlier_save, note_save
@@ -31,12 +32,13 @@ from checkpoint.formats.checksum import crc32c
 from checkpoint.storage import ReadFile, Storage, absolute, pathnames
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, tensors
-from checkpoint.tensor.tensors import Array
+from checkpoint.tensor.tensors import Array, Lazy
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 _WORTH_A_FILE = 1 << 12
+_WORTH_A_GLANCE = 1 << 20
 _MOST_SHARED_FILES = 32
 _folders_without_links: set[str] = set()
 
@@ -119,6 +121,12 @@ def _compare(
             each.entries = {p: e for p, e in each.entries.items() if hashed.get(p) == known[p]}
 
     keep_unchanged(files)
+    for each in files if bundle.storage.tuning.cheap_to_open else ():
+        each.entries = {
+            position: entry
+            for position, entry in each.entries.items()
+            if position in hashed or not _begins_differently(items[position][1], entry, each.file)
+        }
     # Another checksum proves a change, which spares reading the file. The same one proves nothing.
     unknown = [(each, p) for each in files for p in each.entries if p not in hashed]
     crcs = digests.over_slabs((items[p][:2] for _, p in unknown), _crc_and_size, workers)
@@ -132,6 +140,16 @@ def _compare(
     chosen = [each for each in chosen if _is_sound(each, bundle, workers)]
     keep_unchanged(chosen)
     return [each for each in chosen if each.entries], steady
+
+
+def _begins_differently(value: Array | Lazy, entry: Entry, file: ReadFile) -> bool:
+    """Training changes nearly every element, so a glance at a large tensor spares a whole pass."""
+    if entry.size < _WORTH_A_GLANCE or isinstance(value, Lazy):
+        return False
+    start = tensors.stored_bytes(np.asarray(value.flat[:64])).tobytes()
+    with contextlib.suppress(CheckpointError):
+        return file.read(entry.offset, len(start)) != start
+    return False
 
 
 def _crc_and_size(data: Array) -> tuple[int, int]:

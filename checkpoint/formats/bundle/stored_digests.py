@@ -79,7 +79,8 @@ def read_back(
             data = scratch.bytes[offset - start : offset - start + size]
             sums[offset, size] = checksum.crc32c(data), digests.slab_hash(data)
 
-    workers.run([(sum(b[-1]) - b[0][0], functools.partial(read, b)) for b in batches])
+    jobs = [(sum(batch[-1]) - batch[0][0], functools.partial(read, batch)) for batch in batches]
+    workers.run(jobs, in_streams=tuning.cheap_to_open)
     if any(masked_crc((sums[s][0], s[1]) for s in each) != e.crc for e, each in slabs.items()):
         known.by_place.clear()
         return False
