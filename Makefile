@@ -51,7 +51,7 @@ check-proto:
 	diff -r -x __init__.py -x __pycache__ build/proto/checkpoint/_proto checkpoint/_proto
 
 bench: $(PEERS)/.ready
-	$(PEERS)/python $(PIP) matplotlib orbax-checkpoint
+	$(PEERS)/python $(PIP) matplotlib
 	$(PEERS)/python -m benchmarks $(BENCH)
 
 FUZZ_SECONDS = 600

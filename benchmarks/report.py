@@ -60,7 +60,7 @@ class Results:
                 colors = ["#1f6feb" if name == "ours" else "#b6bdc6" for name in labels]
                 bars = axes.barh(labels, [times[name, column] for name in labels], color=colors)
                 axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
-                axes.set_title(f"{title}: {column} (ms)", fontsize=10, loc="left")
+                axes.set_title(f"{title}\n{column} (ms)", fontsize=10, loc="left")
                 axes.set_xticks([])
                 axes.margins(x=0.2)
                 axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -69,7 +69,7 @@ class Results:
 
 
 def names(times):
-    return list(dict.fromkeys(name for name, _ in times))
+    return sorted({name for name, _ in times}, key=lambda name: (name != "ours", name.lower()))
 
 
 def cell(times, name, column):

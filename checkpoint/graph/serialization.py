@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapp
 from typing import Any, NamedTuple
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
-from checkpoint.errors import UnsavableError
+from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.adapter import Adapter, Kind
@@ -23,6 +23,7 @@ from checkpoint.graph.nodes import Edges, SlotReference
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.support.collector import collector_paused
+from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Tensor
@@ -71,19 +72,30 @@ def serialize_live_graph(
     cache: MutableMapping[Any, Any] | None,
     options: CheckpointOptions = DEFAULTS,
 ) -> SerializedGraph:
-    frozen = _frozen_in(live.walk(), options) if options.trainable_only else {}
+    frozen = _frozen_in(live.walk(), options, cache) if options.trainable_only else {}
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
         return _serialize(live.take_walk(), object_map, cache, frozen)
 
 
-def _frozen_in(walk: Walk, options: CheckpointOptions) -> dict[int, str]:
+def _frozen_in(
+    walk: Walk, options: CheckpointOptions, cache: MutableMapping[Any, Any] | None
+) -> dict[int, str]:
     from checkpoint.graph.live.frozen import frozen_digests, frozen_nodes
 
     nodes = frozen_nodes(walk)
     held = ((walk.path(node), walk.objects[node], walk.adapters[node]) for node in nodes)
     digests = frozen_digests(held, Workers(threads=options.threads))
-    return {node: digest for node, digest in zip(nodes, digests, strict=True) if digest}
+    found = {node: digest for node, digest in zip(nodes, digests, strict=True) if digest}
+    if cache is not None:
+        by_path = {walk.path(node): digest for node, digest in found.items()}
+        first = cache.setdefault("frozen", by_path)
+        if changed := [path for path in by_path if first.get(path) != by_path[path]]:
+            warn(
+                f"trainable_only leaves out {some_of(changed)}, which changed or was frozen after "
+                "the first such save, so the base model will not bring it back. Use incremental"
+            )
+    return found
 
 
 def _serialize(

@@ -50,3 +50,12 @@ def test_another_base_model_is_named():
 def test_data_does_not_say_what_is_frozen(prefix):
     with pytest.raises(ValueError, match="needs a Checkpoint of the live model"):
         checkpoint.save({"w": np.ones(2)}, prefix, CheckpointOptions(trainable_only=True))
+
+
+def test_a_frozen_weight_that_changes_or_that_was_trained_is_named(prefix):
+    saver, options = Checkpoint(net=model()), CheckpointOptions(trainable_only=True)
+    saver.write(prefix, options)
+    saver.net.base.assign_add(np.ones_like(saver.net.base))
+    saver.net.head.trainable = False
+    with pytest.warns(CheckpointWarning, match="leaves out net/base, net/head"):
+        saver.write(prefix, options)
