@@ -59,7 +59,7 @@ def incremental(results, rounds):
     results.at_most(label, times["little"] / times["peer"], 0.25, shown=True)
     results.note("The same for the second save", times["little", "second"] / times["peer"])
     results.note(
-        "The same for every tenth, which checks the shared data",
+        "Every tenth such save, which reads the shared data back / the same",
         max(samples["little"]) / times["peer"],
         shown=True,
     )

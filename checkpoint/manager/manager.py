@@ -13,7 +13,7 @@ from typing import Any, Literal, Unpack
 import attrs
 
 from checkpoint.api.checkpoint import Checkpoint
-from checkpoint.api.session import Destination, session_of
+from checkpoint.api.session import Destination, session_of, view_of
 from checkpoint.distributed.meeting import Meeting
 from checkpoint.distributed.teams import running_team
 from checkpoint.errors import (
@@ -25,8 +25,12 @@ from checkpoint.errors import (
 )
 from checkpoint.formats import run_folder
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.opener import opened
+from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.live.children import Handed, Lister
+from checkpoint.graph.live.frozen import frozen_nodes
 from checkpoint.graph.live.hidden_state import HoldsNoState
+from checkpoint.graph.live.view import LiveGraph
 from checkpoint.manager.ledger import Ledger, is_inside, ranked
 from checkpoint.manager.rotation import Policy, Rotation
 from checkpoint.options import DEFAULTS, CheckpointOptions
@@ -204,6 +208,8 @@ class CheckpointManager(HoldsNoState):
             free = wanted = int(counter) + 1 if number is None else number
             with self._reading():
                 self._keep_what_was_partly_restored()
+                if chosen.trainable_only:
+                    self._keep_frozen_values(chosen)
                 if number is None or not may_replace:
                     free = self._free_number(wanted)
             name, damaged = f"{self._name}-{free}", rotation.damaged
@@ -252,6 +258,24 @@ class CheckpointManager(HoldsNoState):
                 "or exclude such values when you resume"
             )
         session.partly_restored = None
+
+    def _keep_frozen_values(self, options: CheckpointOptions) -> None:
+        """The last save may have the only copy of weights that were trained and then frozen."""
+        if (latest := next(iter(self._candidates(ledger := self._ledger())), None)) is None:
+            return
+        walk = LiveGraph(view_of(self._checkpoint)).walk()
+        paths = walk.paths(escaped=True)
+        with (
+            contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError),
+            opened(ledger.path(latest), options) as source,
+        ):
+            lost = [n for n in frozen_nodes(walk) if source.find(paths[n] + VARIABLE_SUFFIX)]
+            if lost and latest not in self._rotation.kept_for_good:
+                self._rotation.kept_for_good |= {latest}
+                warn(
+                    f"{self._shown(latest)} has {some_of(list(map(walk.path, lost)))}, which "
+                    "trainable_only leaves out. It is kept for good, as the base of later saves"
+                )
 
     def _free_number(self, first: int) -> int:
         ledger = self._ledger()

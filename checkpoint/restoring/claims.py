@@ -25,7 +25,7 @@ class Claims:
 
     def record(self, plan: RestorePlan) -> None:
         self._taken.update(nodes_of(plan.settled()))
-        self._skipped.update(pair.node for pair in plan.conflicts)
+        self._skipped.update(pair.node for pair in [*plan.conflicts, *plan.of_another_base])
         self._parts += (
             self._graph.path(node) + keys.ATTRIBUTES + name
             for node, names in plan.leftovers.items()

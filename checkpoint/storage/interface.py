@@ -282,7 +282,7 @@ class RenamingStorage(Storage):
 
     @abc.abstractmethod
     def copy_mode(self, model: str, path: str) -> None:
-        """Give `path` the permissions of `model`, if that exists."""
+        """Give `path` the permissions of `model`, if that exists and `path` is not shared."""
 
     @abc.abstractmethod
     def sync_file(self, path: str) -> None:

@@ -219,7 +219,9 @@ class LocalStorage(RenamingStorage):
     def copy_mode(self, model: str, path: str) -> None:
         with contextlib.suppress(DanglingLink):
             status = _status(model)
-            if status and stat.S_IMODE(status.st_mode) != stat.S_IMODE(os.stat(path).st_mode):
+            own = os.stat(path) if status else None
+            # A file with another name is another save's too.
+            if status and own and own.st_nlink <= 1 and status.st_mode != own.st_mode:
                 try:
                     os.chmod(path, stat.S_IMODE(status.st_mode))
                 except OSError as error:  # Some mounts have one mode for all files.

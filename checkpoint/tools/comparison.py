@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Difference(NamedTuple):
     path: str
-    kind: str  # "only in first", "only in second", "shape", "dtype" or "values".
+    kind: str  # "only in first", "only in second", "shape", "dtype", "values" or "base".
     first: str | None  # Dtype and shape.
     second: str | None
     changed: int | None = None  # Elements. A NaN equals a NaN.
@@ -57,6 +57,10 @@ def diff(
         for pair, size in zip(pairs, sizes, strict=True):
             found.append(_compare(*pair))
             workers.advance(size)
+        bases = ours.graph.frozen_by_path(), theirs.graph.frozen_by_path()
+        for path in sorted(bases[0].keys() & bases[1].keys(), key=natural):
+            if bases[0][path] != bases[1][path]:
+                found.append(Difference(path, "base", bases[0][path], bases[1][path]))
     return [difference for difference in found if difference]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from checkpoint.analysis import Recipe, TensorFact
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.computed_source import with_recipe
-from checkpoint.errors import MismatchError, UsageError
+from checkpoint.errors import MismatchError, UsageError, warn
 from checkpoint.formats.opener import opened
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -59,6 +59,10 @@ def convert(
                     without_common_root(original.graph, graph)
             if float_type:
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
+        if not writer.holds_objects and (frozen := list(original.graph.frozen_by_path())):
+            warn(
+                f"{stored.path} was saved with trainable_only, so {target} lacks {some_of(frozen)}"
+            )
         whole = not (weights_only or include or exclude)
         return export(
             original,

@@ -51,6 +51,11 @@ def average(
                     f"only one of {other.source.path} and {newest.source.path} "
                     f"has {some_of(different)}"
                 )
+            if other.graph.frozen_by_path() != newest.graph.frozen_by_path():
+                raise MismatchError(
+                    f"{other.source.path} and {newest.source.path} were saved with "
+                    "trainable_only on different base models"
+                )
         analyser, graph = Analyser(), newest.graph.copy()
         inputs: dict[str, Stored] = {}
         for value in newest.values():

@@ -261,3 +261,15 @@ class Run(RuleBasedStateMachine):
 
 TestRun = Run.TestCase
 TestRun.settings = settings(max_examples=25, stateful_step_count=25)
+
+
+def test_other_saves_keep_their_mode_and_a_backup_stays_its_own(tmp_path):
+    saver = Checkpoint(**state())
+    backup = saver.write(tmp_path / "backup")
+    first, second = (saver.write(tmp_path / name, INCREMENTAL) for name in ("c-1", "c-2"))
+    assert largest(backup).stat().st_nlink == 1
+    os.chmod(first + ".index", 0o600)
+    before = largest(second).stat().st_mode
+    saver.write(first, INCREMENTAL)
+    assert largest(second).stat().st_mode == before
+    assert os.stat(first + ".index").st_mode & 0o777 == 0o600

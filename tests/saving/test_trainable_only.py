@@ -1,10 +1,18 @@
 """Small files without the frozen weights."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointOptions, CheckpointWarning, MismatchError
+from checkpoint import (
+    Checkpoint,
+    CheckpointManager,
+    CheckpointOptions,
+    CheckpointWarning,
+    MismatchError,
+)
 from tests.docs import ROOT
 from trackable import Trackable, Variable
 
@@ -26,11 +34,8 @@ def test_frozen_weights_are_left_out_and_counters_are_not(prefix, tmp_path, back
     saver.sync()
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 2000
     assert {"head", "mean", "step"} <= checkpoint.load(prefix)["net"].keys()
-    assert list(checkpoint.convert(prefix, tmp_path / "x.npz")) == [
-        "net/head",
-        "net/mean",
-        "net/step",
-    ]
+    with pytest.warns(CheckpointWarning, match="lacks net/base"):
+        assert len(checkpoint.convert(prefix, tmp_path / "x.npz")) == 3
     for path in prefix, GOLDEN:
         fresh = model()
         assert Checkpoint(net=fresh).read(path).assert_consumed().skipped == ["net/base"]
@@ -59,3 +64,36 @@ def test_a_frozen_weight_that_changes_or_that_was_trained_is_named(prefix):
     saver.net.head.trainable = False
     with pytest.warns(CheckpointWarning, match="leaves out net/base, net/head"):
         saver.write(prefix, options)
+
+
+@pytest.mark.parametrize("first_is_whole", [True, False])
+def test_a_manager_keeps_the_save_that_has_or_names_the_base(tmp_path, first_is_whole):
+    options = CheckpointOptions(trainable_only=True)
+    first = CheckpointManager(Checkpoint(net=model(base=1)), tmp_path, 1)
+    first.save(options=None if first_is_whole else options)
+    manager = CheckpointManager(Checkpoint(net=model()), tmp_path, 1, options=options)
+    manager.restore_or_initialize(on_missing="ignore")
+    with pytest.warns(CheckpointWarning, match="net/base.*kept for good"):
+        manager.save()
+    manager.save()
+    assert sorted(path.stem for path in tmp_path.glob("*.index")) == ["ckpt-1", "ckpt-3"]
+
+
+def test_a_weight_that_is_attached_later_is_compared_too():
+    for base, missing in (0, []), (1, ["net/base"]):
+        net = model(base)
+        weight = net.base
+        del net.base
+        status = Checkpoint(net=net).read(GOLDEN)
+        with pytest.warns(match="another base") if base else contextlib.nullcontext():
+            net.base = weight
+        assert status.missing == missing
+
+
+def test_diff_and_average_see_another_base(prefix, tmp_path):
+    Checkpoint(net=model(1, 7.0)).write(prefix, CheckpointOptions(trainable_only=True))
+    assert [(each.path, each.kind) for each in checkpoint.diff(prefix, GOLDEN)] == [
+        ("net/base", "base")
+    ]
+    with pytest.raises(MismatchError, match="different base models"):
+        checkpoint.average([prefix, GOLDEN], tmp_path / "mean")

@@ -99,6 +99,7 @@ class _ByRenaming(BundleCommit):
                     # The live save has the file names that ours needs. So commit ours first with
                     # one more shard, an empty one, which gives its files other names.
                     bridge = [self._staged(f"bridge-{shard}") for shard in range(count + 1)]
+                    self._keep_modes(self.data_paths)
                     for source, target in zip(self.data_paths, bridge, strict=False):
                         storage.copy(source, target)
                     storage.write_bytes(bridge[-1], b"")
@@ -118,14 +119,18 @@ class _ByRenaming(BundleCommit):
 
     def _switch(self, data: list[str], index: str) -> None:
         folder = pathnames.dirname(self._prefix)
-        for path in [*data, index]:
-            self._storage.copy_mode(self._prefix + INDEX_SUFFIX, path)
+        self._storage.copy_mode(self._prefix + INDEX_SUFFIX, index)
+        self._keep_modes(data)
         for shard, path in enumerate(data):
-            self._storage.copy_mode(data_path(self._prefix, shard, len(data)), path)
             self._storage.rename(path, data_path(self._prefix, shard, len(data)))
         self._storage.sync_folder(folder)
         self._storage.rename(index, self._prefix + INDEX_SUFFIX)
         self._storage.sync_folder(folder)
+
+    def _keep_modes(self, data: list[str]) -> None:
+        for shard, path in enumerate(data):
+            self._storage.copy_mode(self._prefix + INDEX_SUFFIX, path)
+            self._storage.copy_mode(data_path(self._prefix, shard, len(data)), path)
 
     def _staged(self, name: str) -> str:
         return pathnames.join(self._staging, name)

@@ -34,7 +34,9 @@ def earlier_save(storage: Storage, prefix: str) -> str | None:
         n.removesuffix(INDEX_SUFFIX) for n in storage.names_in(folder) if n.endswith(INDEX_SUFFIX)
     ]
     alike = [each for each in names if _without_numbers(each) == _without_numbers(name)]
-    found = [pathnames.join(folder, each) for each in sorted(alike or names, key=natural)]
+    # A numbered save keeps to its own series, and so leaves a backup beside it independent.
+    chosen = alike if alike or name != _without_numbers(name) else names
+    found = [pathnames.join(folder, each) for each in sorted(chosen, key=natural)]
     return _newest(storage, found) or _newest(storage, _in_other_folders(storage, folder, name))
 
 

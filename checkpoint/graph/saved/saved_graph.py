@@ -129,7 +129,8 @@ class SavedGraph:
         waiting = {
             name: edges[name]
             for name in edges
-            if name not in live_names and self.has_values[edges[name]] and edges[name] != self.root
+            if name not in live_names and edges[name] != self.root
+            if self.has_values[edges[name]] or self.is_frozen(edges[name])
         }
         return Awaited(self, waiting) if waiting else None
 
@@ -272,6 +273,15 @@ class SavedGraph:
     def kind_of(self, node: int) -> str | None:
         form = self.forms.get(node)
         return form.kind if form else None
+
+    def is_frozen(self, node: int) -> bool:
+        """Tell whether `trainable_only` left the node's value out."""
+        return node in self.forms and bool(self.forms[node].frozen)
+
+    def frozen_by_path(self) -> dict[str, str]:
+        """Return what stands for each such value: its dtype, its shape and its digest."""
+        nodes = (node for node in self.forms if self.is_frozen(node) and node in self.origins)
+        return {self.path(node): self.forms[node].frozen for node in nodes}
 
     def own_edges(self, node: int) -> dict[str, int]:
         """Return a node's edges, but not those that a `Checkpoint` attached to it as its root."""
