@@ -1,5 +1,7 @@
 import json
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -41,3 +43,11 @@ def ckpt(capsys):
         return json.loads(out) if "--json" in arguments and out else out + err
 
     return run
+
+
+@pytest.fixture
+def folder_in_memory():
+    """For tests of thousands of saves, which a disk would stretch to minutes."""
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        yield Path(folder)

@@ -106,7 +106,6 @@ class Transfer:
         is_last = True
         try:
             if not self._window:
-                always(self._stop_watching)
                 self._start_watching(workers)
             self._run(workers, fill)
             is_last = fill
@@ -118,6 +117,7 @@ class Transfer:
         large = [(file, piece) for file, piece in self._large if piece[1].size >= _WORTH_MAPPING]
         for file in itertools.islice(dict.fromkeys(file for file, _ in large), _MOST_WATCHED):
             self._watches[file] = file.cache()
+            always(self._watches[file].close)  # In case the second pass never comes.
         is_cold = any(self._lacks(file, piece[0], piece[1].size) for file, piece in large)
         self._in_streams = is_cold
         threads = workers.streams if is_cold else workers.threads

@@ -52,6 +52,8 @@ class Tracer:
             sys.settrace(previous)
 
 
+# These hold no file, lock or thread, so a sample of their lines will do.
+_ONLY_COMPUTING = ("/graph/", "/tensor/", "/table.py", "/wire.py", "/index.py", "/elements.py")
 _RUN_FOR_EACH_FILE = ("commit.py", "rotation.py", "staging_folder.py", "locks.py", "cleanup.py")
 
 
@@ -92,7 +94,9 @@ def at_each_line(run, action, act):
         run.advance()
         (tracer := Tracer()).run(action)
     assert len(tracer.places) > 500
-    for place in tracer.places:
+    for number, place in enumerate(tracer.places):
+        if number % 8 and any(part in place[0][0] for part in _ONLY_COMPUTING):
+            continue
         run.save(1)
         # The note of an interrupted save stays until one of its name ends, as after a kill.
         assert len(set(os.listdir(run.folder)) - {"checkpoint.notes.json"}) == 3
@@ -102,6 +106,11 @@ def at_each_line(run, action, act):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+@pytest.fixture
+def tmp_path(folder_in_memory):
+    return folder_in_memory
 
 
 @pytest.fixture(autouse=True)

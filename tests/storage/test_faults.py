@@ -79,14 +79,14 @@ def fill(folder, options=None):
 
 
 @pytest.mark.parametrize("code", ["EIO", "ESTALE", "ETIMEDOUT", "ENOSPC"])
-def test_an_error_at_each_operation(code, tmp_path, monkeypatch):
+def test_an_error_at_each_operation(code, folder_in_memory, monkeypatch):
     monkeypatch.setattr(crashes, "OPERATIONS", crashes.OPERATIONS + READS)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It can still fail, and takes no time.
-    model = fill(tmp_path / "model")
+    model = fill(folder_in_memory / "model")
 
     def new_folder():
-        shutil.rmtree(tmp_path / "run", ignore_errors=True)
-        return shutil.copytree(model, tmp_path / "run")
+        shutil.rmtree(folder_in_memory / "run", ignore_errors=True)
+        return shutil.copytree(model, folder_in_memory / "run")
 
     @contextlib.contextmanager
     def failing_at(stop):
