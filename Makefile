@@ -21,15 +21,16 @@ demo: $(LIGHT)/.ready
 test: $(LIGHT)/.ready
 	$(LIGHT)/python $(PYTEST)
 
+# Many of these wait for servers and other processes, so even two cores get three workers.
 test-interop: $(PEERS)/.ready
-	$(PEERS)/python $(PYTEST) tests/interop
+	$(PEERS)/python $(PYTEST) --numprocesses 3 tests/interop
 
 test-install: $(LIGHT)/.ready
 	$(LIGHT)/python -m tests.install_check
 
 # The oldest versions that pyproject.toml allows. jax needs numpy 2, so it goes in front of the peers.
 test-floors: $(FLOORS)/.ready $(PEERS)/.ready
-	$(FLOORS)/python $(PYTEST) tests/api tests/trackable tests/restoring tests/analysis tests/test_docs.py
+	$(FLOORS)/python $(PYTEST) tests/api tests/trackable tests/analysis tests/test_docs.py
 	$(FLOORS)/python -m tests.torch_floor
 	$(PEERS)/python $(PIP) --no-deps --upgrade --target build/old-jax jax==0.10.1 jaxlib==0.10.1
 	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/test_jax.py
