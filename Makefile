@@ -74,7 +74,7 @@ $(PEERS)/.ready: pyproject.toml tests/interop/requirements.txt
 
 # conda-forge has a build of this torch that needs no CUDA.
 $(FLOORS)/.ready: pyproject.toml
-	micromamba create -q -y -p $(CURDIR)/.venv-floors -c conda-forge python=3.11 pip pytorch-cpu=2.6 numpy=1.26
+	micromamba create -q -y -p $(CURDIR)/.venv-floors -c conda-forge python=3.11 pip pytorch-cpu=2.7.1 numpy=1.26
 	$(FLOORS)/python $(PIP) -e ".[test]" "numpy==1.26.*" safetensors torchdata
 	touch $@
 
