@@ -93,8 +93,12 @@ class LeafSource(Source):
     def _work(self, reads: Sequence[Read]) -> _Work:
         work = _Work(self.path)
         for key, into, box in reads:
+            leaf = self.leaves.get(key)
+            if box is None and isinstance(leaf, View) and leaf.span and not leaf.problem:
+                work.add(key, leaf, into, None)  # Most reads are these, and need no regions.
+                continue
             for part, at in self._parts(key, box):
-                is_whole = box is None and part is self.leaves[key]
+                is_whole = box is None and part is leaf
                 wanted = regions.whole(self.leaves[key].shape) if box is None else box
                 work.add(key, part, into, None if is_whole else regions.relative(wanted, at))
         work.arrange(self.storage.tuning)

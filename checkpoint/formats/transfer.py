@@ -222,10 +222,11 @@ class Transfer:
         """Cut a piece at the windows of the file. None if it cannot go straight to `into`."""
         memory = None
         if into is not None:
-            full = regions.whole(entry.shape)
-            if box is not None and regions.intersect(box, full) != full:
-                return None
-            into = into if box is None else into[regions.index_of(full, box)]
+            if box is not None:
+                full = regions.whole(entry.shape)
+                if regions.intersect(box, full) != full:
+                    return None
+                into = into[regions.index_of(full, box)]
             as_stored = self._order == "<" and dtypes.stored_as_is(into.dtype)
             if not (as_stored and into.flags.c_contiguous):
                 return None
@@ -256,7 +257,11 @@ class Transfer:
 
     def _read_spans(self, file: ReadFile, spans: list[Span], was_cached: bool = False) -> None:
         start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
-        cache = self._cache_of(file) if stop - start >= _WORTH_MAPPING else Cache()
+        # Bytes that are in memory and have no checksum are touched once, so mapping them first
+        # costs more than it saves.
+        is_only_copied = was_cached and file in self._watches and self._scheme is checksum.UNCHECKED
+        is_mapped = stop - start >= _WORTH_MAPPING and not is_only_copied
+        cache = self._cache_of(file) if is_mapped else Cache()
         with cache.view(start, stop - start) as cached:
             step = self._step if cached is None else _MAPPED_STEP
             # The pages that the first pass checked need no second checksum while nobody can have
@@ -268,6 +273,9 @@ class Transfer:
                 if known is not None and cached is not None and span.memory is not None:
                     first, span.crc = span.offset - start, known
                     np.positive(cached[first : first + span.size], out=span.memory)
+                    continue
+                if is_only_copied and span.memory is not None:
+                    file.read_into(span.offset, span.memory.data)
                     continue
                 for at in range(0, span.size, step):
                     size, offset = min(step, span.size - at), span.offset + at

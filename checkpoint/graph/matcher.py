@@ -139,7 +139,7 @@ class Matcher:
         has_them_all = names.issuperset(edges)
         if not has_them_all:
             align(self.graph, parent.node, names)
-        nodes = self._counterparts(edges, children)
+        nodes = self._counterparts(edges, children) if children else []
         for child, node in zip(children, nodes, strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:

@@ -26,6 +26,8 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int
 def byte_bounds(array: np.ndarray[Any, Any]) -> tuple[int, int]:
     """Return the addresses of an array's first byte and of the one after its last."""
     start = array.__array_interface__["data"][0]
+    if array.flags.forc:
+        return start, start + array.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     backwards, forwards = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
     return start + backwards, start + forwards + array.itemsize

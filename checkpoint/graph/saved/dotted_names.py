@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from checkpoint.graph.saved.saved_graph import SavedGraph
 
@@ -10,7 +10,7 @@ from checkpoint.graph.saved.saved_graph import SavedGraph
 def align(graph: SavedGraph, node: int, live_names: Collection[str]) -> None:
     """Regroup a node's edges, in place, to fit the names of live children."""
     edges = graph.children[node]
-    groups = {name[:i] for name in live_names if name not in edges for i in _dots(name)}
+    groups = {head for name in live_names if name not in edges for head in _heads(name)}
     changed, queue = False, list(edges)
     for name in queue:
         if name in live_names or name not in edges:
@@ -23,14 +23,17 @@ def align(graph: SavedGraph, node: int, live_names: Collection[str]) -> None:
                 edges.update(inside)
                 queue += inside
                 changed = True
-        elif head := next((name[:i] for i in _dots(name) if name[:i] in live_names), None):
+        elif head := next((each for each in _heads(name) if each in live_names), None):
             changed |= _move_under(graph, node, head, name)
     if changed:
         graph.forget_paths()
 
 
-def _dots(name: str) -> list[int]:
-    return [i for i, character in enumerate(name) if character == "."] if "." in name else []
+def _heads(name: str) -> Iterator[str]:
+    """Yield what stands before each dot, shortest first."""
+    dot = -1
+    while (dot := name.find(".", dot + 1)) >= 0:
+        yield name[:dot]
 
 
 def _move_under(graph: SavedGraph, node: int, head: str, name: str) -> bool:

@@ -54,7 +54,7 @@ class NameGraph(SavedGraph):
         return self.nodes_by_name.get(own_name, by_path)
 
     def awaited(self, node: int, live_names: Collection[str]) -> Awaited:
-        by_path = super().awaited(node, live_names)
+        by_path = super().awaited(node, live_names) if self.edges_of(node) else None
         return _AwaitedNames(self, by_path.edges if by_path else {})
 
     def deselect(self, nodes: set[int]) -> set[int]:
