@@ -127,6 +127,8 @@ class _Work:
     def add(self, key: str, part: Leaf, into: Array | None, box: Box | None) -> None:
         """`box` is the region of `part` that `into` stands for, and may reach beyond it."""
         if not isinstance(part, View):
+            if part.file is not None:
+                self._unchecked_files.add(part.file)
             return self._loads.append((key, part, into, box))
         block = part.block
         is_checked = block.crc is not None and part.is_stored_plainly and part.span == block.size

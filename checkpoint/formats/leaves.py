@@ -41,6 +41,7 @@ class Leaf:
 
     tag = ""  # The type that it had, as in a `Form`.
     problem = ""  # Why it cannot be read, if it cannot.
+    file: ReadFile | None = None  # The one that the function reads, if we hold it open.
 
     def __init__(self, dtype: DType, shape: Shape, load: Callable[[Box], Array] | None) -> None:
         self.dtype, self.shape, self._load = dtype, shape, load

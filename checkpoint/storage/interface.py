@@ -68,7 +68,7 @@ class ReadFile(abc.ABC):
         """Tell whether the path has stopped naming this file."""
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if what was read may have come from a file that took this one's name.
+        """Raise if what was read may have come from a later version of this file.
 
         A format without checksums calls this after reading, since nothing else would tell it.
         """

@@ -78,7 +78,7 @@ class LocalReadFile(ReadFile):
         self._file = system.File(path)
         opened = os.fstat(self._file.fileno())
         self.size, self.identity = opened.st_size, _identity(opened)
-        self.version = self.identity
+        self.version, self._modified = self.identity, opened.st_mtime_ns
         # On some mounts a file has another number by its name than by its descriptor.
         self._identities = self.identity, _identity(named)
         if not hold:
@@ -127,6 +127,17 @@ class LocalReadFile(ReadFile):
         # rclone mount that time moves until the file has been uploaded.
         fields = slice(None if self._file.closed else -1)
         return not status or all(_identity(status)[fields] != x[fields] for x in self._identities)
+
+    def check_unchanged(self) -> None:
+        # A file that we hold outlasts a rename, but `cp` and `torch.save` write into the old one.
+        if self._file.closed:
+            return  # Each read has opened it again, and compared it.
+        with storage_errors(f"read {self.path}"):
+            now = os.fstat(descriptor := self._file.fileno())
+            # On a mount of an object store, a file's time moves by itself until it is uploaded.
+            is_newer = now.st_mtime_ns != self._modified and not system.is_on_fuse(descriptor)
+            if is_newer or now.st_size != self.size:
+                raise OSError(errno.ESTALE, "it was written to after it was opened")
 
     def close(self) -> None:
         self._file.close()

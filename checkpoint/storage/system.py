@@ -206,6 +206,10 @@ def is_on_this_machine(path: str) -> bool:
     return _file_system_at(path) in _OWN_FILE_SYSTEMS
 
 
+def is_on_fuse(descriptor: int) -> bool:
+    return bool(_linux_call("fstatfs", "int", "void_p")) and _file_system(descriptor) == _FUSE
+
+
 def is_in_memory(path: str) -> bool:
     return _file_system_at(path) == _TMPFS
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import checkpoint
-from checkpoint import Checkpoint, CorruptCheckpointError
+from checkpoint import Checkpoint, CorruptCheckpointError, StorageError
 from tests.helpers import FIXTURES, digest, flip, open_files, python
 
 FOREIGN = FIXTURES / "foreign"
@@ -211,3 +211,28 @@ def test_a_missing_library_is_named_with_its_extra(name, package, extra, monkeyp
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(checkpoint.CheckpointError, match=rf"{package}: pip install .*\[{extra}\]"):
         checkpoint.load(FOREIGN / name)
+
+
+def write_version(path, value):
+    """Write a file without checksums, whose one large tensor is full of `value`."""
+    array = np.full((600, 500), value, np.float32)
+    if path.suffix == ".safetensors":
+        checkpoint.convert(checkpoint.save_tensors(path.with_name("c"), {"w": array}), path)
+    else:
+        with h5py.File(path, "w") as file:
+            file.create_dataset("w", data=array, chunks=(60, 50) if "chunks" in path.name else None)
+    return path
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.h5", "chunks.h5"])
+@pytest.mark.parametrize("replace", [shutil.copyfile, os.replace])
+def test_an_open_file_never_gives_the_values_of_its_successor(name, replace, tmp_path):
+    old, new = write_version(tmp_path / name, 1), write_version(tmp_path / f"new-{name}", 2)
+    os.utime(old, (1, 1))  # The clock of some file systems ticks only every few milliseconds.
+    with checkpoint.load_checkpoint(old) as reader:
+        replace(new, old)
+        if replace is os.replace:
+            assert (reader.get_tensor("w") == 1).all()
+        else:
+            with pytest.raises(StorageError, match=f"{name}.*written to after it was opened"):
+                reader.get_tensor("w")

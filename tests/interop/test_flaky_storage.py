@@ -174,9 +174,11 @@ def test_an_rclone_mount(mode, tmp_path):
             manager.sync()
             assert value_in(mount) == root.n
         checkpoint.convert(mount, mount / "w.safetensors", weights_only=True)
-        deadline = time.monotonic() + 60
-        while names_in(behind) != names_in(mount):
-            assert time.monotonic() < deadline, os.listdir(behind)
-            time.sleep(0.2)
-        time.sleep(1)  # The last upload has a name by now, but may not be whole.
+        with checkpoint.load_checkpoint(mount / "w.safetensors") as reader:
+            deadline = time.monotonic() + 60
+            while names_in(behind) != names_in(mount):
+                assert time.monotonic() < deadline, os.listdir(behind)
+                time.sleep(0.2)
+            time.sleep(1)  # The last upload has a name by now, but may not be whole.
+            assert (reader.get_tensor("w") == 5).all()  # An upload does not count as a change.
         assert value_in(mount) == value_in(behind) == 5 and len(names_in(mount)) == 6

@@ -112,4 +112,6 @@ def _leaf(dataset: Any, block: Block) -> Leaf:
             return object_array(string_items(array), array.size).reshape(array.shape)
         return array.view(dtype.dtype) if stored.kind == "V" else array
 
-    return Leaf(dtype, shape, load)
+    leaf = Leaf(dtype, shape, load)
+    leaf.file = block.file
+    return leaf
