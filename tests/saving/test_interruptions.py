@@ -32,6 +32,9 @@ class Tracer:
     def __call__(self, frame, event, _):
         if not frame.f_code.co_filename.startswith(LIBRARY):
             return None
+        # Tracing is slow, so a tracer that knows its place watches only that file, until it acts.
+        if self._place and (self.has_acted or frame.f_code.co_filename != self._place[0][0]):
+            return None
         if event == "line":
             line = frame.f_code.co_filename, frame.f_lineno
             visit = self._visits[line] = self._visits.get(line, 0) + 1
