@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,13 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.update(
     GCSFS_NO_TELEMETRY="true", NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false"
 )
+# The tests' models are tiny, so spinning threads and optimised kernels cost more than they save.
+os.environ.update(OMP_NUM_THREADS="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+
+
+def pytest_collection_finish():
+    # The peers are imported by now, and each full collection would walk all their objects again.
+    gc.freeze()
 
 
 def _server_fixture(kind):

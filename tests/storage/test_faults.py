@@ -33,8 +33,11 @@ def manager_of(folder, version=0, options=None):
     return CheckpointManager(root, folder, 1, keep_best=1, options=options)
 
 
-def check_faults(failing_at, new_folder, options=None):
-    """Fail each operation in turn, in a folder whose best save is 1 and whose last is 2."""
+def check_faults(failing_at, new_folder, options=None, stride=1):
+    """Fail each operation in turn, in a folder whose best save is 1 and whose last is 2.
+
+    With a `stride`, only one operation in that many fails. Returns the number of errors raised.
+    """
 
     def resumed(folder):
         manager = manager_of(folder, options=options)
@@ -53,7 +56,7 @@ def check_faults(failing_at, new_folder, options=None):
     calls = [lambda m: m.save(3, metric=9), lambda m: m.save(2, metric=9), resume, look]
     failures = 0
     for call, saves in zip(calls, [True, True, False, False], strict=True):
-        for stop in itertools.count():
+        for stop in itertools.count(0, stride):
             manager = manager_of(folder := new_folder(), 3, options)
             allowed = {3} if saves else {2}
             with failing_at(stop) as fired:
