@@ -16,8 +16,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 NUMERIC = [d for d in dtypes.ALL if d.size and not d.is_quantized]
 CORPUS = Path(os.environ["CHECKPOINT_CORPUS"]) if os.environ.get("CHECKPOINT_CORPUS") else None
-# Two slow sweeps against peers take a fixed sample of their cases, unless this is set.
-EXHAUSTIVE = bool(os.environ.get("CHECKPOINT_EXHAUSTIVE"))
+# With this, the slowest sweeps take a fixed sample of their cases.
+QUICK = bool(os.environ.get("CHECKPOINT_QUICK"))
 
 
 class Node(Trackable):

@@ -13,7 +13,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, StorageError
 from checkpoint.storage import remote, s3_upload
-from tests.helpers import EXHAUSTIVE, VALUE
+from tests.helpers import QUICK, VALUE
 from tests.interop.proxy import proxy_for
 from tests.interop.servers import FileTransfer
 from tests.storage.test_faults import check_faults, fill
@@ -47,7 +47,7 @@ def test_a_503_at_each_request(seaweed):
         proxy.rule = lambda *_: None
 
     with proxy_for(seaweed) as proxy:
-        stride = 1 if EXHAUSTIVE else 3
+        stride = 3 if QUICK else 1
         assert check_faults(failing_at, new_folder, through(proxy, seaweed), stride) > 30
 
 

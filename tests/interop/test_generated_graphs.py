@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from checkpoint.tensor import dtypes
-from tests.helpers import EXHAUSTIVE, bits, files, random_array
+from tests.helpers import QUICK, bits, files, random_array
 from tests.interop.peer import OURS, THEIRS
 
 Point = collections.namedtuple("Point", "x y")
@@ -126,7 +126,7 @@ def build(side, seed, value_seed, with_slots=True):
     return root, values, used
 
 
-SEEDS = range(400 if EXHAUSTIVE else 150)
+SEEDS = range(150 if QUICK else 400)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -18,7 +18,7 @@ import checkpoint
 from checkpoint import CheckpointOptions, CheckpointWarning
 from checkpoint.integrations.lightning import CheckpointIO, load_from_checkpoint
 from checkpoint.saving import save_plan
-from tests.helpers import damage, python
+from tests.helpers import QUICK, damage, python
 from tests.interop.launching import launch, start_torch
 
 ASYNC = CheckpointOptions(enable_async=True)
@@ -249,7 +249,9 @@ def test_a_store(s3):
 
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
 def test_the_examples_resume_bit_for_bit_after_kills(name):
-    assert python("-m", "tests.interop.trainer_kills", name, 3).stdout == "{'identical': 3}\n"
+    kills = 1 if QUICK else 3
+    outcomes = python("-m", "tests.interop.trainer_kills", name, kills).stdout
+    assert outcomes == f"{{'identical': {kills}}}\n"
 
 
 @pytest.mark.parametrize("background", [False, True])

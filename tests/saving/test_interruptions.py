@@ -13,7 +13,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.support import workers
-from tests.helpers import open_files
+from tests.helpers import QUICK, open_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's descriptors")
 LIBRARY = os.path.dirname(checkpoint.__file__)
@@ -99,6 +99,8 @@ def at_each_line(run, action, act):
     assert len(tracer.places) > 500
     for number, place in enumerate(tracer.places):
         if number % 8 and any(part in place[0][0] for part in _ONLY_COMPUTING):
+            continue
+        if QUICK and number % 4 and not place[0][0].endswith(_RUN_FOR_EACH_FILE):
             continue
         run.save(1)
         # The note of an interrupted save stays until one of its name ends, as after a kill.

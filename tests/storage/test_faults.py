@@ -21,7 +21,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, Storage
 from checkpoint.storage import LocalStorage, local, pathnames, system
 from tests import crashes
 from tests.api.test_costs import calls_made_by
-from tests.helpers import python
+from tests.helpers import QUICK, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="models Linux's file operations")
 READS = ["stat", "lstat", "fstat", "listdir", "pread", "preadv", "read", "readlink", "chmod"]
@@ -81,7 +81,7 @@ def fill(folder, options=None):
     return folder
 
 
-@pytest.mark.parametrize("code", ["EIO", "ESTALE", "ETIMEDOUT", "ENOSPC"])
+@pytest.mark.parametrize("code", ["ESTALE", "ENOSPC", *([] if QUICK else ["EIO", "ETIMEDOUT"])])
 def test_an_error_at_each_operation(code, folder_in_memory, monkeypatch):
     monkeypatch.setattr(crashes, "OPERATIONS", crashes.OPERATIONS + READS)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It can still fail, and takes no time.
