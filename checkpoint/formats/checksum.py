@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import fastcrc
+from crc32c import crc32c
 
 __all__ = ["MASKED", "UNCHECKED", "Scheme", "crc32c", "join", "mask", "zip_scheme"]
 
-# CRC-32C by its name in the catalogue of CRCs. It takes bytes, and the checksum of those before.
-crc32c: Callable[..., int] = fastcrc.crc32.iscsi
 _POLYNOMIAL = 0x82F63B78
 _ZEROS = memoryview(bytes(1 << 18))
 _ONE = 1 << 31  # Polynomials over GF(2) are held bit-reversed: the top bit is x^0.
@@ -27,7 +25,7 @@ def join(first: int, second: int, second_size: int) -> int:
         return second
     # Running over zeros multiplies too. That leaves few powers to compute, and they are cached.
     rest = second_size % len(_ZEROS)
-    first = crc32c(_ZEROS[:rest], first ^ 0xFFFFFFFF) ^ 0xFFFFFFFF
+    first = crc32c(_ZEROS[:rest], first ^ 0xFFFFFFFF, gil_release_mode=0) ^ 0xFFFFFFFF
     return _multiply(first, _x_to_the(8 * (second_size - rest))) ^ second
 
 
