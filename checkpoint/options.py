@@ -87,14 +87,6 @@ class CheckpointOptions:
     def experimental_enable_async_checkpoint(self, value: bool) -> None:
         self.enable_async = value
 
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        # The pickle of an earlier release lacks the newer fields.
-        for field in attrs.fields(CheckpointOptions):
-            setattr(self, field.name, state.get(field.name, field.default))
-
 
 def run_write_callbacks(options: CheckpointOptions, prefix: str) -> None:
     for callback in options.experimental_write_callbacks or ():

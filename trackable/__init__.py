@@ -1,8 +1,5 @@
 """Objects whose state a `checkpoint.Checkpoint` saves and restores."""
 
-import sys
-
-from trackable import watchers
 from trackable.base import Trackable, untracked
 from trackable.module import Module
 from trackable.optimizer import Optimizer
@@ -20,6 +17,3 @@ __all__ = [
     "legacy_saveable_name",
     "untracked",
 ]
-
-# A model that was pickled while values waited for it may name this module by its former name.
-sys.modules["trackable.watching"] = watchers
