@@ -22,6 +22,7 @@ from .errors import (
     MismatchError,
     StorageError,
     UnsavableError,
+    UsageError,
 )
 from .formats.bundle.sharding_callbacks import (
     MaxShardSizePolicy,
@@ -79,6 +80,7 @@ __all__ = [
     "TensorAdapter",
     "TrackableView",
     "UnsavableError",
+    "UsageError",
     "analysis",
     "average",
     "checkpoint_exists",
