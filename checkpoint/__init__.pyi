@@ -30,11 +30,11 @@ from .formats.bundle.sharding_callbacks import (
     ShardByTaskPolicy,
     ShardingCallback,
 )
-from .graph.live.adapter import Adapter, OptimizerAdapter, StateAdapter, TensorAdapter
-from .graph.live.adapter_registry import register_adapter
 from .graph.live.registered_savers import register_checkpoint_saver
 from .manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
 from .options import CheckpointOptions
+from .protocol.adapter import Adapter, OptimizerAdapter, StateAdapter, TensorAdapter
+from .protocol.registry import register_adapter
 from .restoring.status import RestoreStatus
 from .save_util import ObjectGraphView, SaveableCompatibilityConverter
 from .tf_train.by_name import NewCheckpointReader, init_from_checkpoint, warm_start

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from checkpoint.adapters import generators
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.adapters.pytrees import PytreeAdapter, is_pytree
-from checkpoint.graph.live.adapter_registry import register_builtin, register_loader
+from checkpoint.protocol.registry import register_builtin, register_loader
 from trackable import Trackable
 
 

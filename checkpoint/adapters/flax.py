@@ -7,8 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from checkpoint.graph.live.adapter import Adapter
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.adapter import Adapter
+from checkpoint.protocol.registry import register_builtin
 
 
 class ObjectAdapter(Adapter):

@@ -10,8 +10,8 @@ import numpy as np
 
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.errors import warn
-from checkpoint.graph.live.adapter import StateAdapter
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.adapter import StateAdapter
+from checkpoint.protocol.registry import register_builtin
 
 
 class GlobalRandomState:

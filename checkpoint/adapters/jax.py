@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoint.graph.live.adapter import TensorAdapter
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.adapter import TensorAdapter
+from checkpoint.protocol.registry import register_builtin
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array, Lazy

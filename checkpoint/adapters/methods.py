@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint.graph.live.adapter import StateAdapter
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.adapter import StateAdapter
+from checkpoint.protocol.registry import register_builtin
 
 
 class MethodPair(StateAdapter):

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from checkpoint.graph.live.adapter import Adapter
-from checkpoint.graph.live.adapter_registry import registered_adapter
+from checkpoint.protocol.adapter import Adapter
+from checkpoint.protocol.registry import registered_adapter
 from trackable import Trackable
 
 

@@ -12,7 +12,7 @@ from checkpoint.analysis import ops
 from checkpoint.analysis.analyser import Analyser
 from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.recipe import Recipe, Step
-from checkpoint.analysis.surroundings import Surroundings
+from checkpoint.analysis.workbench import Surroundings
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph.keys import VARIABLE_VALUE
 from checkpoint.graph.nodes import SlotReference
@@ -91,7 +91,7 @@ class Application:
         if step.name == "rename":
             edits.rename(graph, {step.match[0]: step.to[0]})
         elif step.name == "from_keras":
-            from checkpoint.analysis.keras_to_torch.conversion_step import KerasConversion
+            from checkpoint.adapters.keras_to_torch.conversion_step import KerasConversion
 
             if self._surroundings is None:
                 raise UsageError("from_keras needs live torch modules; give it to Checkpoint.read")

@@ -20,15 +20,15 @@ from checkpoint.api.session import (
     view_of,
 )
 from checkpoint.errors import UnsavableError, UsageError
-from checkpoint.formats.opener import warn_of_hidden_folder
-from checkpoint.formats.state_file import write_state
 from checkpoint.graph.keys import SAVE_COUNTER
-from checkpoint.graph.live.adapter_registry import register_builtin
 from checkpoint.graph.live.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.live.children import Handed, Lister
+from checkpoint.opener import warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.protocol.registry import register_builtin
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
+from checkpoint.runs.state_file import write_state
 from checkpoint.save_util import ObjectGraphView, serialize_graph_view
 from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
 from checkpoint.support.cleanup import guarded, guarded_context

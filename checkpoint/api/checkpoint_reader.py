@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any, Self
 
+from checkpoint import opener
 from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
-from checkpoint.formats import opener, run_folder, wire
 from checkpoint.formats.bundle.index import STATE_FILE
-from checkpoint.formats.opener import opened
+from checkpoint.formats.common import wire
 from checkpoint.formats.source import Source
+from checkpoint.opener import opened
+from checkpoint.runs import listing
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 from checkpoint.support.phrases import printable
 from checkpoint.support.summary import Summary
@@ -136,8 +138,8 @@ def load_variable(
         if name.endswith(":0") and source.find(name) is None:  # As TensorFlow names a variable.
             name = name.removesuffix(":0")
         if source.find(name) is None:
-            from checkpoint.restoring.loaded_types import LoadedTypes  # Keys need none of this.
-            from checkpoint.restoring.lookup import locate
+            from checkpoint.catalog.lookup import locate
+            from checkpoint.values.loaded_types import LoadedTypes  # Keys need none of this.
 
             try:
                 name, is_plain, value = locate(source, name, LoadedTypes("numpy", False, ()))
@@ -173,7 +175,7 @@ def latest_checkpoint(
     folder, query = pathnames.split_query(given)
     with storage_errors(f"read {folder}"):
         storage = storage_for(given, options)
-        found = run_folder.latest_in(storage, folder, latest_filename or STATE_FILE)
+        found = listing.latest_in(storage, folder, latest_filename or STATE_FILE)
     return found and found + query
 
 
@@ -183,15 +185,15 @@ def get_checkpoint_state(
     options: CheckpointOptions | None = None,
 ) -> CheckpointState | None:
     """Return a folder's state file with its paths made usable from here, or None if it has none."""
-    from checkpoint.formats.state_file import read_state
+    from checkpoint.runs.state_file import read_state
 
     folder = path_text(checkpoint_dir or ".")
     storage = storage_for(folder, options)
     folder, query = pathnames.split_query(folder)
 
     def usable(listed: str) -> str:
-        meanings = run_folder.meanings(folder, listed) or [pathnames.join(folder, "")]
-        return (run_folder.listed_path(storage, folder, listed) or meanings[0]) + query
+        meanings = listing.meanings(folder, listed) or [pathnames.join(folder, "")]
+        return (listing.listed_path(storage, folder, listed) or meanings[0]) + query
 
     with storage_errors(f"read {folder}"):
         state = read_state(storage, folder, latest_filename or STATE_FILE)

@@ -10,12 +10,12 @@ import numpy as np
 
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import view_of
-from checkpoint.distributed.teams import running_team
+from checkpoint.distributed.process_groups import running_team
 from checkpoint.errors import MismatchError, UnsavableError
-from checkpoint.formats import iterator_state
-from checkpoint.formats.opener import OpenPrefix
+from checkpoint.formats.common import iterator_state
 from checkpoint.formats.source import Info, WholeTensors
 from checkpoint.graph.keys import PER_RANK
+from checkpoint.opener import OpenPrefix
 from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.save_plan import with_graph
 from checkpoint.tensor import dtypes, tensors

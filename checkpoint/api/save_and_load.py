@@ -15,20 +15,20 @@ from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Given, set_given
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import data_graph, mark_modules
+from checkpoint.catalog.nested_data import nested_data
 from checkpoint.errors import UsageError, storage_errors, warn
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.format_record import library
+from checkpoint.formats.format import library
 from checkpoint.formats.leaves import Leaf
-from checkpoint.formats.opener import opened
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.negotiation import Adapted
 from checkpoint.graph.saved.selection import Patterns, Selection
+from checkpoint.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
-from checkpoint.restoring.loaded_types import LoadedTypes
-from checkpoint.restoring.nested_data import nested_data
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.cleanup import guarded
+from checkpoint.values.loaded_types import LoadedTypes
 
 
 class DataCheckpoint(Checkpoint):

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
-from checkpoint.distributed.meeting import Meeting
-from checkpoint.distributed.teams import running_team, team_of
+from checkpoint.distributed.process_groups import running_team, team_of
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
-from checkpoint.formats.opener import open_source
-from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.serialization import serialize_live_graph
+from checkpoint.opener import open_source
 from checkpoint.options import CheckpointOptions, run_write_callbacks
+from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.restoring.claims import Claims
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.analysis import Analyser, Recipe, TensorFact
 from checkpoint.analysis.application import Application
-from checkpoint.analysis.surroundings import Surroundings
+from checkpoint.analysis.workbench import Surroundings
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.source import Info, Source, TensorInfo, place
 from checkpoint.graph.saved.saved_graph import SavedGraph, full_names_in

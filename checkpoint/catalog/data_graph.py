@@ -11,9 +11,10 @@ import attrs
 from checkpoint.catalog.catalog import Catalog, Value
 from checkpoint.errors import UnsavableError
 from checkpoint.formats.source import TensorInfo
-from checkpoint.graph import keys, plain_document
+from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.values import document
 
 _MAX_NAMES = 1_000_000
 _ARRAY, _LIST = Form("tensor", "array"), Form("container", "list")
@@ -101,7 +102,7 @@ def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
             if child in without_cycles or old.origins.get(child) == (node, name)
         }
         is_variable = list(saved) == [keys.VARIABLE_VALUE]
-        if plain_document.ATTRIBUTE in saved or (
+        if document.ATTRIBUTE in saved or (
             is_variable and not any(old.has_values[child] for child in edges.values())
         ):
             graph.attributes[node] = saved

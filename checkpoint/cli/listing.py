@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.errors import silenced, storage_errors
-from checkpoint.formats import run_folder
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
-from checkpoint.manager.ledger import Ledger, ranked
 from checkpoint.options import CheckpointOptions
+from checkpoint.runs import listing
+from checkpoint.runs.records import Ledger, ranked
 from checkpoint.storage import pathnames, storage_for
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.regions import Shape
@@ -75,7 +75,7 @@ def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[ListedS
         if not storage.is_folder(folder):
             return []
         ledger = Ledger(storage, folder, 0)
-        paths = run_folder.scan(storage, folder)
+        paths = listing.scan(storage, folder)
     by_metric = [s for s in ranked(ledger.saves, ledger.best_mode) if ledger.path(s.name) in paths]
     metrics = {ledger.path(save.name): save.metric for save in by_metric}
     best = next(iter(metrics), None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from checkpoint.cli.output import columns, styled
 from checkpoint.errors import UsageError
-from checkpoint.formats import iterator_state
+from checkpoint.formats.common import iterator_state
 from checkpoint.formats.source import Info, Source, TensorInfo
 from checkpoint.support.phrases import printable
 from checkpoint.tensor import dtypes, regions, tensors
@@ -72,8 +72,8 @@ def view_value(
     source: Source, name: str, index: str | None, as_json: bool
 ) -> TensorView | PlainView:
     # Most commands start faster without these.
-    from checkpoint.restoring.loaded_types import LoadedTypes, SimplestTypes
-    from checkpoint.restoring.lookup import locate
+    from checkpoint.catalog.lookup import locate
+    from checkpoint.values.loaded_types import LoadedTypes, SimplestTypes
 
     types = SimplestTypes() if as_json else LoadedTypes("numpy", False, ())
     key, is_plain, value = locate(source, name, types)

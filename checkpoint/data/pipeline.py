@@ -15,7 +15,7 @@ from checkpoint.data.order import shuffled
 from checkpoint.data.stages import Getter, Stage, Visit
 from checkpoint.data.state import StorableDataset
 from checkpoint.errors import UnsavableError, UsageError, positive
-from checkpoint.formats.checksum import crc32c
+from checkpoint.formats.common.checksum import crc32c
 from checkpoint.graph.live.builtin import strings_like
 from checkpoint.tensor.tensors import Array
 

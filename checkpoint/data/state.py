@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, MismatchError, TensorNotFoundError, UsageError
-from checkpoint.formats import iterator_state
+from checkpoint.formats.common import iterator_state
 from checkpoint.support.phrases import did_you_mean
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array, describe

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.formats.format_record import Candidate, Format, library
+from checkpoint.formats.common.streams import blaming, stream_of
+from checkpoint.formats.format import Candidate, Format, library
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
-from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.formats.tree_source import Budget, TreeSource
-from checkpoint.graph.plain_document import MAX_DEPTH
+from checkpoint.formats.tree import Budget, TreeSource
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
+from checkpoint.values.document import MAX_DEPTH
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats import checksum
+from checkpoint.formats.common import checksum
 from checkpoint.formats.source import overlapping, unreadable
 from checkpoint.storage import ReadFile
 from checkpoint.tensor import dtypes, regions

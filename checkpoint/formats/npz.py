@@ -16,13 +16,13 @@ from checkpoint.errors import (
     UnsavableError,
     storage_errors,
 )
-from checkpoint.formats import wire
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
-from checkpoint.formats.format_record import Candidate, Export, Format, Writer, refuse_shards
+from checkpoint.formats.common import wire
+from checkpoint.formats.common.streams import Writing, blaming, stream_of
+from checkpoint.formats.format import Candidate, Export, Format, Writer, refuse_shards
 from checkpoint.formats.leaves import MAX_DEFLATE_RATIO
 from checkpoint.formats.source import Info, WholeTensors, unreadable
-from checkpoint.formats.streams import Writing, blaming, stream_of
 from checkpoint.storage import Storage
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, tensors

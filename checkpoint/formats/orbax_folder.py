@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from checkpoint.errors import storage_errors
-from checkpoint.formats.format_record import Format, library
+from checkpoint.formats.common.streams import blaming, stream_of
+from checkpoint.formats.common.weight_map import plain_file_name
+from checkpoint.formats.format import Format, library
 from checkpoint.formats.leaves import (
     ALWAYS_AFFORDABLE,
     Leaf,
@@ -20,9 +22,7 @@ from checkpoint.formats.leaves import (
     in_memory,
     unreadable_leaf,
 )
-from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.formats.tree_source import Budget, NoLeaves, TreeSource, nested
-from checkpoint.formats.weight_map import plain_file_name
+from checkpoint.formats.tree import Budget, NoLeaves, TreeSource, nested
 from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator
 
-from checkpoint.formats.format_record import Format, Writer
+from checkpoint.formats.format import Format, Writer
 
 # Each module has a `FORMAT`. The first that recognizes a path opens it, and later ones are then
 # not even imported.
 MODULES = [
     "checkpoint.formats.bundle.bundle_format",
-    "checkpoint.formats.v1",
+    "checkpoint.formats.v1.v1_format",
     "checkpoint.formats.safetensors",
     "checkpoint.formats.npz",
     "checkpoint.formats.pytorch.torch_format",

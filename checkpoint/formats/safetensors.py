@@ -21,13 +21,18 @@ from checkpoint.errors import (
     UnsavableError,
     UsageError,
 )
-from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.commit import committing_file
-from checkpoint.formats.format_record import Export, Format, Writer
-from checkpoint.formats.leaf_source import LeafSource
+from checkpoint.formats.common import diagnosis
+from checkpoint.formats.common.leaf_reads import LeafSource
+from checkpoint.formats.common.weight_map import (
+    INDEX_SUFFIX,
+    beside,
+    joined_shards,
+    read_weight_map,
+)
+from checkpoint.formats.format import Export, Format, Writer
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
 from checkpoint.formats.source import Info, unreadable
-from checkpoint.formats.weight_map import INDEX_SUFFIX, beside, joined_shards, read_weight_map
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.support.phrases import is_text
 from checkpoint.support.workers import Workers
@@ -100,7 +105,7 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
     """Return the file's tensors, and add its metadata to `metadata`."""
     size = int.from_bytes(file.read(0, min(8, file.size)), "little")
     if size > min(file.size - 8, _MAX_HEADER):
-        what = mishaps.identify(file)
+        what = diagnosis.identify(file)
         cause = (
             f"it is {what}" if what and "safetensors" not in what else "it is damaged or cut short"
         )
@@ -121,7 +126,7 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
             if not is_range or (dtype.size and stop - start != dtype.nbytes(shape)):
                 raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
             if 8 + size + stop > file.size:
-                raise CorruptCheckpointError(mishaps.too_short(file, name, 8 + size + stop))
+                raise CorruptCheckpointError(diagnosis.too_short(file, name, 8 + size + stop))
             found[name] = _leaf(Block(file, 8 + size + start, stop - start), code, dtype, shape)
             ranges += [(start, stop, name)] if stop > start else []
         for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
@@ -253,7 +258,7 @@ def _slabs(array: Array) -> Iterator[bytes]:
 
 
 FORMAT = Format(
-    lambda candidate: mishaps.is_safetensors(candidate.head),
+    lambda candidate: diagnosis.is_safetensors(candidate.head),
     lambda candidate: Safetensors(candidate.storage, candidate.path),
     suffixes=(INDEX_SUFFIX, ".safetensors"),
     usual_names=tuple(

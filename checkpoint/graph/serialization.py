@@ -10,18 +10,18 @@ from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.live import plain_numbers
-from checkpoint.graph.live.adapter import Adapter, Kind
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
 from checkpoint.graph.live.live_forms import forms_of
+from checkpoint.graph.live.node_values import Values, values_of
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
-from checkpoint.graph.live.values import Values, values_of
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import Edges, SlotReference
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.protocol.adapter import Adapter, Kind
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers

@@ -10,12 +10,12 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from checkpoint.catalog.lookup import items_of
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
-from checkpoint.restoring.loaded_types import LoadedTypes, SavedRecord, saved_record, without_device
-from checkpoint.restoring.lookup import items_of
+from checkpoint.values.loaded_types import LoadedTypes, SavedRecord, saved_record, without_device
 
 
 class LightningTypes(LoadedTypes):

@@ -18,13 +18,13 @@ import attrs
 
 from checkpoint.api.save_and_load import loaded
 from checkpoint.errors import CheckpointNotFoundError, MismatchError, UsageError, warn
-from checkpoint.formats.format_record import library
-from checkpoint.formats.opener import opened
+from checkpoint.formats.format import library
 from checkpoint.graph.saved.selection import Selection
 from checkpoint.integrations import hyperparameters
-from checkpoint.integrations.save_folder import SaveFolder
 from checkpoint.integrations.save_queue import SaveQueue
+from checkpoint.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_trainable_only
+from checkpoint.runs.save_folder import SaveFolder
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
 

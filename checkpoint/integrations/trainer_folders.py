@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError, storage_errors, warn
-from checkpoint.formats.opener import opened
-from checkpoint.integrations.save_folder import SaveFolder
+from checkpoint.opener import opened
 from checkpoint.options import CheckpointOptions
+from checkpoint.runs.save_folder import SaveFolder
 from checkpoint.support.phrases import bullets
 from checkpoint.tools.verification import find_damage
 

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from checkpoint.errors import UsageError
-from checkpoint.formats.format_record import library
+from checkpoint.formats.format import library
 
 # The private methods that the mixin overrides, each with the beginning of its parameters.
 _HOOKS = {

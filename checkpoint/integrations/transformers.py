@@ -29,11 +29,11 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats.bundle.commit import committing_file
-from checkpoint.formats.opener import opened
 from checkpoint.integrations import peft_state, trainer_folders, trainer_support
-from checkpoint.integrations.save_folder import SaveFolder
 from checkpoint.integrations.save_queue import SaveQueue
+from checkpoint.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.runs.save_folder import SaveFolder
 from checkpoint.storage import path_text
 
 __all__ = ["CheckpointMixin"]

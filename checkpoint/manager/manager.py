@@ -14,8 +14,8 @@ import attrs
 
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Destination, session_of, view_of
-from checkpoint.distributed.meeting import Meeting
-from checkpoint.distributed.teams import running_team
+from checkpoint.distributed.process_groups import running_team
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -23,20 +23,20 @@ from checkpoint.errors import (
     storage_errors,
     warn,
 )
-from checkpoint.formats import run_folder
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.opener import opened
 from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.frozen import frozen_nodes
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.graph.live.view import LiveGraph
-from checkpoint.manager.ledger import Ledger, is_inside, ranked
-from checkpoint.manager.rotation import Policy, Rotation
+from checkpoint.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
+from checkpoint.runs import listing
+from checkpoint.runs.records import Ledger, is_inside, ranked
+from checkpoint.runs.rotation import Policy, Rotation
 from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
 from checkpoint.support.phrases import bullets, some_of
 
@@ -382,7 +382,7 @@ class CheckpointManager(HoldsNoState):
 
     def _is_there(self, ledger: Ledger, name: str) -> bool:
         inside = is_inside(self._storage, self._folder, name)
-        return inside and run_folder.exists(self._storage, ledger.path(name))
+        return inside and listing.exists(self._storage, ledger.path(name))
 
     def _candidates(self, ledger: Ledger) -> list[str]:
         """Return the listed checkpoints, and then any others of our name; newest first."""

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from checkpoint.distributed.circle import random_key
-from checkpoint.distributed.meeting import Meeting
+from checkpoint.distributed.key_prefix import random_key
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.errors import CheckpointError, StorageError, warn
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager

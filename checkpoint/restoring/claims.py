@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.restoring.plan import RestorePlan
 from checkpoint.restoring.report import Report, Settled
-from checkpoint.restoring.restore_plan import RestorePlan
 
 
 def nodes_of(settled: Settled) -> list[int]:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from checkpoint.graph import keys
-from checkpoint.graph.live.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.graph.live.walk import Walk
-from checkpoint.restoring.outcome import Outcome
+from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.restoring.ledger import Outcome
 from checkpoint.restoring.report import Settled
 from checkpoint.tensor import dtypes
 from trackable.base import Trackable

@@ -11,9 +11,9 @@ from typing import Any
 from checkpoint.errors import MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ContainerAdapter, PlainAdapter
-from checkpoint.graph.live.plain_decoder import Unfit
-from checkpoint.graph.pairs import Match, Pair
-from checkpoint.restoring.steps import Undo
+from checkpoint.graph.matching.pairs import Match, Pair
+from checkpoint.restoring.steps.step import Undo
+from checkpoint.values.decoder import Unfit
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
 

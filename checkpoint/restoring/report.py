@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from checkpoint.graph.pairs import Pair
+from checkpoint.graph.matching.pairs import Pair
 
 
 @attrs.define

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.distributed.meeting import Meeting
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.formats.source import Source
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.matcher import Matcher
+from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.graph.saved.selection import Selection
-from checkpoint.restoring.deferred import Deferred
-from checkpoint.restoring.exclusion import exclude
-from checkpoint.restoring.execution import check_files, execute
-from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.apply import check_files, execute
+from checkpoint.restoring.edit import exclude
+from checkpoint.restoring.ledger import Outcome
+from checkpoint.restoring.plan import plan_restore
 from checkpoint.restoring.request import Request
-from checkpoint.restoring.restore_plan import plan_restore
 from checkpoint.restoring.review import Review
+from checkpoint.restoring.waiting.deferred import Deferred
 from checkpoint.support.collector import collector_paused
 
 

@@ -9,15 +9,15 @@ from checkpoint.formats.bundle.index import Entry
 from checkpoint.graph import keys
 from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.negotiation import Negotiator
-from checkpoint.graph.live.values import value_nodes
+from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.pairs import Match, Pair
+from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.restoring.hints import grouped, suggest_rename
-from checkpoint.restoring.leftovers import leftovers
-from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.ledger import Outcome
+from checkpoint.restoring.plan import RestorePlan
 from checkpoint.restoring.report import Settled
-from checkpoint.restoring.restore_plan import RestorePlan
+from checkpoint.restoring.unused import leftovers
 from checkpoint.support.phrases import bullets, some_of
 
 _WHERE_ALL_ARE = ', which check(path, on_mismatch="skip").skipped lists'

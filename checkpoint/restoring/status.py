@@ -8,11 +8,11 @@ from typing import Self
 from checkpoint.errors import UnmatchedError
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
-from checkpoint.graph.live.values import value_nodes
+from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
 from checkpoint.restoring.hints import grouped, suggest_rename
-from checkpoint.restoring.outcome import Outcome
+from checkpoint.restoring.ledger import Outcome
 from checkpoint.support.phrases import clipped, printable, some_of
 from checkpoint.support.summary import Summary
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from checkpoint.distributed.meeting import Meeting
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
@@ -23,7 +23,6 @@ from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.sharing import Shard, plan_shards, store_shard
 from checkpoint.formats.bundle.writer import join_indexes, publish
-from checkpoint.graph import plain_document
 from checkpoint.graph.keys import (
     ATTRIBUTES,
     GRAPH_KEY,
@@ -40,6 +39,7 @@ from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
 from checkpoint.tensor.regions import Extents
 from checkpoint.tensor.tensors import Sliced, Tensor
+from checkpoint.values import document
 
 _MARK_SIZE = hashlib.sha256().digest_size
 _WORTH_SPREADING = 64  # Bytes.
@@ -116,10 +116,8 @@ def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:
             continue
         if key.endswith(VARIABLE_SUFFIX):
             found[path] = value
-        elif attribute == plain_document.ATTRIBUTE and _STEP_WORD.search(
-            path + value.item().decode()
-        ):
-            for name, item in plain_document.outer_items(value):
+        elif attribute == document.ATTRIBUTE and _STEP_WORD.search(path + value.item().decode()):
+            for name, item in document.outer_items(value):
                 is_tensor = isinstance(item, dict) and "scalar" in item
                 stored = tensors[f"{key}_{item['scalar']}"] if is_tensor else item
                 found[f"{path}/{name}" if name else path] = stored

@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from checkpoint.distributed.meeting import Meeting
-from checkpoint.distributed.teams import running_team
+from checkpoint.distributed.process_groups import running_team
+from checkpoint.distributed.rendezvous import Meeting
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, warn
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle

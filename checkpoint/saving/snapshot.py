@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.graph.live.adapter import Kind
+from checkpoint.graph.live.node_values import Values, values_of
 from checkpoint.graph.live.registered_savers import registered_saver_of
-from checkpoint.graph.live.values import Values, values_of
 from checkpoint.graph.serialization import TrackableData
+from checkpoint.protocol.adapter import Kind
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from checkpoint.errors import TensorNotFoundError, UsageError
-from checkpoint.formats.opener import opened
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import ObjectGraphView
-from checkpoint.graph.matcher import Matcher
+from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.graph.saved.saved_graph import NOWHERE
+from checkpoint.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.formats.opener import opened
 from checkpoint.graph.saved.selection import Patterns, Selection
+from checkpoint.opener import opened
 from checkpoint.storage import PathArg
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import Array, describe

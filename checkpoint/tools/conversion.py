@@ -9,10 +9,10 @@ from checkpoint.analysis import Recipe, TensorFact
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.computed_source import with_recipe
 from checkpoint.errors import MismatchError, UsageError, warn
-from checkpoint.formats.opener import opened
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
+from checkpoint.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused

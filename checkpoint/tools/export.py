@@ -12,12 +12,12 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.format_record import Export, Writer
-from checkpoint.formats.opener import warn_of_hidden_folder
+from checkpoint.formats.format import Export, Writer
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
+from checkpoint.opener import warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import storage_for
 from checkpoint.support.cleanup import guarded
@@ -79,8 +79,8 @@ def export(
     def as_data() -> Any:
         # The other formats start faster without these.
         from checkpoint.catalog.data_graph import data_graph, is_module
-        from checkpoint.restoring.loaded_types import TorchFileTypes
-        from checkpoint.restoring.nested_data import nested_data
+        from checkpoint.catalog.nested_data import nested_data
+        from checkpoint.values.loaded_types import TorchFileTypes
 
         unnamed = original.unnamed() if whole else []
         if unnamed and is_module(result.graph, result.graph.root):

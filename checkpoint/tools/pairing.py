@@ -12,12 +12,13 @@ import numpy as np
 from checkpoint.catalog.catalog import Catalog, Value
 from checkpoint.catalog.data_graph import slot_steps
 from checkpoint.formats.source import Info, TensorInfo
-from checkpoint.graph import keys, plain_document
+from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Array, chunks_of
 from checkpoint.tools.weights import first_names_of_ties
+from checkpoint.values import document
 
 
 class Item(NamedTuple):
@@ -69,13 +70,13 @@ def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Ite
     """Plain data is taken apart unless the other checkpoint stores it in the same way."""
     graph, source, paths = catalog.graph, catalog.source, paths_by_node(catalog.graph)
     has_our_documents = source.loads_own_types and other.source.loads_own_types
-    documents = {n for n, saved in graph.attributes.items() if plain_document.ATTRIBUTE in saved}
+    documents = {n for n, saved in graph.attributes.items() if document.ATTRIBUTE in saved}
     if has_our_documents or not other.graph.has_objects:
         documents.clear()
     items: list[Item] = []
     for value in catalog.values() + unnamed:
         if value.node is not None and value.node in documents:
-            if value.suffix == plain_document.ATTRIBUTE:
+            if value.suffix == document.ATTRIBUTE:
                 items += _taken_apart(catalog, value.node)
             continue
         is_variable = value.node is not None and value.suffix == keys.VARIABLE_VALUE
@@ -87,9 +88,9 @@ def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Ite
 
 def _taken_apart(catalog: Catalog, node: int) -> Iterator[Item]:
     # Comparing tensors starts faster without these.
-    from checkpoint.restoring.loaded_types import SimplestTypes
-    from checkpoint.restoring.lookup import items_of
-    from checkpoint.restoring.nested_data import nested_data
+    from checkpoint.catalog.lookup import items_of
+    from checkpoint.catalog.nested_data import nested_data
+    from checkpoint.values.loaded_types import SimplestTypes
 
     graph = catalog.graph
     paths = [graph.path(node)]
@@ -107,7 +108,7 @@ def _taken_apart(catalog: Catalog, node: int) -> Iterator[Item]:
 
 
 def _as_array(value: Any) -> Array:
-    array = value if isinstance(value, np.ndarray) else plain_document.as_scalar(value)
+    array = value if isinstance(value, np.ndarray) else document.as_scalar(value)
     if array is not None:
         return array
     shown = sorted(value, key=repr) if isinstance(value, set) else value

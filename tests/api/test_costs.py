@@ -13,7 +13,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.api import session
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli import tree
-from checkpoint.formats.opener import open_source
+from checkpoint.opener import open_source
 from checkpoint.tools.verification import find_damage
 from tests.helpers import Node, python
 from trackable import Variable
@@ -84,7 +84,7 @@ def test_a_first_restore_takes_the_direct_path(prefix):
     Checkpoint(w=np.ones(10**6, np.float32)).write(prefix)
     program = f"""
 import numpy, checkpoint
-from checkpoint.formats.transfer import Transfer
+from checkpoint.formats.common.transfer import Transfer
 del Transfer._slab_spans
 root = checkpoint.Checkpoint(w=numpy.zeros(10**6, "f4"))
 root.read({prefix!r})

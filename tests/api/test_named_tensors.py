@@ -23,7 +23,7 @@ from checkpoint import (
     save_tensors,
 )
 from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
-from checkpoint.formats.checksum import crc32c, join, mask
+from checkpoint.formats.common.checksum import crc32c, join, mask
 from checkpoint.tensor import dtypes
 from tests.helpers import FIXTURES, NUMERIC, Node, bits, damage, files, open_files, random_array
 from trackable import Optimizer, SaveSpec, Trackable, Variable

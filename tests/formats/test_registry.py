@@ -12,7 +12,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning
 from checkpoint.cli.commands import main
 from checkpoint.formats import registry
-from checkpoint.formats.format_record import Format, Writer
+from checkpoint.formats.format import Format, Writer
 from checkpoint.formats.source import Info, WholeTensors
 from checkpoint.tensor import dtypes
 from tests.helpers import Node, dense

@@ -22,11 +22,11 @@ from google.protobuf.message import DecodeError
 import checkpoint
 from checkpoint import Checkpoint, CheckpointError, CheckpointOptions
 from checkpoint._proto.files_pb2 import BundleEntryProto
-from checkpoint.formats import wire
 from checkpoint.formats.bundle import elements, table
-from checkpoint.formats.checksum import crc32c, mask
-from checkpoint.formats.opener import open_source
+from checkpoint.formats.common import wire
+from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.opener import open_source
 from checkpoint.storage import LocalStorage
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.tensors import Variant

@@ -10,8 +10,8 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointWarning, CorruptCheckpointError
-from checkpoint.formats.state_file import write_state
-from checkpoint.manager.rotation import Rotation
+from checkpoint.runs.rotation import Rotation
+from checkpoint.runs.state_file import write_state
 from checkpoint.storage import LocalStorage
 from tests.helpers import FIXTURES, VALUE, Node, damage, python
 from trackable import Variable

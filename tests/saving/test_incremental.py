@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.formats.bundle import earlier_save, sharing, stored_digests
-from checkpoint.formats.checksum import crc32c
+from checkpoint.formats.common.checksum import crc32c
 from checkpoint.storage.local import LocalStorage
 from tests.helpers import python
 from trackable import Variable

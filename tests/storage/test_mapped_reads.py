@@ -9,7 +9,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
-from checkpoint.formats import checksum, transfer
+from checkpoint.formats.common import checksum, transfer
 from checkpoint.storage import LocalStorage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")

@@ -3,7 +3,7 @@
 import keras
 
 from checkpoint.adapters.keras import members, objects, variables
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.registry import register_builtin
 
 if int(keras.__version__.partition(".")[0]) >= 3:
     register_builtin(keras.Variable, variables.adapter_for_backend())

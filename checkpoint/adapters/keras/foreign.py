@@ -16,13 +16,13 @@ import keras
 
 from checkpoint.adapters.keras import members
 from checkpoint.errors import MismatchError, warn
+from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
+from checkpoint.formats.keras.slot_lists import listed, owners_of
 from checkpoint.graph import keys
-from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.negotiation import Adapted
 from checkpoint.graph.nodes import SlotReference
-from checkpoint.graph.saved.keras_notes import LayerNote, class_keys
-from checkpoint.graph.saved.keras_optimizers import listed, owners_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.protocol.adapter import Adapter
 
 # What the optimizers of TensorFlow up to 2.10 call their slots, and Keras 3's lists of those.
 _OLD_SLOTS = {

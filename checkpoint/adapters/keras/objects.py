@@ -11,9 +11,9 @@ import numpy as np
 from checkpoint.adapters.keras import foreign, members
 from checkpoint.adapters.keras.variables import as_walked
 from checkpoint.errors import MismatchError
-from checkpoint.graph.counterpart import Translator
-from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter
+from checkpoint.graph.matching.choice import Translator
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.protocol.adapter import Adapter, OptimizerAdapter
 from checkpoint.tensor.regions import Shape
 
 

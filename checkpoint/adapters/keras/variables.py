@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.graph.live.adapter import Adapter, TensorAdapter
 from checkpoint.graph.live.negotiation import Wrapper
+from checkpoint.protocol.adapter import Adapter, TensorAdapter
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array, Lazy

@@ -4,7 +4,7 @@ import torch
 
 from checkpoint.adapters.methods import MethodPair
 from checkpoint.adapters.pytorch import composites, loaders, modules, optimizers, torch_tensors
-from checkpoint.graph.live.adapter_registry import register_builtin
+from checkpoint.protocol.registry import register_builtin
 
 # Of two tests that a class passes, the later one wins.
 register_builtin(lambda cls: issubclass(cls, torch.Tensor), torch_tensors.TorchTensorAdapter())

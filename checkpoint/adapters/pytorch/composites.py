@@ -9,9 +9,9 @@ import torch
 
 from checkpoint.adapters.pytorch import internals
 from checkpoint.graph.form import simple_text
-from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.builtin import Refusal
 from checkpoint.graph.live.negotiation import Composite, Negotiator, Saved
+from checkpoint.protocol.adapter import Adapter
 
 QUANTIZED = "torch:quantized"
 

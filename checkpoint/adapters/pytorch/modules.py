@@ -10,11 +10,11 @@ from torch import nn
 
 from checkpoint.adapters.methods import StatePart
 from checkpoint.adapters.pytorch import internals, state_dicts
-from checkpoint.adapters.pytorch.protocol import loads_itself, saves_itself, unwrapped
+from checkpoint.adapters.pytorch.module_rules import loads_itself, saves_itself, unwrapped
 from checkpoint.adapters.pytorch.torch_tensors import VacantBufferAdapter
 from checkpoint.graph.form import Form
-from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.negotiation import Given, Loader, Negotiator, Saved
+from checkpoint.protocol.adapter import Adapter
 from trackable import Trackable
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from checkpoint.adapters.pytorch import internals
 from checkpoint.graph.live.children import CONTAINERS, Lister
-from checkpoint.graph.live.refill import refilled
+from checkpoint.values.refill import refilled
 
 # These say where a process runs, so another process must not be given them.
 _PLACEMENT = re.compile(r"(.*_)?(rank|world_size|device|devices|device_id)")

@@ -18,13 +18,13 @@ from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
 from checkpoint.errors import MismatchError, warn
-from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter
-from checkpoint.graph.live.config_types import by_class_name
 from checkpoint.graph.live.negotiation import Negotiator, Saved, Wrapper
-from checkpoint.graph.live.refill import tuple_of
+from checkpoint.protocol.adapter import Adapter, OptimizerAdapter
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
+from checkpoint.values.config_types import by_class_name
+from checkpoint.values.refill import tuple_of
 
 
 class _ThroughStateDict(MethodPair):

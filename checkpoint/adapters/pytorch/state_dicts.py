@@ -14,7 +14,7 @@ import torch
 
 from checkpoint.adapters.methods import StatePart
 from checkpoint.adapters.pytorch import composites, dtensor, internals
-from checkpoint.adapters.pytorch.protocol import call, respelled
+from checkpoint.adapters.pytorch.module_rules import call, respelled
 from checkpoint.adapters.pytorch.torch_tensors import (
     SubstituteAdapter,
     elements_of,
@@ -22,9 +22,9 @@ from checkpoint.adapters.pytorch.torch_tensors import (
     to_torch,
     to_torch_like,
 )
-from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.negotiation import Adapted, Given
-from checkpoint.graph.plain_document import metadata_of
+from checkpoint.protocol.adapter import Adapter
+from checkpoint.values.document import metadata_of
 from trackable import Trackable
 
 

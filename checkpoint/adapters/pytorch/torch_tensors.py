@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.pytorch import composites, dtensor, internals
-from checkpoint.graph.live.adapter import TensorAdapter
 from checkpoint.graph.live.negotiation import Composite, Guarded, Substitute, Viewing
+from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape

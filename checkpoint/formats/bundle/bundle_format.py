@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.bundle.reader import Bundle
-from checkpoint.formats.format_record import Candidate, Export, Format, Writer
+from checkpoint.formats.format import Candidate, Export, Format, Writer
 
 
 def _has_index(candidate: Candidate) -> bool:

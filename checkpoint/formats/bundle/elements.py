@@ -9,8 +9,8 @@ import numpy as np
 
 from checkpoint._proto.tensor_pb2 import VariantTensorDataProto
 from checkpoint.errors import UnsavableError
-from checkpoint.formats.checksum import crc32c, mask
-from checkpoint.formats.wire import Malformed, key_bytes, read_varint, read_varints, varint
+from checkpoint.formats.common.checksum import crc32c, mask
+from checkpoint.formats.common.wire import Malformed, key_bytes, read_varint, read_varints, varint
 from checkpoint.tensor.tensors import Array, Variant
 
 _CHUNK = 1 << 22

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from checkpoint._proto.files_pb2 import BundleEntryProto, BundleHeaderProto
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats import wire
 from checkpoint.formats.bundle.table import Record, Table, encode_table
+from checkpoint.formats.common import wire
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import dtypes

@@ -14,11 +14,11 @@ from checkpoint.errors import (
     storage_error,
     storage_errors,
 )
-from checkpoint.formats import mishaps
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
+from checkpoint.formats.common import diagnosis
+from checkpoint.formats.common.transfer import Piece, Transfer, stream
 from checkpoint.formats.source import TensorFlowSource, overlapping
-from checkpoint.formats.transfer import Piece, Transfer, stream
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.spool import Spool
@@ -48,7 +48,7 @@ class Bundle(TensorFlowSource):
         self.close()
         with contextlib.closing(open_index(self.storage, self.path)) as file:
             if not is_table(file):
-                raise CorruptCheckpointError(mishaps.not_a_table(file))
+                raise CorruptCheckpointError(diagnosis.not_a_table(file))
             self.index = index = read_index(file)
             shards = {entry.shard for entry in index.tensors.values() if not entry.slices}
             shards |= {entry.shard for entry in index.pieces.values()}
@@ -150,7 +150,7 @@ class Bundle(TensorFlowSource):
                 if not width or size != width * math.prod(entry.shape) or offset < 0:
                     self._check_unusual(key, entry)
                 if offset + size > file.size:
-                    raise CorruptCheckpointError(mishaps.too_short(file, key, offset + size))
+                    raise CorruptCheckpointError(diagnosis.too_short(file, key, offset + size))
             located[file] = pieces
         return located
 
@@ -183,7 +183,7 @@ class Bundle(TensorFlowSource):
             claimed[piece.shard] += piece.size
             file = self.shard_file(piece.shard, key)
             if claimed[piece.shard] > file.size:
-                raise CorruptCheckpointError(mishaps.too_short(file, key, claimed[piece.shard]))
+                raise CorruptCheckpointError(diagnosis.too_short(file, key, claimed[piece.shard]))
             yield piece, regions.relative(wanted, boxes[i])
 
     def shard_file(self, shard: int, key: str) -> ReadFile:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from checkpoint.errors import UsageError
-from checkpoint.formats import checksum
 from checkpoint.formats.bundle import elements
 from checkpoint.formats.bundle.index import Entry, Index
 from checkpoint.formats.bundle.shards import Item, Part
-from checkpoint.formats.checksum import crc32c, mask
+from checkpoint.formats.common import checksum
+from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.storage import Storage, WriteFile
 from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Job, Workers

@@ -28,7 +28,7 @@ from checkpoint.formats.bundle.stored_digests import (
     read_back,
     remember,
 )
-from checkpoint.formats.checksum import crc32c
+from checkpoint.formats.common.checksum import crc32c
 from checkpoint.storage import ReadFile, Storage, absolute, pathnames
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, tensors

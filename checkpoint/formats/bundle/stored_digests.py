@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from checkpoint.formats import checksum
 from checkpoint.formats.bundle.index import Entry
+from checkpoint.formats.common import checksum
 from checkpoint.storage import ReadFile
 from checkpoint.storage.interface import Tuning
 from checkpoint.support.workers import Workers

@@ -16,8 +16,14 @@ import bisect
 import struct
 from collections.abc import Iterable, Iterator
 
-from checkpoint.formats.checksum import crc32c, mask
-from checkpoint.formats.wire import MAX_SNAPPY_RATIO, Malformed, read_varint, unsnappy, varint
+from checkpoint.formats.common.checksum import crc32c, mask
+from checkpoint.formats.common.wire import (
+    MAX_SNAPPY_RATIO,
+    Malformed,
+    read_varint,
+    unsnappy,
+    varint,
+)
 from checkpoint.storage import ReadFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")

@@ -15,7 +15,7 @@ from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.sharding_callbacks import shards_of
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.sharing import plan_shards, store_shard
-from checkpoint.formats.wire import key_bytes, slice_key
+from checkpoint.formats.common.wire import key_bytes, slice_key
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded
 from checkpoint.support.collector import collector_paused

@@ -18,11 +18,11 @@ from checkpoint.formats.leaves import (
     checked_shape,
     unreadable_leaf,
 )
-from checkpoint.formats.tree_source import Budget
-from checkpoint.graph.plain_document import MAX_DEPTH
+from checkpoint.formats.tree import Budget
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
+from checkpoint.values.document import MAX_DEPTH
 
 # deflate, shuffle, fletcher32 and lzf. For another filter, HDF5 would look for a plugin to load.
 _FILTERS = {1, 2, 3, 32000}

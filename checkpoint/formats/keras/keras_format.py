@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 
-from checkpoint.formats.archive import Archive
-from checkpoint.formats.format_record import Candidate, Format, library
+from checkpoint.formats.common.archive import Archive
+from checkpoint.formats.common.streams import blaming, stream_of
+from checkpoint.formats.format import Candidate, Format, library
 from checkpoint.formats.keras import weight_names
 from checkpoint.formats.keras.hdf5 import read_groups
 from checkpoint.formats.keras.heap_check import HeapChecker
 from checkpoint.formats.leaves import Block
-from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.formats.tree_source import Budget, TreeSource
+from checkpoint.formats.tree import Budget, TreeSource
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS, _CONFIG = "model.weights.h5", "config.json"

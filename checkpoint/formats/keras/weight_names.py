@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from checkpoint.formats.keras.hdf5 import Group
+from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
 from checkpoint.formats.leaves import Leaf
-from checkpoint.graph.saved.keras_notes import LayerNote, class_keys
 from checkpoint.support.phrases import natural
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")

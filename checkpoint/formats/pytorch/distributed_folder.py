@@ -11,7 +11,9 @@ import functools
 from typing import Any
 
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats.format_record import Format
+from checkpoint.formats.common.streams import Window, blaming
+from checkpoint.formats.common.weight_map import plain_file_name
+from checkpoint.formats.format import Format
 from checkpoint.formats.leaves import (
     ALWAYS_AFFORDABLE,
     Block,
@@ -22,9 +24,7 @@ from checkpoint.formats.leaves import (
 )
 from checkpoint.formats.pytorch.layouts import TorchReader
 from checkpoint.formats.pytorch.pickled_tensors import tag_with, torch_dtype
-from checkpoint.formats.streams import Window, blaming
-from checkpoint.formats.tree_source import TreeSource, nested
-from checkpoint.formats.weight_map import plain_file_name
+from checkpoint.formats.tree import TreeSource, nested
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.tensor import regions
 

@@ -9,7 +9,8 @@ import tarfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from checkpoint.formats.archive import Archive
+from checkpoint.formats.common.archive import Archive
+from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.leaves import Block
 from checkpoint.formats.pytorch.pickled_tensors import (
     TorchInterpreter,
@@ -18,8 +19,7 @@ from checkpoint.formats.pytorch.pickled_tensors import (
     storage_kind,
 )
 from checkpoint.formats.pytorch.unpickler import MAX_PICKLE_SIZE, check_keys, unpickle
-from checkpoint.formats.streams import blaming, stream_of
-from checkpoint.formats.tree_source import Budget
+from checkpoint.formats.tree import Budget
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
 

@@ -12,7 +12,7 @@ import numpy as np
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.leaves import checked_shape, in_memory
 from checkpoint.formats.pytorch.unpickler import Call
-from checkpoint.formats.tree_source import Budget
+from checkpoint.formats.tree import Budget
 from checkpoint.tensor import dtypes
 
 _MAKER = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")

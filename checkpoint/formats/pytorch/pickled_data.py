@@ -11,8 +11,8 @@ from typing import Any
 
 from checkpoint.formats.pytorch import pickled_arrays
 from checkpoint.formats.pytorch.unpickler import Call, check_keys
-from checkpoint.formats.tree_source import Budget, SavedObject, Tagged
-from checkpoint.graph.plain_document import FACTORIES, MAX_DEPTH
+from checkpoint.formats.tree import Budget, SavedObject, Tagged
+from checkpoint.values.document import FACTORIES, MAX_DEPTH
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 _OLD_MODULES = re.compile(r"^__builtin__(?=\.)")

@@ -14,7 +14,7 @@ from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadab
 from checkpoint.formats.pytorch.pickled_arrays import raw_bytes
 from checkpoint.formats.pytorch.pickled_data import Interpreter
 from checkpoint.formats.pytorch.unpickler import PERSISTENT, Call
-from checkpoint.formats.tree_source import Budget, Tagged
+from checkpoint.formats.tree import Budget, Tagged
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 

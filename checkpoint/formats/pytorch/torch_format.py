@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from checkpoint.formats.format_record import (
+from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
+from checkpoint.formats.format import (
     Candidate,
     Export,
     Format,
@@ -11,7 +12,6 @@ from checkpoint.formats.format_record import (
     refuse_shards,
 )
 from checkpoint.formats.source import Source
-from checkpoint.formats.weight_map import INDEX_SUFFIX, beside, read_weight_map
 
 
 def _is_torch_file(candidate: Candidate) -> bool:
@@ -51,7 +51,7 @@ def _check(export: Export) -> None:
 
 def _write(export: Export) -> None:
     from checkpoint.formats.bundle.commit import committing_file
-    from checkpoint.formats.streams import Writing
+    from checkpoint.formats.common.streams import Writing
 
     assert export.nested_data is not None
     data = export.nested_data()

@@ -7,10 +7,10 @@ import contextlib
 from typing import Any
 
 from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.common.streams import blaming
+from checkpoint.formats.common.weight_map import joined_shards
 from checkpoint.formats.pytorch.layouts import TorchReader
-from checkpoint.formats.streams import blaming
-from checkpoint.formats.tree_source import TreeSource
-from checkpoint.formats.weight_map import joined_shards
+from checkpoint.formats.tree import TreeSource
 from checkpoint.storage import Storage
 from checkpoint.support.collector import collector_paused
 

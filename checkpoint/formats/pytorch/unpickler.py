@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple, NoReturn
 
-from checkpoint.formats.tree_source import Budget
+from checkpoint.formats.tree import Budget
 
 MAX_PICKLE_SIZE = 1 << 30
 _MAX_OPERATIONS = 10_000_000

@@ -8,18 +8,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from checkpoint.graph.live.adapter import (
+from checkpoint.protocol.adapter import (
     Adapter,
     Kind,
     OptimizerAdapter,
     StateAdapter,
     TensorAdapter,
 )
-from checkpoint.graph.live.config_types import Record, record_of
-from checkpoint.graph.live.refill import fields_of, refilled, tuple_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array
+from checkpoint.values.config_types import Record, record_of
+from checkpoint.values.refill import fields_of, refilled, tuple_of
 from trackable import Optimizer, PythonState, Trackable, Variable
 from trackable.base import replace_child
 from trackable.optimizer import slot_name, slot_table

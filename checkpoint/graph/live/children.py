@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.adapter import Adapter, Kind
-from checkpoint.graph.live.adapter_registry import registered_adapter
 from checkpoint.graph.live.builtin import Mode, Refusal
-from checkpoint.graph.live.config_types import atom_of, by_class_name, record_of
 from checkpoint.graph.live.negotiation import Adapted, Viewing, Wrapper
+from checkpoint.protocol.adapter import Adapter, Kind
+from checkpoint.protocol.registry import registered_adapter
+from checkpoint.values.config_types import atom_of, by_class_name, record_of
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap

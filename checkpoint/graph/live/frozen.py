@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from checkpoint.errors import UnsavableError, warn
-from checkpoint.graph.live.adapter import Adapter, OptimizerAdapter, TensorAdapter
-from checkpoint.graph.live.config_types import by_class_name
 from checkpoint.graph.live.negotiation import Substitute
-from checkpoint.graph.live.values import values_of
+from checkpoint.graph.live.node_values import values_of
 from checkpoint.graph.live.walk import Walk
+from checkpoint.protocol.adapter import Adapter, OptimizerAdapter, TensorAdapter
 from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import tensors
 from checkpoint.tensor.digests import digests_of
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, describe
+from checkpoint.values.config_types import by_class_name
 
 _PARAMETERS = {"torch.Parameter": True}
 _VARIABLES = {"trackable.Variable": True, "keras.Variable": True}

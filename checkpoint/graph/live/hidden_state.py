@@ -10,12 +10,12 @@ from typing import Any
 
 from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph import keys
-from checkpoint.graph.live.adapter import Kind, OptimizerAdapter
 from checkpoint.graph.live.builtin import ArrayAdapter
 from checkpoint.graph.live.children import CONTAINERS, PLAIN_SCALARS
-from checkpoint.graph.live.config_types import by_class_name
 from checkpoint.graph.live.walk import Walk
+from checkpoint.protocol.adapter import Kind, OptimizerAdapter
 from checkpoint.support.phrases import some_of
+from checkpoint.values.config_types import by_class_name
 from trackable import Trackable
 from trackable.base import Untracked
 

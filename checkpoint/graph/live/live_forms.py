@@ -12,13 +12,13 @@ import attrs
 
 from checkpoint.graph.form import Form, simple_text
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.graph.live.negotiation import Negotiator
-from checkpoint.graph.live.refill import fields_of
-from checkpoint.graph.live.tensor_tags import tag_of
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors
-from checkpoint.graph.plain_document import factory_name, metadata_of
+from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
+from checkpoint.values.document import factory_name, metadata_of
+from checkpoint.values.refill import fields_of
+from checkpoint.values.tensor_tags import tag_of
 
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 

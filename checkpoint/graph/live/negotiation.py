@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checkpoint.graph.form import Form, simple_text
-from checkpoint.graph.live.adapter import Adapter
+from checkpoint.protocol.adapter import Adapter
 
 
 class Saved(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from checkpoint.errors import UnsavableError
-from checkpoint.graph.live.adapter import Adapter
 from checkpoint.graph.live.builtin import Refusal
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.live.walk import Walk
+from checkpoint.protocol.adapter import Adapter
 from checkpoint.support.collector import collector_paused
 
 

@@ -9,10 +9,10 @@ from typing import Self
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.keras.layer_notes import LayerNote
 from checkpoint.graph import form, keys
 from checkpoint.graph.form import Form, parse_form
 from checkpoint.graph.nodes import SlotReference, ancestors
-from checkpoint.graph.saved.keras_notes import LayerNote
 
 # Early Keras stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"

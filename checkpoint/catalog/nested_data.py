@@ -1,0 +1,34 @@
+"""A checkpoint, or a part of it, as Python data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from checkpoint.catalog.subtree import Builder, Subtree
+from checkpoint.errors import CheckpointError, CorruptCheckpointError
+from checkpoint.formats.source import Source
+from checkpoint.graph import keys
+from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.options import CheckpointOptions
+from checkpoint.restoring.steps.step import Conflict
+from checkpoint.values.decoder import Types, Unfit
+
+
+def nested_data(
+    source: Source,
+    graph: SavedGraph,
+    node: int,
+    types: Types,
+    options: CheckpointOptions | None = None,
+) -> Any:
+    """`node` is a plain value's, or any of a graph from `data_graph`."""
+    try:
+        subtree = Subtree(source, graph, node)
+        arrays = source.read_many(subtree.reads, source.workers(options))
+        return Builder(subtree, arrays, {}, types).build(node)
+    except CheckpointError:
+        raise
+    except (Conflict, Unfit, ValueError, TypeError) as error:
+        raise CorruptCheckpointError(
+            f"{source.path}: cannot load {keys.shown(graph.path(node))}: {error!s:.200}"
+        ) from None

@@ -1,0 +1,157 @@
+"""`Subtree`: all that is saved beneath one node, made into Python objects with no live ones."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import itertools
+from collections.abc import Container, Mapping
+from typing import Any
+
+from checkpoint.formats.source import Source
+from checkpoint.graph import keys
+from checkpoint.graph.form import Form
+from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.restoring.steps import step as steps
+from checkpoint.restoring.steps.step import Conflict
+from checkpoint.support.phrases import natural
+from checkpoint.tensor import dtypes
+from checkpoint.tensor.regions import Box
+from checkpoint.tensor.tensors import Array
+from checkpoint.values import document, encoder
+from checkpoint.values.decoder import FOR_A_RESTORE, Types, named_tuple
+
+_DICT = Form("container", "dict")
+_SEQUENCES = ("list", "tuple", "deque", "namedtuple")
+_MAX_PATHS = 1_000_000
+
+
+class Subtree:
+    def __init__(
+        self, source: Source, graph: SavedGraph, top: int, skip: Container[int] = ()
+    ) -> None:
+        """Check what the index can tell. The nodes in `skip` are left out."""
+        self.source, self.graph, self._top, self._skip = source, graph, top, skip
+        self.values: list[int] = []
+        self._heights: dict[int, int] = {}
+        self._visit(top, 0)
+        self.reads: list[tuple[str, Box | None]] = [
+            (key, None) for node in self.values for key in graph.attributes[node].values()
+        ]
+        for key, _ in self.reads:
+            steps.info_of(source, key)
+
+    def edges(self, node: int) -> dict[str, int]:
+        return {n: c for n, c in self.graph.own_edges(node).items() if self._is_there(c)}
+
+    def _is_there(self, node: int) -> bool:
+        """An excluded node has lost its form and its values."""
+        graph = self.graph
+        return node not in self._skip and (node in graph.forms or graph.has_values[node])
+
+    def _visit(self, node: int, depth: int) -> int:
+        if depth + self._heights.get(node, 0) > document.MAX_DEPTH:
+            raise Conflict(f"it contains itself or is nested over {document.MAX_DEPTH} deep")
+        if node not in self._heights:
+            if saved := self.graph.attributes.get(node):
+                if list(saved) != [keys.VARIABLE_VALUE]:
+                    key = steps.key_of(saved, document.ATTRIBUTE)
+                    steps.expect(self.source, key, dtypes.STRING, ())
+                self.values.append(node)
+            children = () if saved else self.edges(node).values()
+            self._heights[node] = max((1 + self._visit(c, depth + 1) for c in children), default=0)
+        return self._heights[node]
+
+    def flattened(self, whole: Container[int]) -> tuple[dict[str, int], dict[str, Form]]:
+        """Return the nodes of the values, and the forms of all above them, by dotted path.
+
+        The nodes in `whole` count as values even if they are containers, and so do sequences.
+        """
+        values, forms = {}, {}
+        queue = [("", self._top)]
+        for path, node in queue:
+            form = self.graph.forms.get(node)
+            is_sequence = form is not None and form.type in _SEQUENCES
+            if node in self.graph.attributes or (path and (is_sequence or node in whole)):
+                values[path] = node
+                continue
+            if form:
+                forms[path] = form
+            queue += ((f"{path}.{n}" if path else n, c) for n, c in self.edges(node).items())
+            if len(queue) > _MAX_PATHS:
+                raise Conflict(f"its shared parts give it over {_MAX_PATHS:,} names")
+        return values, forms
+
+
+class Builder:
+    """Makes the objects of a subtree from the arrays that were read for it."""
+
+    def __init__(
+        self,
+        subtree: Subtree,
+        arrays: list[Array],
+        live: Mapping[int, Any],
+        types: Types = FOR_A_RESTORE,
+    ) -> None:
+        """`live` has objects to use for some nodes, because they are restored anyway."""
+        self._subtree, self._graph, self._types = subtree, subtree.graph, types
+        remaining, attributes = iter(arrays), subtree.graph.attributes
+        self._arrays = {
+            node: list(itertools.islice(remaining, len(attributes[node])))
+            for node in subtree.values
+        }
+        self._built = {node: live[node] for node in subtree.values if node in live}
+
+    def build(self, node: int, like: Any = None) -> Any:
+        if node not in self._built:  # What was shared is shared again.
+            is_leaf = node in self._arrays
+            self._built[node] = self._leaf(node, like) if is_leaf else self._container(node)
+        return self._built[node]
+
+    def _leaf(self, node: int, like: Any) -> Any:
+        saved, form = self._graph.attributes[node], self._graph.forms.get(node)
+        arrays = self._arrays.pop(node)
+        if document.ATTRIBUTE in saved:
+            return steps.decoded(
+                self._subtree.source, saved, arrays, lambda: like, self._types
+            ).value
+        if form and form.kind == "tensor":
+            return self._types.tensor(form.type, arrays[0], like)
+        return encoder.from_scalar(arrays[0], None) if self._graph.has_forms else arrays[0]
+
+    def _container(self, node: int) -> Any:
+        form, there = self._graph.forms.get(node, _DICT), self._subtree.edges(node)
+        if form.type == "None":
+            return None
+        is_sequence = form.type in _SEQUENCES
+        names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
+        items = [(name, self.build(there[name]) if name in there else None) for name in names]
+        for name, position in form.empty_tuples.items():
+            items.insert(position, (name, ()))
+        built = (_sequence if is_sequence else _mapping)(form, dict(items))
+        if form.type == "dict" and form.detail:
+            return self._types.record(str(form.detail), built)
+        return self._types.container(built)
+
+
+def _sequence(form: Form, items: dict[str, Any]) -> Any:
+    if form.type == "namedtuple":
+        return named_tuple(str(form.detail), tuple(items), items.values())
+    ordered: list[Any] = []
+    for name in sorted(items, key=natural):  # A conversion may have left some out.
+        place = int(name) if name.isdecimal() and len(name) < 6 else 0
+        ordered += [*[None] * (place - len(ordered)), items[name]]
+    if form.type == "deque":
+        return collections.deque(ordered, form.detail if isinstance(form.detail, int) else None)
+    return ordered if form.type == "list" else tuple(ordered)
+
+
+def _mapping(form: Form, items: dict[str, Any]) -> Any:
+    integers = set(form.integer_keys)
+    pairs = {int(name) if name in integers else name: item for name, item in items.items()}
+    if form.type == "defaultdict":
+        return collections.defaultdict(document.FACTORIES.get(str(form.detail)), pairs)
+    mapping = document.MAPPINGS.get(form.type, dict)(pairs)
+    if form.metadata and form.type == "OrderedDict":
+        vars(mapping)["_metadata"] = copy.deepcopy(form.metadata)
+    return mapping

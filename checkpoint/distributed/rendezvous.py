@@ -1,0 +1,163 @@
+"""`Meeting`: how the ranks of a team agree on the outcome of one save or restore."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+import weakref
+from collections.abc import Callable, Iterator
+
+from checkpoint import errors
+from checkpoint.distributed.key_prefix import Circle, random_key
+from checkpoint.distributed.process_groups import Team
+from checkpoint.support.cleanup import guarded_context
+from checkpoint.support.phrases import Lines, printable
+
+_KINDS = (
+    errors.CheckpointNotFoundError,
+    errors.CorruptCheckpointError,
+    errors.MismatchError,
+    errors.UnsavableError,
+    errors.UsageError,
+    errors.StorageError,  # For anything else.
+)
+
+
+# A rank that has already failed should not take the whole timeout to say so.
+_PATIENCE_AFTER_FAILURE = 30
+_circles: weakref.WeakKeyDictionary[object, Circle] = weakref.WeakKeyDictionary()
+
+
+class Meeting:
+    """One save or restore. Every rank makes its meetings, and holds their rounds, in one order."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self._circle = _circles.setdefault(team.name, Circle())
+        self._number = next(self._circle.meeting_numbers)
+        self._name = ""
+        self.rounds = 0
+
+    def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
+        """Run `work` on every rank and `decide` on rank 0. All get its result or the first error.
+
+        Each rank asks for the verdict under a random key, and the verdict names a random key for
+        the next round. What a rank that gave up left in the store can then never decide one.
+        """
+        team, self.rounds = self.team, self.rounds + 1
+        failure: BaseException | None = None
+        try:
+            message = b"+" + work()
+        except BaseException as error:
+            message, failure = _report(team.rank, error), error
+        try:
+            message = self._follow(message) if team.rank else self._lead(message, decide)
+        except errors.CheckpointError:
+            if failure is None:
+                raise
+        if failure is not None:
+            raise failure
+        if message[:1] != b"+":
+            kind, text = json.loads(message)
+            raise _KINDS[kind](Lines("\n".join(map(printable, text.split("\n")))))
+        return message[1:]
+
+    def _follow(self, message: bytes) -> bytes:
+        team, reply_to = self.team, random_key()
+        with self.reaching(0):
+            if not self._name:
+                patience = team.timeout if message[:1] == b"+" else _PATIENCE_AFTER_FAILURE
+                self._name = (
+                    f"{self._circle.join(team, min(patience, team.timeout))}/{self._number}"
+                )
+            team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
+            if message[:1] == b"+":  # A rank that has failed need not wait for the verdict.
+                self._name, message = _split(team.get(reply_to, 2 * team.timeout))
+                team.delete(reply_to)
+                team.put(reply_to + "/heard", b"+")
+        return message
+
+    def _lead(self, own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        team, messages, listeners = self.team, [own], []
+        deadline = time.monotonic() + team.timeout
+        self._name = self._name or f"{self._circle.name}/{self._number}"
+        for rank in range(1, team.size):
+            try:
+                with self.reaching(rank):
+                    self._circle.admit(team, rank, deadline)
+                    key = f"{self._name}/{rank}"
+                    reply_to, message = _split(team.get(key, deadline - time.monotonic()))
+                    team.delete(key)
+                listeners += [reply_to] if message[:1] == b"+" else []
+            except errors.StorageError as error:
+                message = _report(None, error)
+            messages.append(message)
+        verdict = next((message for message in messages if message[:1] != b"+"), b"")
+        try:
+            verdict = verdict or b"+" + decide([message[1:] for message in messages])
+        except BaseException as error:
+            verdict = _report(0, error)
+            raise
+        finally:
+            self._name = random_key()
+            with contextlib.suppress(Exception):  # A rank that misses the verdict cannot change it.
+                for key in listeners:
+                    team.put(key, self._name.encode() + verdict)
+                for key in listeners:  # The store may end with our process, so wait for them.
+                    team.get(key + "/heard", min(team.timeout, 30))
+                    team.delete(key + "/heard")
+        return verdict
+
+    @contextlib.contextmanager
+    def reaching(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise errors.StorageError(
+                f"rank {rank} did not take part ({cause}); it has died, or the ranks have not all "
+                "made the same calls"
+            ) from error
+
+    def agree(
+        self, what: str, work: Callable[[], bytes], then: Callable[[], bytes] = bytes
+    ) -> bytes:
+        """A round in which every rank must get the same result."""
+
+        def decide(results: list[bytes]) -> bytes:
+            if others := [rank for rank, result in enumerate(results) if result != results[0]]:
+                raise errors.MismatchError(f"rank {others[0]} has other {what} than rank 0")
+            return then()
+
+        return self.round(work, decide)
+
+    @guarded_context
+    def reporting(self) -> Iterator[None]:
+        """Tell the others of a failure that comes before the first round."""
+        try:
+            yield
+        except BaseException as error:
+            if self.rounds or isinstance(error, GeneratorExit):
+                raise
+            failure = error
+        else:
+            return
+
+        def fail() -> bytes:
+            raise failure
+
+        self.agree("state", fail)
+
+
+_KEY_SIZE = len(random_key())
+
+
+def _split(message: bytes) -> tuple[str, bytes]:
+    return message[:_KEY_SIZE].decode(), message[_KEY_SIZE:]
+
+
+def _report(rank: int | None, error: BaseException) -> bytes:
+    kind = next((i for i, cls in enumerate(_KINDS) if isinstance(error, cls)), len(_KINDS) - 1)
+    cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
+    return json.dumps([kind, cause if rank is None else f"on rank {rank}: {cause}"]).encode()

@@ -1,0 +1,89 @@
+"""`Archive`: a zip file whose members are read in place, as blocks."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import zipfile
+from collections.abc import Callable
+
+from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.common.streams import Window, blaming, stream_of
+from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Block
+from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.interface import BytesFile
+
+# A member's local header has 30 bytes. The last four are the lengths of two fields that follow.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class Archive:
+    def __init__(self, file: ReadFile, storage: Storage) -> None:
+        self.file = file
+        with blaming(file.path, "its list of members"):
+            self._zip = zipfile.ZipFile(stream_of(file, storage))
+        self.members = {member.filename: member for member in self._zip.infolist()}
+        self.has_checksums = True
+        self._blocks: dict[str, Block] = {}
+        # Several tensors may be views of one member.
+        self._inflate = functools.lru_cache(maxsize=1)(self._zip.read)
+
+    def block(self, name: str) -> Block:
+        if name not in self._blocks:
+            self._blocks[name] = self._new_block(name)
+        return self._blocks[name]
+
+    def _new_block(self, name: str) -> Block:
+        if name not in self.members:
+            raise CorruptCheckpointError(f"{self.file.path} is damaged: it lacks {name!r:.200}")
+        member = self.members[name]
+        if member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1:
+            crc = member.CRC if self.has_checksums else None
+            return _Stored(self.file, member.header_offset, member.file_size, crc)
+        if member.compress_type != zipfile.ZIP_DEFLATED:
+            raise ValueError(f"{name!r} is encrypted, or compressed by another method than deflate")
+        if member.file_size > MAX_DEFLATE_RATIO * min(member.compress_size, self.file.size):
+            raise ValueError(f"{name!r} claims to be larger than the file can hold")
+        return _Deflated(self.file, member.file_size, functools.partial(self._inflate, name))
+
+    def read(self, name: str, limit: int) -> bytes:
+        block = self.block(name)
+        if block.size > limit:
+            raise ValueError(f"{name!r} has {block.size:,} bytes; the limit is {limit:,}")
+        block.check(name)
+        return block.read(0, block.size)
+
+    def open(self, name: str) -> ReadFile:
+        """Return a member as a file. Unless it was compressed, its checksum is not checked."""
+        block = self.block(name)
+        if block.is_stored_plainly:
+            return Window(self.file, block.offset, block.size)
+        return BytesFile(self.file.path, block.read(0, block.size))
+
+
+class _Stored(Block):
+    """It is made with the offset of its header, which is read only once the data is wanted."""
+
+    @functools.cached_property
+    def offset(self) -> int:
+        if self._offset + _LOCAL_HEADER.size <= self.file.size:
+            magic, *lengths = _LOCAL_HEADER.unpack(self.file.read(self._offset, _LOCAL_HEADER.size))
+            start: int = self._offset + _LOCAL_HEADER.size + sum(lengths)
+            if magic == b"PK\x03\x04" and start + self.size <= self.file.size:
+                return start
+        raise CorruptCheckpointError(
+            f"{self.file.path} is damaged: the member at byte {self._offset:,} has no valid header"
+        )
+
+
+class _Deflated(Block):
+    """`zipfile` checks its CRC whenever it unpacks it."""
+
+    is_stored_plainly = False
+
+    def __init__(self, file: ReadFile, size: int, inflate: Callable[[], bytes]) -> None:
+        super().__init__(file, 0, 0)
+        self.size, self._inflate = size, inflate
+
+    def read(self, start: int, size: int) -> bytes:
+        return self._inflate()[start : start + size]

@@ -1,0 +1,251 @@
+"""`TreeSource`: a format that holds nested data, with the graph that saving such data would give.
+
+A tree is made of dicts, sequences and plain values, of `Leaf`s, and of the three classes here.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from checkpoint.errors import UnsavableError
+from checkpoint.formats.common.leaf_reads import LeafSource
+from checkpoint.formats.leaves import Leaf, in_memory
+from checkpoint.graph import keys
+from checkpoint.graph.form import Form
+from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.support.phrases import is_text
+from checkpoint.values import document
+from checkpoint.values.document import MAX_DEPTH, Encoder
+
+_SEQUENCES = (list, tuple, collections.deque)
+# The keys by which the state dicts of torch's optimizers, schedulers and scalers are known.
+_OF_AN_OBJECT = frozenset({"param_groups", "last_epoch", "_growth_tracker"})
+
+
+class SavedObject:
+    """An instance of a class that we do not have. A module's fields are what its state dict has."""
+
+    def __init__(self, name: str, fields: dict[Any, Any], is_module: bool = False) -> None:
+        self.name, self.fields, self.is_module = name, fields, is_module
+        self.other_attributes: dict[Any, Any] = {}
+
+
+class Tagged:
+    """A value that plain data has a tag for, such as a path, with what goes under that tag."""
+
+    def __init__(self, tag: str, *content: Any) -> None:
+        self.tag, self.content = tag, content
+
+
+class NoLeaves:
+    """A None that may have been any empty container, such as optax's EmptyState. It is no value."""
+
+
+class Budget:
+    """Shared parts let a small file stand for any amount of data. This bounds the work on it."""
+
+    def __init__(self, size: int = 0) -> None:
+        self._left = 1 << 20
+        self.earn(size)
+
+    def earn(self, size: int) -> None:
+        """Allow for `size` more bytes of the file."""
+        self._left += 4 * size
+
+    def spend(self, values: int = 1, characters: int = 0) -> None:
+        self._left -= values + characters // 16
+        if self._left < 0:
+            raise ValueError("it expands to over a million values plus four for each of its bytes")
+
+
+def nested(values: Iterable[tuple[Sequence[str | int], Any]], budget: Budget) -> Any:
+    """Make a tree of values with their paths. A step that is an integer is a place in a list."""
+    top: dict[Any, Any] = {}
+    for path, value in values:
+        if len(path) > MAX_DEPTH or not all(type(step) in (str, int) for step in path):
+            raise ValueError(f"a path is not made of up to {MAX_DEPTH} names and numbers")
+        holder: Any = top
+        steps: list[Any] = ["root", *path]
+        for step, following in itertools.zip_longest(steps, path):
+            if isinstance(holder, list):
+                budget.spend(max(step + 1 - len(holder), 0))
+                holder += [None] * (step + 1 - len(holder))
+            if following is None:
+                holder[step] = value
+            elif (holder[step] if isinstance(holder, list) else holder.get(step)) is None:
+                holder[step] = [] if type(following) is int else {}
+            holder = holder[step]
+        budget.spend(len(path))
+    return top.get("root", {})
+
+
+class TreeSource(LeafSource):
+    def set_tree(self, tree: Any, budget: Budget, itemize: bool = False) -> Mapping[int, int]:
+        """Returns the node of each tensor and container, by its `id`.
+
+        With `itemize`, even a container of only plain values has a node for each item.
+        """
+        try:
+            builder = _GraphBuilder(tree, budget, itemize)
+        except UnsavableError as error:
+            raise ValueError(error) from None
+        self.leaves, self._graph = builder.leaves, builder.graph
+        return builder.nodes
+
+    def graph(self) -> SavedGraph:
+        return self._graph.copy()
+
+
+class _GraphBuilder:
+    def __init__(self, tree: Any, budget: Budget, itemize: bool) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self.graph = SavedGraph()
+        self.graph.has_forms, self.graph.may_have_save_counter = True, False
+        self._budget, self._itemize = budget, itemize
+        self.nodes: dict[int, int] = {}  # By `id`, so that what was shared stays shared.
+        self._needs_nodes: dict[int, bool] = {}
+        self._tensor_forms: dict[str, Form] = {}
+        self._suffixes: collections.Counter[str] = collections.Counter()
+        self._left_aside: list[tuple[str, Any]] = []
+        self._add(tree, "", 0)
+        self._add_other_tensors()
+
+    def _add(self, value: Any, path: str, depth: int) -> int:
+        if id(value) in self.nodes:
+            return self.nodes[id(value)]
+        self._budget.spend(1, len(path))
+        node = self.graph.add_node()
+        if isinstance(value, Leaf) and value.tag != "scalar":
+            self.nodes[id(value)] = node
+            self._add_variable(node, path, value)
+            if value.tag not in self._tensor_forms:
+                self._tensor_forms[value.tag] = Form("tensor", value.tag or "array")
+            self.graph.forms[node] = self._tensor_forms[value.tag]
+        elif isinstance(value, NoLeaves):
+            self.graph.forms[node] = Form("container", "None")
+        elif self._is_itemized(value, depth):
+            self.nodes[id(value)] = node
+            self.graph.forms[node] = _form_of(value)
+            for name, item in _items(value):
+                child = self._add(item, keys.join_path(path, str(name)), depth + 1)
+                self.graph.link(node, str(name), child)
+            if isinstance(value, SavedObject):
+                self._left_aside.append((path, value.other_attributes))
+        elif (scalar := document.as_scalar(value)) is not None:
+            self._budget.spend(0, len(value) if isinstance(value, str) else 0)
+            self._add_variable(node, path, in_memory(scalar))
+        else:
+            self._add_document(node, path, value)
+        return node
+
+    def _free_key(self, path: str, ending: str = "") -> str:
+        """Two paths are alike if a name has a slash in it."""
+        key = path = path.encode(errors="backslashreplace").decode() or "value"
+        while key + ending in self.leaves or key == keys.GRAPH_KEY:
+            self._suffixes[path] += 1
+            key = f"{path}~{self._suffixes[path] + 1}"
+        return key
+
+    def _add_variable(self, node: int, path: str, leaf: Leaf) -> None:
+        key = self._free_key(path)
+        self.leaves[key] = leaf
+        self.graph.attributes[node] = {keys.VARIABLE_VALUE: key}
+
+    def _add_document(self, node: int, path: str, value: Any) -> None:
+        encoder = _TreeEncoder(keys.shown(path), self._budget)
+        named = {document.ATTRIBUTE: in_memory(encoder.document(value)), **encoder.tensors}
+        start = self._free_key(path, keys.ATTRIBUTES + document.ATTRIBUTE) + keys.ATTRIBUTES
+        self._budget.spend(0, len(start) * len(named))
+        self.leaves |= {start + name: leaf for name, leaf in named.items()}
+        self.graph.attributes[node] = {name: start + name for name in named}
+
+    def _is_itemized(self, value: Any, depth: int) -> bool:
+        """Plain data stays in one piece, so that it can restore into a value of another length."""
+        if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
+            return False
+        names = [name for name, _ in _items(value)]
+        if not all(type(name) in (str, int) and is_text(str(name)) for name in names):
+            return False
+        is_root = depth == 0 and isinstance(value, dict)
+        wanted = self._holds_state(value, depth) or self._itemize or is_root
+        return wanted and len(set(map(str, names))) == len(names)
+
+    def _holds_state(self, value: Any, depth: int) -> bool:
+        """Tell whether something in `value` may have a live counterpart of its own."""
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+        if isinstance(value, Leaf):
+            return value.tag != "scalar"
+        if isinstance(value, Tagged):
+            return value.tag == "parts"
+        if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
+            return False
+        if id(value) not in self._needs_nodes:
+            self._needs_nodes[id(value)] = getattr(value, "is_module", False) or any(
+                self._holds_state(item, depth + 1)
+                or (isinstance(item, dict) and any(name in item for name in _OF_AN_OBJECT))
+                for _, item in _items(value)
+            )
+        return self._needs_nodes[id(value)]
+
+    def _add_other_tensors(self) -> None:
+        """A module's tensors that are not in its state dict can be read, but are in no graph."""
+        seen = {*self.nodes, *map(id, self.leaves.values())}
+        for path, value in self._left_aside:  # It grows as we go.
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, Leaf) and value.tag != "scalar":
+                self.leaves[self._free_key(path)] = value
+            elif isinstance(value, (dict, SavedObject, *_SEQUENCES)):
+                for name, item in _items(value):
+                    self._budget.spend(1, len(path))
+                    self._left_aside.append((keys.join_path(path, f"{name!s:.200}"), item))
+                if isinstance(value, SavedObject):
+                    self._left_aside.append((path, value.other_attributes))
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    held = value.fields if isinstance(value, SavedObject) else value
+    return held.items() if isinstance(held, dict) else enumerate(held)
+
+
+def _form_of(value: Any) -> Form:
+    if isinstance(value, _SEQUENCES):
+        return Form("container", type(value).__name__, getattr(value, "maxlen", None))
+    integers = [str(name) for name, _ in _items(value) if type(name) is int]
+    if isinstance(value, SavedObject):
+        return (
+            Form("object") if value.is_module else Form("container", "dict", value.name, integers)
+        )
+    is_default = isinstance(value, collections.defaultdict)
+    factory = document.factory_name(value) if is_default else None
+    metadata = document.metadata_of(value)
+    return Form("container", type(value).__name__, factory, integers, metadata=metadata)
+
+
+class _TreeEncoder(Encoder):
+    def __init__(self, label: str, budget: Budget) -> None:
+        super().__init__(label)
+        self._budget = budget
+        self.version = document.VERSION  # So that a restore looks at the live value's keys.
+
+    def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
+        size = len(value) if isinstance(value, str | bytes | bytearray) else 0
+        self._budget.spend(1, value.bit_length() // 4 if type(value) is int else size)
+        return super().encode(value, path)
+
+    def configuration(self, value: Any, path: tuple[Any, ...]) -> dict[str, Any] | None:
+        if isinstance(value, SavedObject):
+            return {"record": [self.encode(value.name, path), self.pairs(value.fields, path)]}
+        return {value.tag: self.items(value.content, path)} if isinstance(value, Tagged) else None
+
+    def other(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(value, NoLeaves):
+            return None
+        if not isinstance(value, Leaf):
+            raise ValueError(f"{self.label} holds a {type(value).__name__}")
+        return self.attach(value.tag or "array", value)

@@ -1,0 +1,1 @@
+"""TensorFlow's first checkpoint format, in which one table holds the values too."""

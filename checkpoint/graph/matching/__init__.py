@@ -1,0 +1,1 @@
+"""Pairing live objects with saved nodes. Nothing here changes either graph."""

@@ -1,0 +1,1 @@
+"""Saved values that wait for objects which are attached after the restore."""

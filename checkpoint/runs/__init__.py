@@ -1,0 +1,1 @@
+"""A folder of saves: listing them, resuming from one, and deleting those no longer wanted."""

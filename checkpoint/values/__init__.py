@@ -1,0 +1,1 @@
+"""Plain data: its encoding, its decoding, and the types that configuration is made of."""
