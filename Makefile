@@ -33,7 +33,7 @@ test-floors: $(FLOORS)/.ready $(PEERS)/.ready
 	$(FLOORS)/python $(PYTEST) tests/api tests/trackable tests/analysis tests/test_docs.py
 	$(FLOORS)/python -m tests.torch_floor
 	$(PEERS)/python $(PIP) --no-deps --upgrade --target build/old-jax jax==0.10.1 jaxlib==0.10.1
-	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/test_jax.py
+	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/adapters/test_jax.py
 
 lint: $(PEERS)/.ready
 	$(PEERS)/ruff check .

@@ -56,7 +56,16 @@ class Tracer:
 
 
 # These hold no file, lock or thread, so a sample of their lines will do.
-_ONLY_COMPUTING = ("/graph/", "/tensor/", "/table.py", "/wire.py", "/index.py", "/elements.py")
+_ONLY_COMPUTING = (
+    "/graph/",
+    "/values/",
+    "/protocol/",
+    "/tensor/",
+    "/table.py",
+    "/wire.py",
+    "/index.py",
+    "/elements.py",
+)
 _RUN_FOR_EACH_FILE = ("commit.py", "rotation.py", "staging_folder.py", "locks.py", "cleanup.py")
 
 

@@ -9,7 +9,7 @@ import transformers
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, CheckpointWarning
-from tests.interop import ranks
+from tests.interop.distributed import ranks
 from tests.interop.launching import launch
 from tests.saving.test_incremental import disk_use
 

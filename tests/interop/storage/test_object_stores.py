@@ -17,8 +17,8 @@ from checkpoint.opener import open_source
 from checkpoint.storage import WriteFile, s3_upload, spool, storage_for, system, uploads
 from checkpoint.storage.remote import RemoteStorage
 from tests.helpers import VALUE, python
-from tests.interop.proxy import proxy_for
 from tests.interop.servers import SeaweedFS
+from tests.interop.storage.proxy import proxy_for
 
 
 def test_an_overwrite_is_whole_before_each_change_to_the_bucket(s3):

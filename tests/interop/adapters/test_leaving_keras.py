@@ -14,7 +14,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, MismatchError
 from checkpoint.analysis import Recipe
 from tests.helpers import python
-from tests.interop import keras_models
+from tests.interop.adapters import keras_models
 from trackable import Optimizer, Variable
 
 
@@ -27,14 +27,16 @@ def files(tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             unfinished = tmp_path_factory.mktemp("keras")
-            python("-m", "tests.interop.keras_models", unfinished)
+            python("-m", "tests.interop.adapters.keras_models", unfinished)
             unfinished.rename(folder)
     return folder
 
 
 def on(backend, folder, *functions):
     settings = {"KERAS_BACKEND": backend}
-    return python("-m", "tests.interop.keras_runs", folder, *functions, env=settings).stdout
+    return python(
+        "-m", "tests.interop.adapters.keras_runs", folder, *functions, env=settings
+    ).stdout
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])

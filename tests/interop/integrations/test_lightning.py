@@ -250,7 +250,7 @@ def test_a_store(s3):
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
 def test_the_examples_resume_bit_for_bit_after_kills(name):
     kills = 1 if QUICK else 3
-    outcomes = python("-m", "tests.interop.trainer_kills", name, kills).stdout
+    outcomes = python("-m", "tests.interop.integrations.trainer_kills", name, kills).stdout
     assert outcomes == f"{{'identical': {kills}}}\n"
 
 

@@ -17,7 +17,7 @@ from checkpoint import (
     UnsavableError,
     list_variables,
 )
-from tests.interop import keras_models
+from tests.interop.adapters import keras_models
 from trackable import Trackable, Variable
 
 DATA = np.random.default_rng(0).normal(size=(16, 6)).astype("f4")

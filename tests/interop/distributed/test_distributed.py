@@ -10,7 +10,7 @@ import checkpoint
 from checkpoint import Checkpoint
 from checkpoint.opener import open_source
 from tests.helpers import VALUE
-from tests.interop import ranks
+from tests.interop.distributed import ranks
 from tests.interop.launching import launch
 
 

@@ -11,8 +11,8 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, MismatchError
 from checkpoint.graph.saved.graph_proto import without_forms
 from tests.helpers import damage
+from tests.interop.adapters.torch_cases import Counted, Growing, Transposed, small
 from tests.interop.peer import tf_restore
-from tests.interop.torch_cases import Counted, Growing, Transposed, small
 from tests.restoring.test_data_targets import change_graph
 from trackable import Variable
 

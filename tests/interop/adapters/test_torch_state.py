@@ -18,8 +18,8 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, GlobalRandomState
 from tests import nestings
 from tests.helpers import FIXTURES, Node, files, python
-from tests.interop.test_torch_oracle import exactly
-from tests.interop.torch_cases import Run, small
+from tests.interop.adapters.test_torch_oracle import exactly
+from tests.interop.adapters.torch_cases import Run, small
 from tests.release.peer_runs import make_torch_data
 
 TENSORS = st.builds(

@@ -13,7 +13,7 @@ from torch import nn
 
 from checkpoint import Checkpoint, CheckpointOptions, CheckpointWarning
 from tests.helpers import python
-from tests.interop.torch_cases import CASES, LAYERS, classes_in
+from tests.interop.adapters.torch_cases import CASES, LAYERS, classes_in
 
 
 def exactly(value):

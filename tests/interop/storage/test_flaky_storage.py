@@ -14,8 +14,8 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, StorageError
 from checkpoint.storage import remote, s3_upload
 from tests.helpers import QUICK, VALUE
-from tests.interop.proxy import proxy_for
 from tests.interop.servers import FileTransfer
+from tests.interop.storage.proxy import proxy_for
 from tests.storage.test_faults import check_faults, fill
 
 
