@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import view_of
-from checkpoint.distributed.process_groups import running_team
+from checkpoint.distributed.process_groups import running_group
 from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.formats.common import iterator_state
 from checkpoint.formats.source import Info, WholeTensors
@@ -81,8 +81,8 @@ class PerRank(Trackable):
 
 def _place() -> str:
     """With another number of ranks, no rank's state fits, so that number is part of the key."""
-    team = running_team()
-    return f"{team.rank}-of-{team.size}" if team else "0-of-1"
+    group = running_group()
+    return f"{group.rank}-of-{group.size}" if group else "0-of-1"
 
 
 class _InMemory(WholeTensors):

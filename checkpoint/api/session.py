@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
-from checkpoint.distributed.process_groups import running_team, team_of
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.process_groups import group_of, running_group
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
 from checkpoint.graph.live.children import RememberingLister
@@ -157,7 +157,7 @@ class Session:
         """
         options = copy.copy(options)  # The caller may change them during a background save.
         live = LiveGraph(view_of(self.checkpoint))
-        with self.meeting(options, live) as meeting, contextlib.ExitStack() as on_failure:
+        with self.rendezvous(options, live) as rendezvous, contextlib.ExitStack() as on_failure:
             destination = choose()
             if destination.undo:
                 on_failure.callback(destination.undo)
@@ -165,12 +165,12 @@ class Session:
                 self.checkpoint.save_counter.assign_add(destination.increment)
                 on_failure.callback(self.checkpoint.save_counter.assign_sub, destination.increment)
             if in_background := options.enable_async and can_run_in_background():
-                self._start_background(live, destination, options, meeting)
+                self._start_background(live, destination, options, rendezvous)
             else:
                 owners = owners_in(live, options)
                 graph = serialize_live_graph(live, None, self._proto_cache, options)
                 prefix, step = destination.prefix, destination.step
-                plan = plan_save(graph, prefix, options, meeting, step, owners)
+                plan = plan_save(graph, prefix, options, rendezvous, step, owners)
                 run_save(plan, destination.bookkeeping)
             on_failure.pop_all()
         if not in_background:
@@ -182,7 +182,7 @@ class Session:
         live: LiveGraph,
         destination: Destination,
         options: CheckpointOptions,
-        meeting: Meeting | None,
+        rendezvous: Rendezvous | None,
     ) -> None:
         snapshot, owners = Snapshot(self._buffers), owners_in(live, options)
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache, options)
@@ -190,13 +190,13 @@ class Session:
         self._buffers = snapshot.buffers
         prefix, started = absolute(destination.prefix), list[BackgroundSave]()
         plan = outlasting(
-            lambda: plan_save(graph, prefix, options, meeting, destination.step, owners),
+            lambda: plan_save(graph, prefix, options, rendezvous, destination.step, owners),
             is_handed_over=lambda: any(save.is_started for save in started),
         )
-        if meeting:
+        if rendezvous:
             # If only one rank had failed so far, the others would hear of it one call later, and
             # the ranks' calls and counters would never be in step again.
-            meeting.agree("calls", lambda: b"background save")
+            rendezvous.agree("calls", lambda: b"background save")
 
         def write() -> None:
             run_save(plan, destination.bookkeeping)
@@ -207,7 +207,7 @@ class Session:
         self._background.start()
 
     def live_graph(self) -> LiveGraph:
-        """Return the objects as they are now, for a restore and a meeting before it to share."""
+        """Return the objects as they are now, for a restore and a rendezvous before it to share."""
         return LiveGraph(view_of(self.checkpoint), RememberingLister())
 
     def restore(
@@ -220,10 +220,12 @@ class Session:
         live = live or self.live_graph()
         with contextlib.ExitStack() as call:
             alone = request.dry_run
-            meeting = None if alone else call.enter_context(self.meeting(request.options, live))
+            rendezvous = (
+                None if alone else call.enter_context(self.rendezvous(request.options, live))
+            )
             source, needs_source = open_source(path, request.options), False
             always(lambda: needs_source or source.close())
-            outcome, needs_source = restore(source, checkpoint, live, request, meeting)
+            outcome, needs_source = restore(source, checkpoint, live, request, rendezvous)
         if not request.dry_run and outcome.claims.is_partial():
             self.partly_restored = outcome.claims
         elif not request.dry_run and self.partly_restored:
@@ -246,21 +248,21 @@ class Session:
             raise
 
     @guarded_context
-    def meeting(
+    def rendezvous(
         self, options: CheckpointOptions, live: LiveGraph | None = None
-    ) -> Iterator[Meeting | None]:
+    ) -> Iterator[Rendezvous | None]:
         """Meet the other ranks only if asked to, or if they hold parts of our tensors.
 
         A script in which only rank 0 saves must not wait for the others.
         """
-        team = team_of(options.process_group) if options.process_group else running_team()
-        if team and not options.process_group:
-            # Skip the checks here: a refusal must be raised inside the meeting, so that the other
+        group = group_of(options.process_group) if options.process_group else running_group()
+        if group and not options.process_group:
+            # Skip the checks here: a refusal must be raised inside the rendezvous, so that the other
             # ranks see it.
             walk = (live or LiveGraph(view_of(self.checkpoint))).unchecked_walk()
             pairs = zip(walk.objects, walk.adapters, strict=True)
             if not any(isinstance(a, TensorAdapter) and a.is_spread(obj) for obj, a in pairs):
-                team = None
-        meeting = Meeting(team) if team else None
-        with meeting.reporting() if meeting else contextlib.nullcontext():
-            yield meeting
+                group = None
+        rendezvous = Rendezvous(group) if group else None
+        with rendezvous.reporting() if rendezvous else contextlib.nullcontext():
+            yield rendezvous

@@ -1,4 +1,4 @@
-"""`Team`: the processes that save or restore together, under torch or JAX.
+"""`ProcessGroup`: the processes that save or restore together, under torch or JAX.
 
 All they need is the key-value store that torch.distributed and jax.distributed each run anyway.
 Unlike a collective, it can be used beside training, and it tells which rank is absent.
@@ -30,7 +30,7 @@ def _timeout_of(group: Any) -> float | None:
     return None
 
 
-class Team(abc.ABC):
+class ProcessGroup(abc.ABC):
     """Rank 0 leads. `name` is the same for every object that stands for this group."""
 
     name: object
@@ -52,7 +52,7 @@ class Team(abc.ABC):
     def delete(self, key: str) -> None: ...
 
 
-class TorchTeam(Team):
+class TorchProcessGroup(ProcessGroup):
     def __init__(self, group: Any = None) -> None:
         c10d = sys.modules["torch"].distributed.distributed_c10d
         self.name = group = group or c10d.GroupMember.WORLD
@@ -79,11 +79,11 @@ class TorchTeam(Team):
         self._store.delete_key(key)
 
 
-class JaxTeam(Team):
+class JaxProcessGroup(ProcessGroup):
     timeout = 1800
 
     def __init__(self) -> None:
-        self.name = JaxTeam
+        self.name = JaxProcessGroup
         state = sys.modules["jax._src.distributed"].global_state
         self.rank, self.size, self._client = state.process_id, state.num_processes, state.client
 
@@ -106,21 +106,21 @@ class JaxTeam(Team):
         self._client.key_value_delete(key)
 
 
-def running_team() -> Team | None:
+def running_group() -> ProcessGroup | None:
     """Return all the processes of whichever engine has been started."""
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
-        return TorchTeam()
+        return TorchProcessGroup()
     jax = sys.modules.get("jax._src.distributed")
-    return JaxTeam() if jax and jax.global_state.client else None
+    return JaxProcessGroup() if jax and jax.global_state.client else None
 
 
-def team_of(process_group: Any) -> Team:
+def group_of(process_group: Any) -> ProcessGroup:
     if process_group is True:
-        if team := running_team():
-            return team
+        if group := running_group():
+            return group
     elif "torch" in sys.modules and hasattr(process_group, "rank"):
-        return TorchTeam(process_group)
+        return TorchProcessGroup(process_group)
     raise errors.UsageError(
         "process_group: expected a torch process group, or True once torch.distributed or "
         f"jax.distributed is initialized; found {process_group!r}"

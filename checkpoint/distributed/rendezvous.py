@@ -1,4 +1,4 @@
-"""`Meeting`: how the ranks of a team agree on the outcome of one save or restore."""
+"""`Rendezvous`: how the ranks of a group agree on the outcome of one save or restore."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from checkpoint import errors
-from checkpoint.distributed.key_prefix import Circle, random_key
-from checkpoint.distributed.process_groups import Team
+from checkpoint.distributed.key_prefix import KeyPrefix, random_key
+from checkpoint.distributed.process_groups import ProcessGroup
 from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import Lines, printable
 
@@ -26,16 +26,16 @@ _KINDS = (
 
 # A rank that has already failed should not take the whole timeout to say so.
 _PATIENCE_AFTER_FAILURE = 30
-_circles: weakref.WeakKeyDictionary[object, Circle] = weakref.WeakKeyDictionary()
+_key_prefixes: weakref.WeakKeyDictionary[object, KeyPrefix] = weakref.WeakKeyDictionary()
 
 
-class Meeting:
-    """One save or restore. Every rank makes its meetings, and holds their rounds, in one order."""
+class Rendezvous:
+    """One save or restore. Every rank makes its rendezvous, and holds their rounds, in one order."""
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
-        self._circle = _circles.setdefault(team.name, Circle())
-        self._number = next(self._circle.meeting_numbers)
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
+        self._key_prefix = _key_prefixes.setdefault(group.name, KeyPrefix())
+        self._number = next(self._key_prefix.rendezvous_numbers)
         self._name = ""
         self.rounds = 0
 
@@ -45,14 +45,14 @@ class Meeting:
         Each rank asks for the verdict under a random key, and the verdict names a random key for
         the next round. What a rank that gave up left in the store can then never decide one.
         """
-        team, self.rounds = self.team, self.rounds + 1
+        group, self.rounds = self.group, self.rounds + 1
         failure: BaseException | None = None
         try:
             message = b"+" + work()
         except BaseException as error:
-            message, failure = _report(team.rank, error), error
+            message, failure = _report(group.rank, error), error
         try:
-            message = self._follow(message) if team.rank else self._lead(message, decide)
+            message = self._follow(message) if group.rank else self._lead(message, decide)
         except errors.CheckpointError:
             if failure is None:
                 raise
@@ -64,31 +64,31 @@ class Meeting:
         return message[1:]
 
     def _follow(self, message: bytes) -> bytes:
-        team, reply_to = self.team, random_key()
+        group, reply_to = self.group, random_key()
         with self.reaching(0):
             if not self._name:
-                patience = team.timeout if message[:1] == b"+" else _PATIENCE_AFTER_FAILURE
+                patience = group.timeout if message[:1] == b"+" else _PATIENCE_AFTER_FAILURE
                 self._name = (
-                    f"{self._circle.join(team, min(patience, team.timeout))}/{self._number}"
+                    f"{self._key_prefix.join(group, min(patience, group.timeout))}/{self._number}"
                 )
-            team.put(f"{self._name}/{team.rank}", reply_to.encode() + message)
+            group.put(f"{self._name}/{group.rank}", reply_to.encode() + message)
             if message[:1] == b"+":  # A rank that has failed need not wait for the verdict.
-                self._name, message = _split(team.get(reply_to, 2 * team.timeout))
-                team.delete(reply_to)
-                team.put(reply_to + "/heard", b"+")
+                self._name, message = _split(group.get(reply_to, 2 * group.timeout))
+                group.delete(reply_to)
+                group.put(reply_to + "/heard", b"+")
         return message
 
     def _lead(self, own: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
-        team, messages, listeners = self.team, [own], []
-        deadline = time.monotonic() + team.timeout
-        self._name = self._name or f"{self._circle.name}/{self._number}"
-        for rank in range(1, team.size):
+        group, messages, listeners = self.group, [own], []
+        deadline = time.monotonic() + group.timeout
+        self._name = self._name or f"{self._key_prefix.name}/{self._number}"
+        for rank in range(1, group.size):
             try:
                 with self.reaching(rank):
-                    self._circle.admit(team, rank, deadline)
+                    self._key_prefix.admit(group, rank, deadline)
                     key = f"{self._name}/{rank}"
-                    reply_to, message = _split(team.get(key, deadline - time.monotonic()))
-                    team.delete(key)
+                    reply_to, message = _split(group.get(key, deadline - time.monotonic()))
+                    group.delete(key)
                 listeners += [reply_to] if message[:1] == b"+" else []
             except errors.StorageError as error:
                 message = _report(None, error)
@@ -103,10 +103,10 @@ class Meeting:
             self._name = random_key()
             with contextlib.suppress(Exception):  # A rank that misses the verdict cannot change it.
                 for key in listeners:
-                    team.put(key, self._name.encode() + verdict)
+                    group.put(key, self._name.encode() + verdict)
                 for key in listeners:  # The store may end with our process, so wait for them.
-                    team.get(key + "/heard", min(team.timeout, 30))
-                    team.delete(key + "/heard")
+                    group.get(key + "/heard", min(group.timeout, 30))
+                    group.delete(key + "/heard")
         return verdict
 
     @contextlib.contextmanager

@@ -14,8 +14,8 @@ import attrs
 
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Destination, session_of, view_of
-from checkpoint.distributed.process_groups import running_team
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.process_groups import running_group
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -177,9 +177,9 @@ class CheckpointManager(HoldsNoState):
         is_early = check_interval and step < last_step + (self._interval or 0)
         return step != last_step and not is_early
 
-    def meeting(self) -> contextlib.AbstractContextManager[Meeting | None]:
+    def rendezvous(self) -> contextlib.AbstractContextManager[Rendezvous | None]:
         """Meet the ranks that this manager saves with, if there are any."""
-        return session_of(self._checkpoint).meeting(self._options)
+        return session_of(self._checkpoint).rendezvous(self._options)
 
     def _save(
         self,
@@ -232,7 +232,7 @@ class CheckpointManager(HoldsNoState):
                 recording,
                 increment=1 + free - wanted if number is None else 1,
                 undo=undo,
-                step=self._counted_step() if step is None and running_team() else step,
+                step=self._counted_step() if step is None and running_group() else step,
             )
 
         session_of(self._checkpoint).save(chosen, choose)
@@ -312,15 +312,15 @@ class CheckpointManager(HoldsNoState):
     def _resume(self, request: Request) -> str:
         session = session_of(self._checkpoint)
         live = session.live_graph()
-        with session.meeting(request.options, live) as meeting:
+        with session.rendezvous(request.options, live) as rendezvous:
             with self._reading():
                 ledger = self._ledger()
                 is_there = self._presence(ledger)
                 candidates = {name: is_there(name) for name in self._candidates(ledger)}
                 if not candidates:
                     self._storage.confirm_absence(self._folder)
-            if meeting:
-                meeting.agree("checkpoints in its folder", repr(candidates).encode)
+            if rendezvous:
+                rendezvous.agree("checkpoints in its folder", repr(candidates).encode)
         damage: list[str] = []
         for position, name in enumerate(candidates):
             if not candidates[name]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from checkpoint.distributed.key_prefix import random_key
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import CheckpointError, StorageError, warn
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager.manager import CheckpointManager
@@ -42,8 +42,8 @@ class SaveOnSignal(HoldsNoState):
             for number in self._signals:
                 previous = signal.signal(number, self._note)
                 undo.callback(signal.signal, number, previous or signal.SIG_DFL)
-            with self._manager.meeting() as meeting:
-                self._vote = _Vote(meeting, lambda: self._received) if meeting else None
+            with self._manager.rendezvous() as rendezvous:
+                self._vote = _Vote(rendezvous, lambda: self._received) if rendezvous else None
             self._undo = undo.pop_all()
         return self
 
@@ -85,9 +85,11 @@ class _Vote:
     that no rank has passed. Threads do this because a rank may be waiting in a collective.
     """
 
-    def __init__(self, meeting: Meeting, received: Callable[[], int]) -> None:
-        self._meeting, self._received = meeting, received
-        self._flag = meeting.agree("calls", lambda: b"SaveOnSignal", random_key().encode).decode()
+    def __init__(self, rendezvous: Rendezvous, received: Callable[[], int]) -> None:
+        self._rendezvous, self._received = rendezvous, received
+        self._flag = rendezvous.agree(
+            "calls", lambda: b"SaveOnSignal", random_key().encode
+        ).decode()
         self._steps = self._last_step = self._signal = 0
         self._counting = threading.Lock()
         self._wake = threading.Event()
@@ -111,7 +113,7 @@ class _Vote:
         self._call_now()
         if self._failure:
             raise self._failure
-        self._meeting.agree("calls", bytes)  # A signal during this wait still counts.
+        self._rendezvous.agree("calls", bytes)  # A signal during this wait still counts.
         self._hold()
         return self._signal
 
@@ -126,13 +128,13 @@ class _Vote:
         self._thread.join()
 
     def _watch(self) -> None:
-        team = self._meeting.team
+        group = self._rendezvous.group
         try:
-            with self._meeting.reaching(0):
+            with self._rendezvous.reaching(0):
                 while not (self._wake.wait(_POLL_SECONDS) or self._received()):
-                    if team.has(self._flag):
+                    if group.has(self._flag):
                         break
-                team.put(self._flag, b"+")
+                group.put(self._flag, b"+")
             with self._counting:
                 self._hold()
         except Exception as error:
@@ -147,4 +149,4 @@ class _Vote:
                 raise StorageError(f"it left the SaveOnSignal block with {self._left_by!r}")
             return json.dumps([self._steps + 1, self._received()]).encode()
 
-        self._last_step, self._signal = json.loads(self._meeting.round(own, highest))
+        self._last_step, self._signal = json.loads(self._rendezvous.round(own, highest))

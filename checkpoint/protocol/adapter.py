@@ -32,7 +32,7 @@ class Adapter:
     #: Numbers, strings and the like among the children are state, not configuration.
     keeps_plain_values = False
 
-    #: Meeting the object twice means that it is shared. False: it is saved at each place.
+    #: Rendezvous the object twice means that it is shared. False: it is saved at each place.
     has_identity = True
 
     # The library's base classes and containers set these two.

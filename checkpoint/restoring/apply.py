@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import CheckpointError, silenced, warn
 from checkpoint.formats.source import Source
 from checkpoint.graph.matching.pairs import Match
@@ -39,7 +39,7 @@ def execute(
     options: CheckpointOptions,
     warnings: Sequence[str],
     late_warnings: Callable[[], Sequence[str]],
-    meeting: Meeting | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> Replacements:
     """Verify, then make the changes that can be undone, and last those that cannot."""
     workers = source.workers(options)
@@ -67,10 +67,10 @@ def execute(
         for warning in late_warnings():
             warn(warning)
         put_in_place(dict(replaced), replaced, match, undo, source.path)
-        if meeting:  # No rank overwrites anything until all are ready, with the same save.
-            meeting.agree("saved values", source.identity)
+        if rendezvous:  # No rank overwrites anything until all are ready, with the same save.
+            rendezvous.agree("saved values", source.identity)
         with _admitting_changes():
-            meeting.agree("results", overwrite) if meeting else overwrite()
+            rendezvous.agree("results", overwrite) if rendezvous else overwrite()
     _finish(plan, replaced)
     return replaced
 

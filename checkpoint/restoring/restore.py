@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.formats.source import Source
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.live.walk import Walk
@@ -27,7 +27,7 @@ class Restored(NamedTuple):
 
 
 def restore(
-    source: Source, owner: Any, live: LiveGraph, request: Request, meeting: Meeting | None
+    source: Source, owner: Any, live: LiveGraph, request: Request, rendezvous: Rendezvous | None
 ) -> Restored:
     """Restore what `owner`, a `Checkpoint`, holds now. `live` is its graph as it would be saved."""
     catalog = unedited = Catalog(source)
@@ -58,7 +58,7 @@ def restore(
         outcome.record(match, plan)
         return Restored(outcome, needs_source=False)
     replaced = execute(
-        plan, match, catalog.source, request.options, warnings, review.after_hooks, meeting
+        plan, match, catalog.source, request.options, warnings, review.after_hooks, rendezvous
     )
     outcome.record(match, plan)
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
@@ -48,7 +48,7 @@ _STEP = re.compile(rf"(.*/)?(global_)?({_STEP_WORD.pattern})s?")
 
 
 def write_together(
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     storage: Storage,
     prefix: str,
     tensors: Mapping[str, Tensor],
@@ -56,7 +56,7 @@ def write_together(
     bookkeeping: Bookkeeping,
     step: int | None,
 ) -> None:
-    rank, size = meeting.team.rank, meeting.team.size
+    rank, size = rendezvous.group.rank, rendezvous.group.size
     place = storage.real_path(prefix)
     commits: list[BundleCommit] = []
     shards: list[Shard] = []
@@ -98,13 +98,13 @@ def write_together(
         return b""
 
     with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:
-        answer = meeting.round(offer, begin)
+        answer = rendezvous.round(offer, begin)
         if not answer:  # The ranks differ. Send every key, to be able to say how.
             keys = [key for key in tensors if PER_RANK_MARK not in key]
             report = [place, fingerprint().hex(), keys, steps]
-            meeting.round(json.dumps(report).encode, _tell_difference)
+            rendezvous.round(json.dumps(report).encode, _tell_difference)
         starts, paths = json.loads(answer)
-        meeting.round(lambda: write(starts[rank], paths), commit)
+        rendezvous.round(lambda: write(starts[rank], paths), commit)
 
 
 def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:

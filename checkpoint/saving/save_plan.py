@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from checkpoint.distributed.process_groups import running_team
-from checkpoint.distributed.rendezvous import Meeting
+from checkpoint.distributed.process_groups import running_group
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, warn
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle
@@ -37,7 +37,7 @@ class SavePlan:
     tensors: Mapping[str, Tensor]  # In the order they are written, the object graph last.
     saver_bundles: Sequence[Bundle]  # What registered savers wrote. They become the first shards.
     scratch: contextlib.ExitStack  # Closing it removes those.
-    meeting: Meeting | None  # With one, each rank writes its share of `tensors` as one shard.
+    rendezvous: Rendezvous | None  # With one, each rank writes its share of `tensors` as one shard.
     step: int | None  # The manager's, which the ranks compare.
     owners: Mapping[str, Any]  # For a sharding callback: the live objects by their escaped paths.
 
@@ -46,14 +46,14 @@ def plan_save(
     graph: SerializedGraph,
     prefix: str,
     options: CheckpointOptions,
-    meeting: Meeting | None,
+    rendezvous: Rendezvous | None,
     step: int | None,
     owners: Mapping[str, Any],
 ) -> SavePlan:
     """Registered savers write their files now, because they need the live objects."""
     if meeting and graph.registered_savers:
         raise UnsavableError("registered savers cannot take part in a save by several ranks")
-    if not meeting:
+    if not rendezvous:
         _warn_of_other_ranks(graph, prefix)
     storage, tensors = storage_for(prefix, options), with_graph(graph)
     with contextlib.ExitStack() as scratch:
@@ -65,15 +65,15 @@ def plan_save(
                     with storage_errors(f"read what saver {name} wrote"):
                         bundles.append(scratch.enter_context(Bundle(LocalStorage(), path)))
         return SavePlan(
-            storage, prefix, options, tensors, bundles, scratch.pop_all(), meeting, step, owners
+            storage, prefix, options, tensors, bundles, scratch.pop_all(), rendezvous, step, owners
         )
 
 
 def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
     target = plan.storage, plan.prefix, plan.tensors, plan.options
     with plan.scratch:
-        if plan.meeting:
-            write_together(plan.meeting, *target, bookkeeping, plan.step)
+        if plan.rendezvous:
+            write_together(plan.rendezvous, *target, bookkeeping, plan.step)
         else:
             with bookkeeping():
                 write_bundle(*target, plan.saver_bundles, plan.owners)
@@ -92,12 +92,12 @@ def with_graph(graph: SerializedGraph) -> dict[str, Tensor]:
 
 
 def _warn_of_other_ranks(graph: SerializedGraph, prefix: str) -> None:
-    team = running_team()
-    if team is None or team.size == 1:
+    group = running_group()
+    if group is None or group.size == 1:
         return
     if own := [key.partition(ATTRIBUTES)[0] for key in graph.tensors if PER_RANK_MARK in key]:
         warn(
-            f"{prefix} will hold only rank {team.rank}'s {some_of(own)}; pass process_group "
+            f"{prefix} will hold only rank {group.rank}'s {some_of(own)}; pass process_group "
             "to save the PerRank state of all ranks together"
         )
 

@@ -60,8 +60,8 @@ def test_each_call_asks_each_object_for_its_children_once(distributed, tmp_path,
             asked[id(self)] += 1
             return super()._trackable_children(*args, **kwargs)
 
-    if distributed:  # Nothing is sharded, so the team is only looked for and never used.
-        monkeypatch.setattr(session, "running_team", object)
+    if distributed:  # Nothing is sharded, so the group is only looked for and never used.
+        monkeypatch.setattr(session, "running_group", object)
     root = Checkpoint(m=Counting(inner=Counting(w=Variable(1)), v=Variable(2)), d={"t": np.ones(1)})
     manager, prefix = CheckpointManager(root, tmp_path, 1), tmp_path / "c"
     calls = [
