@@ -257,7 +257,7 @@ class Session:
         """
         group = group_of(options.process_group) if options.process_group else running_group()
         if group and not options.process_group:
-            # Skip the checks here: a refusal must be raised inside the rendezvous, so that the other
+            # Skip the checks here: a refusal must be raised inside the rendezvous, so the other
             # ranks see it.
             walk = (live or LiveGraph(view_of(self.checkpoint))).unchecked_walk()
             pairs = zip(walk.objects, walk.adapters, strict=True)

@@ -30,7 +30,7 @@ _key_prefixes: weakref.WeakKeyDictionary[object, KeyPrefix] = weakref.WeakKeyDic
 
 
 class Rendezvous:
-    """One save or restore. Every rank makes its rendezvous, and holds their rounds, in one order."""
+    """One for each save or restore. All ranks make them, and run their rounds, in one order."""
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group

@@ -51,7 +51,7 @@ def plan_save(
     owners: Mapping[str, Any],
 ) -> SavePlan:
     """Registered savers write their files now, because they need the live objects."""
-    if meeting and graph.registered_savers:
+    if rendezvous and graph.registered_savers:
         raise UnsavableError("registered savers cannot take part in a save by several ranks")
     if not rendezvous:
         _warn_of_other_ranks(graph, prefix)
