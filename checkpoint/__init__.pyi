@@ -31,9 +31,18 @@ from .formats.bundle.sharding_callbacks import (
     ShardingCallback,
 )
 from .graph.live.registered_savers import register_checkpoint_saver
+from .graph.saved.saved_node import SavedNode
 from .manager import CheckpointManager, SaveOnSignal, checkpoints_iterator
 from .options import CheckpointOptions
-from .protocol.adapter import Adapter, OptimizerAdapter, StateAdapter, TensorAdapter
+from .protocol.adapter import (
+    Adapted,
+    Adapter,
+    OptimizerAdapter,
+    SavedValues,
+    StateAdapter,
+    TensorAdapter,
+    Translation,
+)
 from .protocol.registry import register_adapter
 from .restoring.status import RestoreStatus
 from .save_util import ObjectGraphView, SaveableCompatibilityConverter
@@ -51,6 +60,7 @@ from .tools.conversion import convert
 from .tools.mean import average
 
 __all__ = [
+    "Adapted",
     "Adapter",
     "Checkpoint",
     "CheckpointError",
@@ -72,6 +82,8 @@ __all__ = [
     "RestoreStatus",
     "SaveOnSignal",
     "SaveableCompatibilityConverter",
+    "SavedNode",
+    "SavedValues",
     "ShardByTaskPolicy",
     "ShardableTensor",
     "ShardingCallback",
@@ -79,6 +91,7 @@ __all__ = [
     "StorageError",
     "TensorAdapter",
     "TrackableView",
+    "Translation",
     "UnsavableError",
     "UsageError",
     "analysis",

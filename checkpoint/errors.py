@@ -55,6 +55,10 @@ class TensorNotFoundError(MismatchError, KeyError):
     """The checkpoint has no value of that name."""
 
 
+class Misfit(Exception):
+    """A saved value does not fit a live one. A restore reports all of these in one error."""
+
+
 class UnsavableError(CheckpointError, ValueError, TypeError):
     """An object or value has no saved form."""
 

@@ -20,6 +20,7 @@ from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FIL
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.format import Candidate
 from checkpoint.formats.source import Source
+from checkpoint.formats.v1 import shard_names
 from checkpoint.runs import listing
 from checkpoint.storage import PathArg, Storage, path_text, pathnames, storage_for
 from checkpoint.support.phrases import some_of
@@ -93,7 +94,7 @@ def resolve(storage: Storage, path: str) -> str:
     if listing.is_folder(storage, path):
         return _resolve_folder(storage, path)
     for pattern in (path, path + "-?????-of-?????"):
-        if listing.v1_files(storage, pattern):
+        if shard_names.v1_files(storage, pattern):
             return pattern
     raise CheckpointNotFoundError(listing.explain_absence(storage, path))
 
@@ -122,7 +123,7 @@ def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:
 
 def _resolve_file(storage: Storage, path: str) -> str:
     folder, name = pathnames.split(path)
-    prefix = listing.BESIDE_A_CHECKPOINT.sub("", path)
+    prefix = shard_names.BESIDE_A_CHECKPOINT.sub("", path)
     if prefix != path and listing.exists(storage, prefix):
         return prefix
     if DATA_SUFFIX.search(path):
@@ -135,7 +136,7 @@ def _resolve_file(storage: Storage, path: str) -> str:
         name.endswith(".distcp") and _is_marked(storage, folder)
     ):
         return _resolve_folder(storage, folder)
-    if describes_folder and not listing.has_footer(storage, path):
+    if describes_folder and not shard_names.has_footer(storage, path):
         return _resolve_folder(storage, folder)
     return path
 

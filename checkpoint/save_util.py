@@ -1,6 +1,5 @@
 """The save pipeline, for use on its own: view a graph and gather what a save would write."""
 
-import checkpoint.adapters  # noqa: F401  A walk must know them, whoever starts it.
 from checkpoint.graph.live.hooks import SaveableCompatibilityConverter
 from checkpoint.graph.live.view import ObjectGraphView
 from checkpoint.graph.serialization import SerializedGraph, TrackableData, serialize_graph_view

@@ -1,35 +1,24 @@
-"""Adapters for other libraries' types. A framework's are imported when one of its types is met."""
+"""All that knows other libraries' types. The registry imports this before its first lookup."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-from collections.abc import Callable
-
-from checkpoint.adapters import generators
-from checkpoint.adapters.methods import MethodPair
+from checkpoint.adapters import generators, keras_to_torch, known_types
+from checkpoint.adapters.methods import MethodPair, offering
 from checkpoint.adapters.pytrees import PytreeAdapter, is_pytree
-from checkpoint.protocol.registry import register_builtin, register_loader
-from trackable import Trackable
-
-
-def _offering(*methods: str) -> Callable[[type], bool]:
-    def test(cls: type) -> bool:
-        offers = all(callable(getattr(cls, method, None)) for method in methods)
-        return offers and not issubclass(cls, Trackable)
-
-    return test
-
+from checkpoint.protocol.registry import FRAMEWORKS, RECIPE_STEPS, Framework, register_builtin
 
 for _pair in ("get_state", "set_state"), ("state_dict", "load_state_dict"):
-    register_builtin(_offering(*_pair), MethodPair(*_pair))
+    register_builtin(offering(*_pair), MethodPair(*_pair))
 register_builtin(is_pytree, PytreeAdapter())
 generators.register()
-for _package, _module in {
-    "torch": "pytorch",
-    "jax": "jax",
-    "jaxlib": "jax",
-    "flax": "flax",
-    "keras": "keras",
-}.items():
-    register_loader(_package, functools.partial(importlib.import_module, f"{__name__}.{_module}"))
+known_types.register()
+RECIPE_STEPS["from_keras"] = keras_to_torch.convert
+
+# A framework's adapters are imported when a class of one of these packages is first met.
+FRAMEWORKS.update(
+    torch=Framework(f"{__name__}.pytorch", has_tensors=True, marks_parameters=True),
+    jax=Framework(f"{__name__}.jax", has_tensors=True),
+    jaxlib=Framework(f"{__name__}.jax"),
+    flax=Framework(f"{__name__}.flax"),
+    keras=Framework(f"{__name__}.keras"),
+)

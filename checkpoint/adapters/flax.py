@@ -12,6 +12,9 @@ from checkpoint.protocol.registry import register_builtin
 
 
 class ObjectAdapter(Adapter):
+    def must_be_saved(self, obj: Any) -> bool:
+        return isinstance(obj, nnx.Module)
+
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return {
             name: child for name, child in vars(obj).items() if not name.startswith("_pytree__")
@@ -20,6 +23,9 @@ class ObjectAdapter(Adapter):
 
 class VariableAdapter(Adapter):
     keeps_plain_values = True
+
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return {"value": obj.get_raw_value()}

@@ -7,6 +7,17 @@ from typing import Any
 
 from checkpoint.protocol.adapter import StateAdapter
 from checkpoint.protocol.registry import register_builtin
+from trackable import Trackable
+
+
+def offering(*methods: str) -> Callable[[type], bool]:
+    """Return a test for the classes that have these methods. A `Trackable` has its own hooks."""
+
+    def test(cls: type) -> bool:
+        offers = all(callable(getattr(cls, method, None)) for method in methods)
+        return offers and not issubclass(cls, Trackable)
+
+    return test
 
 
 class MethodPair(StateAdapter):

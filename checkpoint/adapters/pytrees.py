@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +19,17 @@ def is_pytree(cls: type) -> bool:
         issubclass(cls, tuple) and hasattr(cls, "_fields")
     )
     return bool(tree_util and not handled_as_is and tree_util.is_tree_node(cls))
+
+
+def deep_copy(like: Any) -> Any:
+    """With `copy.deepcopy`, Flax's `State` would have bare arrays in the place of its variables."""
+    copies = {}
+    if nnx := sys.modules.get("flax.nnx"):
+        tree = sys.modules["jax"].tree
+        with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort keys of mixed types.
+            held = tree.leaves(like, is_leaf=lambda each: isinstance(each, nnx.State))
+            copies = {id(s): tree.map(copy.deepcopy, s) for s in held if isinstance(s, nnx.State)}
+    return copy.deepcopy(like, copies)
 
 
 class PytreeAdapter(Adapter):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -12,13 +13,13 @@ from checkpoint.analysis import ops
 from checkpoint.analysis.analyser import Analyser
 from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.recipe import Recipe, Step
-from checkpoint.analysis.workbench import Surroundings
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph.keys import VARIABLE_VALUE
 from checkpoint.graph.nodes import SlotReference
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Found, Pattern, steps_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.protocol.registry import RECIPE_STEPS
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.regions import Shape
 
@@ -27,16 +28,19 @@ _MAX_CHAIN = 100  # Operations on one tensor.
 
 
 class Application:
-    """Changes `graph` in place. `fact_of` tells what the file's index says of a key."""
+    """Changes `graph` in place. `fact_of` tells what the file's index says of a key.
+
+    In a restore, `live` gives the live objects by path, breadth-first.
+    """
 
     def __init__(
         self,
         graph: SavedGraph,
         fact_of: Callable[[str], TensorFact],
-        surroundings: Surroundings | None = None,
+        live: Callable[[], Mapping[str, Any]] | None = None,
     ) -> None:
         self.analyser = Analyser()
-        self._surroundings = surroundings
+        self._live = live
         self.graph = graph
         self._fact_of = fact_of
         self._depths: dict[str, int] = {}
@@ -91,11 +95,10 @@ class Application:
         if step.name == "rename":
             edits.rename(graph, {step.match[0]: step.to[0]})
         elif step.name == "from_keras":
-            from checkpoint.adapters.keras_to_torch.conversion_step import KerasConversion
-
-            if self._surroundings is None:
+            if self._live is None:
                 raise UsageError("from_keras needs live torch modules; give it to Checkpoint.read")
-            KerasConversion(self, self._surroundings).apply(*step.arguments)
+            live = self._live()  # The walk loads the adapters, which register the step.
+            RECIPE_STEPS[step.name](self, live, *step.arguments)
         elif step.name in ("rename_slot", "add_slot"):
             optimizers = [x.node for x in self._find(patterns[0], step) if x.node in graph.slots]
             if not optimizers:

@@ -1,20 +1,13 @@
-"""What a step that is chosen by the live objects needs from the restore and from the recipe."""
+"""`Workbench`: what a recipe offers to a step that an adapter provides, such as `from_keras`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from checkpoint.analysis import ops
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.tensor.regions import Shape
-
-
-class Surroundings(NamedTuple):
-    """Both take work to find, so they are functions."""
-
-    live: Callable[[], Mapping[str, Any]]  # The live objects by path, breadth-first.
-    full_names: Callable[[], Mapping[int, str]]  # By node, the names of TensorFlow's variables.
 
 
 class Workbench(Protocol):

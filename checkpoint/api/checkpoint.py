@@ -153,7 +153,10 @@ class Checkpoint(Trackable):
         options: CheckpointOptions | None = None,
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
-        """Return or raise what `read` would, but change nothing and read no tensor data."""
+        """Do all that `read` would before it changes anything, and return its status or raise.
+
+        With `verify_first=False` it reads no tensor data.
+        """
         return _restore(self, save_path, Request(options or DEFAULTS, True, False, **how))
 
     def sync(self) -> None:

@@ -13,11 +13,13 @@ from checkpoint.api.session import view_of
 from checkpoint.distributed.process_groups import running_group
 from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.formats.common import iterator_state
-from checkpoint.formats.source import Info, WholeTensors
+from checkpoint.formats.leaves import in_memory
+from checkpoint.formats.source import Source
 from checkpoint.graph.keys import PER_RANK
 from checkpoint.opener import OpenPrefix
 from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.save_plan import with_graph
+from checkpoint.storage import LocalStorage
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array, Sliced
 from trackable import SaveSpec, Trackable, legacy_saveable_name
@@ -73,9 +75,10 @@ class PerRank(Trackable):
                 f"expected rank state of version {_VERSION}, found {header['version']}"
             )
         prefix = OpenPrefix(f"the state of rank {_place()}")
-        prefix.source = _InMemory(
-            prefix, {key: values[str(i)] for i, key in enumerate(header["keys"])}
-        )
+        prefix.source = Source(LocalStorage(), str(prefix))
+        prefix.source.leaves = {
+            key: in_memory(values[str(i)]) for i, key in enumerate(header["keys"])
+        }
         self._inner.read(prefix)
 
 
@@ -83,24 +86,3 @@ def _place() -> str:
     """With another number of ranks, no rank's state fits, so that number is part of the key."""
     group = running_group()
     return f"{group.rank}-of-{group.size}" if group else "0-of-1"
-
-
-class _InMemory(WholeTensors):
-    description = "a rank's state"
-
-    def __init__(self, path: str, arrays: dict[str, Array]) -> None:
-        self.path = str(path)
-        self._arrays = arrays
-        self._infos = {
-            k: Info(tensors.dtype_of(a) or dtypes.STRING, a.shape) for k, a in arrays.items()
-        }
-
-    @property
-    def tensors(self) -> Mapping[str, Info]:
-        return self._infos
-
-    def load(self, key: str) -> Array:
-        return self._arrays[key].copy()
-
-    def close(self) -> None:
-        pass

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
-import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from checkpoint.adapters.pytrees import deep_copy
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import Given, set_given
 from checkpoint.catalog.catalog import Catalog
@@ -19,15 +17,16 @@ from checkpoint.catalog.nested_data import nested_data
 from checkpoint.errors import UsageError, storage_errors, warn
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.format import library
-from checkpoint.formats.leaves import Leaf
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
-from checkpoint.graph.live.negotiation import Adapted
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
+from checkpoint.protocol.adapter import Adapted
+from checkpoint.protocol.registry import frameworks
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.cleanup import guarded
+from checkpoint.tensor.tag import Tag
 from checkpoint.values.loaded_types import LoadedTypes
 
 
@@ -72,22 +71,11 @@ def save(value: Any, path: PathArg, options: CheckpointOptions | None = None) ->
     return prefix
 
 
-def _copy_of(like: Any) -> Any:
-    """A deep copy of Flax's `State` would have bare arrays in the place of its variables."""
-    copies = {}
-    if nnx := sys.modules.get("flax.nnx"):
-        tree = sys.modules["jax"].tree
-        with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort keys of mixed types.
-            held = tree.leaves(like, is_leaf=lambda each: isinstance(each, nnx.State))
-            copies = {id(s): tree.map(copy.deepcopy, s) for s in held if isinstance(s, nnx.State)}
-    return copy.deepcopy(like, copies)
-
-
 @guarded
 def load(
     path: PathArg,
     *,
-    framework: Literal["numpy", "torch", "jax"] | None = None,
+    framework: str | None = None,
     like: Any = None,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -97,12 +85,13 @@ def load(
 
     With `like`, return a copy of that which holds the saved values.
     """
-    if framework not in (None, "numpy", "torch", "jax"):
-        raise UsageError(f'framework: expected "numpy", "torch" or "jax", found {framework!r}')
+    known = ["numpy", *(name for name, each in frameworks().items() if each.has_tensors)]
+    if framework not in (None, *known):
+        raise UsageError(f"framework: expected one of {', '.join(known)}, found {framework!r}")
     if like is not None:
         if framework:
             raise UsageError("`like` decides the types, so `framework` cannot apply")
-        target = Checkpoint(root=_copy_of(like))
+        target = Checkpoint(root=deep_copy(like))
         target.read(path, options, include=include, exclude=exclude, on_missing="raise")
         return target.root
     if framework:
@@ -114,17 +103,17 @@ def load(
 @guarded
 def loaded(
     path: PathArg,
-    types: Callable[[bool, list[str]], LoadedTypes],
+    types: Callable[[bool, list[Tag]], LoadedTypes],
     selection: Selection,
     options: CheckpointOptions | None,
     modules_as_records: bool = False,
 ) -> Any:
     with opened(path, options) as source:
         catalog = Catalog(source)
-        tags = [form.type for form in catalog.graph.forms.values() if form.kind == "tensor"]
-        tags += (info.tag for info in source.tensors.values() if isinstance(info, Leaf))
+        tags = [form.tag for form in catalog.graph.forms.values() if form.tag]
+        tags += (leaf.tag for leaf in source.leaves.values() if leaf.tag)
         selection.prune(catalog.graph)
         graph = data_graph(catalog, [] if selection else catalog.unnamed())
         if modules_as_records:
             mark_modules(catalog.graph, graph)
-        return nested_data(source, graph, graph.root, types(source.loads_own_types, tags), options)
+        return nested_data(source, graph, graph.root, types(source.is_native, tags), options)

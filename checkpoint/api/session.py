@@ -18,13 +18,13 @@ from checkpoint.distributed.process_groups import group_of, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
-from checkpoint.graph.live.children import RememberingLister
+from checkpoint.graph.live.children import Lister, RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
+from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.serialization import serialize_live_graph
-from checkpoint.opener import open_source
 from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.protocol.adapter import TensorAdapter
-from checkpoint.restoring.claims import Claims
+from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
@@ -32,7 +32,7 @@ from checkpoint.saving.background import BackgroundSave, can_run_in_background
 from checkpoint.saving.save_plan import owners_in, plan_save, run_save
 from checkpoint.saving.snapshot import Buffers, Snapshot
 from checkpoint.storage import PathArg, absolute
-from checkpoint.support.cleanup import always, guarded, guarded_context, outlasting
+from checkpoint.support.cleanup import guarded, guarded_context, outlasting
 from checkpoint.support.turns import Turns
 from checkpoint.support.workers import Workers
 from trackable import untracked
@@ -80,6 +80,10 @@ def view_of(checkpoint: Any) -> ObjectGraphView:
     return ObjectGraphView(checkpoint)
 
 
+def _walk_now(checkpoint: Any, itemized: dict[int, Any] | None) -> Walk:
+    return LiveGraph(view_of(checkpoint), Lister(itemized)).walk()
+
+
 def session_of(checkpoint: Any) -> Session:
     # With `setdefault`, two threads that come at once get the same one. A shallow copy of the
     # checkpoint shares this dict, but has another `id`.
@@ -104,7 +108,7 @@ class Session:
         self._background: BackgroundSave | None = None
         self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
-        self.partly_restored: Claims | None = None
+        self.partly_restored: Ledger | None = None
 
     @property
     def checkpoint(self) -> Any:
@@ -214,24 +218,20 @@ class Session:
         self, path: PathArg | None, request: Request, live: LiveGraph | None = None
     ) -> RestoreStatus:
         checkpoint = self.checkpoint
-        view = functools.partial(view_of, checkpoint)
         if path is None:
-            return RestoreStatus(None, view)
+            return RestoreStatus(None, functools.partial(_walk_now, checkpoint, None))
         live = live or self.live_graph()
         with contextlib.ExitStack() as call:
-            alone = request.dry_run
-            rendezvous = (
-                None if alone else call.enter_context(self.rendezvous(request.options, live))
-            )
-            source, needs_source = open_source(path, request.options), False
-            always(lambda: needs_source or source.close())
-            outcome, needs_source = restore(source, checkpoint, live, request, rendezvous)
-        if not request.dry_run and outcome.claims.is_partial():
-            self.partly_restored = outcome.claims
+            rendezvous = None
+            if not request.dry_run:
+                rendezvous = call.enter_context(self.rendezvous(request.options, live))
+            ledger = restore(path, checkpoint, live, request, rendezvous)
+        if not request.dry_run and ledger.is_partial():
+            self.partly_restored = ledger.saved_side()
         elif not request.dry_run and self.partly_restored:
-            is_same_file = self.partly_restored.path == outcome.claims.path
+            is_same_file = self.partly_restored.path == ledger.path
             self.partly_restored = None if is_same_file else self.partly_restored
-        return RestoreStatus(outcome, view)
+        return RestoreStatus(ledger, functools.partial(_walk_now, checkpoint, live.lister.itemized))
 
     @guarded_context
     def with_counter(self) -> Iterator[None]:

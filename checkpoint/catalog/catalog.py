@@ -85,7 +85,9 @@ class Catalog:
     def values(self) -> list[Value]:
         """Return the tensors of the nodes that can be reached, in the order of a save."""
         graph = self.graph
-        nodes = [*graph.origins, *graph.slot_origins] if graph.has_objects else graph.attributes
+        nodes = (
+            [*graph.origins, *graph.slot_origins] if graph.dialect.has_objects else graph.attributes
+        )
         reachable = graph.reachable()
         return [value for node in nodes if node in reachable for value in self.of_node(node)]
 

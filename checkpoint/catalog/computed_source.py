@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.analysis import Analyser, Recipe, TensorFact
 from checkpoint.analysis.application import Application
-from checkpoint.analysis.workbench import Surroundings
 from checkpoint.errors import UsageError, storage_errors
-from checkpoint.formats.source import Info, Source, TensorInfo, place
-from checkpoint.graph.saved.saved_graph import SavedGraph, full_names_in
+from checkpoint.formats.common.slices import place
+from checkpoint.formats.source import Info, Source, TensorInfo, verify_by_reading_twice
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import regions
@@ -45,15 +45,11 @@ def with_recipe(
 ) -> Computed:
     """Change `graph` by `recipe`, cast its floats to `dtype`, and return its new source."""
 
-    def full_names() -> dict[int, str]:
-        proto = source.graph_proto()
-        return full_names_in(proto) if proto else {}
-
     def fact_of(key: str) -> TensorFact:
         info = source.info(key)
         return TensorFact(info.dtype, info.shape)
 
-    application = Application(graph, fact_of, Surroundings(live, full_names) if live else None)
+    application = Application(graph, fact_of, live)
     application.apply(recipe)
     if dtype is not None:
         application.cast_floats(dtype)
@@ -80,7 +76,8 @@ class Computed(Source):
     """The tensors of `base` and the edges of an analyser, which are computed when they are read."""
 
     def __init__(self, base: Source, analyser: Analyser, inputs: Mapping[str, Stored]) -> None:
-        self.path, self.threads, self.metadata = base.path, base.threads, base.metadata
+        super().__init__(base.storage, base.path)
+        self.threads, self.metadata = base.threads, base.metadata
         self._base = base
         self._analyser = analyser
         self._inputs = inputs
@@ -134,6 +131,9 @@ class Computed(Source):
             values = self.read(key, box)  # Also when only checking: computing may fail too.
             if into is not None:
                 place(values, regions.whole(values.shape), into, regions.whole(values.shape))
+
+    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
+        return verify_by_reading_twice(self, reads, workers)
 
     def close(self) -> None:
         self._base.close()

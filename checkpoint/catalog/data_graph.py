@@ -13,6 +13,7 @@ from checkpoint.errors import UnsavableError
 from checkpoint.formats.source import TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
+from checkpoint.graph.saved.dialect import NESTED_DATA
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.values import document
 
@@ -29,10 +30,10 @@ def data_graph(
     catalog: Catalog, unnamed: Iterable[Value], flatten: Flatten = "nothing"
 ) -> SavedGraph:
     """Return a graph with no cycle and no slots, whose nodes are containers or single values."""
-    old, graph = catalog.graph, SavedGraph()
-    graph.has_forms, graph.root = True, old.root
+    old, graph = catalog.graph, SavedGraph(NESTED_DATA)
+    graph.root = old.root
     graph.children = [{} for _ in old.children]
-    if old.has_objects:
+    if old.dialect.has_objects:
         _copy_objects(catalog, graph)
         _place_slots(old, graph)
     else:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from checkpoint.catalog.subtree import Builder, Subtree
-from checkpoint.errors import CheckpointError, CorruptCheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError, Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.options import CheckpointOptions
-from checkpoint.restoring.steps.step import Conflict
-from checkpoint.values.decoder import Types, Unfit
+from checkpoint.values.decoder import Types
 
 
 def nested_data(
@@ -28,7 +27,7 @@ def nested_data(
         return Builder(subtree, arrays, {}, types).build(node)
     except CheckpointError:
         raise
-    except (Conflict, Unfit, ValueError, TypeError) as error:
+    except (Misfit, ValueError, TypeError) as error:
         raise CorruptCheckpointError(
             f"{source.path}: cannot load {keys.shown(graph.path(node))}: {error!s:.200}"
         ) from None

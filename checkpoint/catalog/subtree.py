@@ -8,18 +8,18 @@ import itertools
 from collections.abc import Container, Mapping
 from typing import Any
 
+from checkpoint.catalog import stored_values
+from checkpoint.errors import Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.saved.saved_graph import SavedGraph
-from checkpoint.restoring.steps import step as steps
-from checkpoint.restoring.steps.step import Conflict
 from checkpoint.support.phrases import natural
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
-from checkpoint.values import document, encoder
-from checkpoint.values.decoder import FOR_A_RESTORE, Types, named_tuple
+from checkpoint.values import document
+from checkpoint.values.decoder import FOR_A_RESTORE, Types, from_scalar, named_tuple
 
 _DICT = Form("container", "dict")
 _SEQUENCES = ("list", "tuple", "deque", "namedtuple")
@@ -39,7 +39,7 @@ class Subtree:
             (key, None) for node in self.values for key in graph.attributes[node].values()
         ]
         for key, _ in self.reads:
-            steps.info_of(source, key)
+            stored_values.info_of(source, key)
 
     def edges(self, node: int) -> dict[str, int]:
         return {n: c for n, c in self.graph.own_edges(node).items() if self._is_there(c)}
@@ -51,23 +51,23 @@ class Subtree:
 
     def _visit(self, node: int, depth: int) -> int:
         if depth + self._heights.get(node, 0) > document.MAX_DEPTH:
-            raise Conflict(f"it contains itself or is nested over {document.MAX_DEPTH} deep")
+            raise Misfit(f"it contains itself or is nested over {document.MAX_DEPTH} deep")
         if node not in self._heights:
             if saved := self.graph.attributes.get(node):
                 if list(saved) != [keys.VARIABLE_VALUE]:
-                    key = steps.key_of(saved, document.ATTRIBUTE)
-                    steps.expect(self.source, key, dtypes.STRING, ())
+                    key = stored_values.key_of(saved, document.ATTRIBUTE)
+                    stored_values.expect(self.source, key, dtypes.STRING, ())
                 self.values.append(node)
             children = () if saved else self.edges(node).values()
             self._heights[node] = max((1 + self._visit(c, depth + 1) for c in children), default=0)
         return self._heights[node]
 
-    def flattened(self, whole: Container[int]) -> tuple[dict[str, int], dict[str, Form]]:
-        """Return the nodes of the values, and the forms of all above them, by dotted path.
+    def flattened(self, whole: Container[int]) -> tuple[dict[str, int], dict[str, int]]:
+        """Return the nodes of the values, and of all above them that have a form, by dotted path.
 
         The nodes in `whole` count as values even if they are containers, and so do sequences.
         """
-        values, forms = {}, {}
+        values, holders = {}, {}
         queue = [("", self._top)]
         for path, node in queue:
             form = self.graph.forms.get(node)
@@ -76,11 +76,11 @@ class Subtree:
                 values[path] = node
                 continue
             if form:
-                forms[path] = form
+                holders[path] = node
             queue += ((f"{path}.{n}" if path else n, c) for n, c in self.edges(node).items())
             if len(queue) > _MAX_PATHS:
-                raise Conflict(f"its shared parts give it over {_MAX_PATHS:,} names")
-        return values, forms
+                raise Misfit(f"its shared parts give it over {_MAX_PATHS:,} names")
+        return values, holders
 
 
 class Builder:
@@ -112,12 +112,12 @@ class Builder:
         saved, form = self._graph.attributes[node], self._graph.forms.get(node)
         arrays = self._arrays.pop(node)
         if document.ATTRIBUTE in saved:
-            return steps.decoded(
+            return stored_values.decoded(
                 self._subtree.source, saved, arrays, lambda: like, self._types
             ).value
-        if form and form.kind == "tensor":
-            return self._types.tensor(form.type, arrays[0], like)
-        return encoder.from_scalar(arrays[0], None) if self._graph.has_forms else arrays[0]
+        if form and form.tag:
+            return self._types.tensor(form.tag, arrays[0], like)
+        return from_scalar(arrays[0], None) if self._graph.dialect.has_forms else arrays[0]
 
     def _container(self, node: int) -> Any:
         form, there = self._graph.forms.get(node, _DICT), self._subtree.edges(node)

@@ -42,7 +42,7 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
     than in the optimizer or in a list of all variables. The other edges become its `links`.
     """
     graph, source = catalog.graph, catalog.source
-    if not graph.has_objects:
+    if not graph.dialect.has_objects:
         graph = _with_slots(graph)
     rows: list[Row] = []
     homes: dict[int, int] = {}
@@ -77,7 +77,7 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
         row.tensors += len(saver)
     for optimizer, references in graph.slots.items():
         present = [ref for ref in references if optimizer in homes and ref[0] in homes]
-        if present and not graph.has_objects:
+        if present and not graph.dialect.has_objects:
             rows.append(Row("(slots)", 0, None, value=counted(len(present), "slot")))
         elif present:
             rows.append(Row("(slots)", homes[optimizer], None, value=counted(len(present), "slot")))

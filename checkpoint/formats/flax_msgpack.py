@@ -11,7 +11,8 @@ import numpy as np
 from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.format import Candidate, Format, library
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
-from checkpoint.formats.tree import Budget, TreeSource
+from checkpoint.formats.source import Source
+from checkpoint.formats.tree import Budget, hold_tree
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
@@ -26,7 +27,7 @@ _FIXED_LENGTHS = {0xD4 + power: 2**power for power in range(5)}
 _CHUNKED = "__msgpack_chunked_array__"
 
 
-class FlaxFile(TreeSource):
+class FlaxFile(Source):
     description = "Flax"
 
     def __init__(self, storage: Storage, path: str) -> None:
@@ -37,7 +38,7 @@ class FlaxFile(TreeSource):
             tree = parser.value(0)
             if parser.position != file.size:
                 raise ValueError("other data follows it")
-            self.set_tree(tree, Budget(file.size), itemize=True)
+            hold_tree(self, tree, Budget(file.size), itemize=True)
 
 
 class _Parser:

@@ -6,13 +6,16 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.errors import CorruptCheckpointError, UsageError
 from checkpoint.formats.source import Source
 from checkpoint.options import CheckpointOptions, sharding_option
 from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor.tensors import Lazy
+
+if TYPE_CHECKING:
+    from checkpoint.values.decoder import Types
 
 _HEAD_SIZE = 512
 
@@ -60,7 +63,7 @@ class Export(NamedTuple):
     options: CheckpointOptions
     metadata: Mapping[str, str]
     bit_types: Mapping[str, str]  # By key, the type whose bits a tensor of integers holds.
-    nested_data: Callable[[], Any] | None = None  # Reads all of it, as PyTorch's types.
+    nested_data: Callable[[Types], Any] | None = None  # Reads all of it, in the types given.
 
 
 class Writer(NamedTuple):

@@ -12,12 +12,13 @@ import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats.common import checksum
-from checkpoint.formats.source import overlapping, unreadable
+from checkpoint.formats.common.slices import overlapping
 from checkpoint.storage import ReadFile
-from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor import regions
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array, describe
+from checkpoint.tensor.tag import Tag
+from checkpoint.tensor.tensors import Array, describe, dtype_of
 
 MAX_DEFLATE_RATIO = 1032
 # A tensor may always be this large, however few bytes it is made from.
@@ -39,15 +40,23 @@ def checked_shape(sizes: Sequence[Any]) -> Shape:
 class Leaf:
     """A tensor that a function gives, by region. Subclasses say where their bytes are instead."""
 
-    tag = ""  # The type that it had, as in a `Form`.
+    tag: Tag | None = None  # The type that it had, if the file says.
     problem = ""  # Why it cannot be read, if it cannot.
     file: ReadFile | None = None  # The one that the function reads, if we hold it open.
 
     def __init__(self, dtype: DType, shape: Shape, load: Callable[[Box], Array] | None) -> None:
         self.dtype, self.shape, self._load = dtype, shape, load
 
-    def parts(self, wanted: Box, subject: str) -> list[tuple[Leaf, Box]]:
+    def stored_parts(self, box: Box | None, path: str, key: str) -> list[tuple[Leaf, Box]]:
         """Return the stored tensors that make up a region, each with its place in this one."""
+        if self.problem:
+            raise CorruptCheckpointError(
+                f"{path}: cannot read {key!r}: {self.problem:.200}. Exclude it to read the rest"
+            )
+        wanted = regions.whole(self.shape) if box is None else box
+        return self._parts(wanted, f"{path}: tensor {key!r}") if regions.volume(wanted) else []
+
+    def _parts(self, wanted: Box, subject: str) -> list[tuple[Leaf, Box]]:
         return [(self, regions.whole(self.shape))]
 
     def load(self, box: Box) -> Array:
@@ -55,8 +64,8 @@ class Leaf:
         return self._load(box)
 
 
-def in_memory(array: Array, tag: str = "") -> Leaf:
-    dtype = dtypes.from_numpy(array.dtype)
+def in_memory(array: Array, tag: Tag | None = None) -> Leaf:
+    dtype = dtype_of(array)
     assert dtype is not None
     leaf = Leaf(dtype, array.shape, lambda box: array[regions.index_of(box)])
     leaf.tag = tag
@@ -64,7 +73,8 @@ def in_memory(array: Array, tag: str = "") -> Leaf:
 
 
 def unreadable_leaf(kind: str, problem: str) -> Leaf:
-    leaf = Leaf(*unreadable(kind), None)
+    """Return what to list for a member that cannot be read, so that it blocks only itself."""
+    leaf = Leaf(DType(-1, f"unreadable({kind:.40})", 0, "object"), (), None)
     leaf.problem = problem
     return leaf
 
@@ -166,7 +176,7 @@ class Chunked(Leaf):
         super().__init__(dtype, shape, None)
         self._chunks = chunks
 
-    def parts(self, wanted: Box, subject: str) -> list[tuple[Leaf, Box]]:
+    def _parts(self, wanted: Box, subject: str) -> list[tuple[Leaf, Box]]:
         found = []
         for position in overlapping([box for box, _ in self._chunks], wanted, self.shape, subject):
             box, locate = self._chunks[position]

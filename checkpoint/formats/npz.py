@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import zipfile
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +14,18 @@ from numpy.lib import format as npy
 from checkpoint.errors import (
     StorageError,
     UnsavableError,
-    storage_errors,
 )
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.common import wire
 from checkpoint.formats.common.streams import Writing, blaming, stream_of
 from checkpoint.formats.format import Candidate, Export, Format, Writer, refuse_shards
-from checkpoint.formats.leaves import MAX_DEFLATE_RATIO
-from checkpoint.formats.source import Info, WholeTensors, unreadable
+from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Leaf, unreadable_leaf
+from checkpoint.formats.source import Source
 from checkpoint.storage import Storage
 from checkpoint.support.workers import Workers
-from checkpoint.tensor import dtypes, tensors
+from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array
 
 _MAX_HEADER = 10_000  # numpy's own limit, which it applies only after reading the header.
@@ -36,33 +36,31 @@ class _Header(NamedTuple):
     member: zipfile.ZipInfo
     start: int  # Of the values, within the member.
     dtype: np.dtype[Any]
+    shape: Shape
     is_fortran: bool
 
 
-class Npz(WholeTensors):
+class Npz(Source):
     description = "npz"
+    has_checksums = True
 
     def __init__(self, storage: Storage, path: str) -> None:
-        self.path = path
-        with storage_errors(f"read {path}"):
-            self._file = storage.open(path)
-        self._tensors: dict[str, Info] = {}
-        self._headers: dict[str, _Header] = {}
-        problems: dict[str, str] = {}
-        self.problems = problems
+        super().__init__(storage, path)
+        self.threads = 1  # All members are read through one stream.
+        self._file = self.open_file(path)
         with blaming(path, "its list of arrays"):
             self._archive = zipfile.ZipFile(stream_of(self._file, storage))
         for member in self._archive.infolist():
             if member.filename.endswith(".npy"):
                 key = member.filename.removesuffix(".npy")
                 try:
-                    self._tensors[key] = self._describe(key, member)
+                    self.leaves[key] = self._leaf(member)
                 except (StorageError, MemoryError):
                     raise
                 except Exception as error:
-                    self._tensors[key], problems[key] = unreadable("npy"), str(error)
+                    self.leaves[key] = unreadable_leaf("npy", str(error))
 
-    def _describe(self, key: str, member: zipfile.ZipInfo) -> Info:
+    def _leaf(self, member: zipfile.ZipInfo) -> Leaf:
         # numpy uses no other method, and zipfile does not bound what those unpack at a time.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("it is compressed by another method than deflate")
@@ -84,27 +82,21 @@ class Npz(WholeTensors):
             raise ValueError(f"it is damaged: its size does not fit the shape {shape}")
         if member.file_size > room:
             raise ValueError("it claims to be larger than the file can hold")
-        self._headers[key] = _Header(member, start, numpy_dtype, is_fortran)
-        return Info(dtype, shape)
+        header = _Header(member, start, numpy_dtype, shape, is_fortran)
+        return Leaf(dtype, shape, functools.partial(_load, self._archive, header))
 
-    @property
-    def tensors(self) -> Mapping[str, Info]:
-        return self._tensors
 
-    def load(self, key: str) -> Array:
-        (member, start, dtype, is_fortran), shape = self._headers[key], self._tensors[key].shape
-        data = np.empty(member.file_size - start, np.uint8)
-        with blaming(self.path, repr(key)), self._archive.open(member) as stream:
-            stream.read(start)
-            for at in range(0, data.size, _STEP):
-                data[at : at + _STEP].data[:] = stream.read(_STEP)
-            array: Array = np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
-            if dtype.kind in "SU":
-                return object_array(string_items(array), array.size).reshape(shape)
-        return array.astype(dtype.newbyteorder("="), copy=False)
-
-    def close(self) -> None:
-        self._file.close()
+def _load(archive: zipfile.ZipFile, header: _Header, box: Box) -> Array:
+    member, start, dtype, shape, is_fortran = header
+    data = np.empty(member.file_size - start, np.uint8)
+    with archive.open(member) as stream:
+        stream.read(start)
+        for at in range(0, data.size, _STEP):
+            data[at : at + _STEP].data[:] = stream.read(_STEP)
+    array: Array = np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
+    if dtype.kind in "SU":
+        array = object_array(string_items(array), array.size).reshape(shape)
+    return np.asarray(array[regions.index_of(box)])
 
 
 def _recognizes(candidate: Candidate) -> bool:

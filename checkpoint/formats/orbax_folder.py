@@ -22,7 +22,8 @@ from checkpoint.formats.leaves import (
     in_memory,
     unreadable_leaf,
 )
-from checkpoint.formats.tree import Budget, NoLeaves, TreeSource, nested
+from checkpoint.formats.source import Source
+from checkpoint.formats.tree import Budget, NoLeaves, hold_tree, nested
 from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
@@ -35,7 +36,7 @@ _POSITION = 1  # The `key_type` of a place in a sequence.
 _EMPTY: dict[str, Any] = {"None": NoLeaves, "Dict": dict, "List": list, "Tuple": tuple}
 
 
-class OrbaxFolder(TreeSource):
+class OrbaxFolder(Source):
     """One tree, or a step's folder with a subfolder for each item that was saved."""
 
     description = "Orbax"
@@ -49,7 +50,8 @@ class OrbaxFolder(TreeSource):
         self._budget = Budget()
         self._copies = contextlib.ExitStack()
         with blaming(path, "its tree"):
-            self.set_tree(
+            hold_tree(
+                self,
                 self._tree(path) if self._has(path, _TREE) else self._step(),
                 self._budget,
                 itemize=True,

@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from checkpoint.errors import (
 )
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.common import diagnosis
-from checkpoint.formats.common.leaf_reads import LeafSource
 from checkpoint.formats.common.weight_map import (
     INDEX_SUFFIX,
     beside,
@@ -32,16 +31,14 @@ from checkpoint.formats.common.weight_map import (
 )
 from checkpoint.formats.format import Export, Format, Writer
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
-from checkpoint.formats.source import Info, unreadable
+from checkpoint.formats.source import Info, Source
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.support.phrases import is_text
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Shape
+from checkpoint.tensor.tag import ARRAY, Tag
 from checkpoint.tensor.tensors import CHUNK, Array, Lazy, stored_bytes
-
-if TYPE_CHECKING:
-    from checkpoint.graph.saved.saved_graph import SavedGraph
 
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _DEFAULT_SHARD_SIZE = 5 * 10**9
@@ -69,7 +66,7 @@ _PACKED_CODES = {name: (code, bits) for code, (name, bits) in _PACKED.items()}
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
-class Safetensors(LeafSource):
+class Safetensors(Source):
     """One file, or the shards that a JSON index names."""
 
     description = "safetensors"
@@ -84,21 +81,12 @@ class Safetensors(LeafSource):
 
         is_index = path.lower().endswith(INDEX_SUFFIX)
         self.leaves = joined_shards(storage, path, read) if is_index else read(path)
-
-    def graph_of_names(self) -> SavedGraph:
-        from checkpoint.graph.form import Form
-        from checkpoint.graph.saved.name_graph import NameGraph
-
-        graph = super().graph_of_names()
-        assert isinstance(graph, NameGraph)
-        for key, leaf in self.leaves.items():
-            if leaf.tag:
-                graph.forms[graph.nodes_by_name[key]] = Form("tensor", leaf.tag)
         # `save_model` stores a tied weight once, and notes its other names in the metadata.
-        for name, stored in self.metadata.items():
-            if stored in self.leaves and name not in self.leaves and name != "format":
-                graph.add_tie(name, stored)
-        return graph
+        self.ties = {
+            name: stored
+            for name, stored in metadata.items()
+            if stored in self.leaves and name not in self.leaves and name != "format"
+        }
 
 
 def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
@@ -119,15 +107,15 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
                 metadata |= {key: text for key, text in texts if isinstance(text, str)}
                 continue
             code, (start, stop) = entry["dtype"], entry["data_offsets"]
-            dtype, shape = _layout(code, checked_shape(entry["shape"]))
+            layout = _layout(code, checked_shape(entry["shape"]))
             if not is_text(name):
                 raise ValueError(f"the name {name!r} is not valid text")
             is_range = type(start) is type(stop) is int and 0 <= start <= stop
-            if not is_range or (dtype.size and stop - start != dtype.nbytes(shape)):
+            if not is_range or (layout and stop - start != layout.dtype.nbytes(layout.shape)):
                 raise ValueError(f"the bytes of tensor {name!r} do not fit its shape")
             if 8 + size + stop > file.size:
                 raise CorruptCheckpointError(diagnosis.too_short(file, name, 8 + size + stop))
-            found[name] = _leaf(Block(file, 8 + size + start, stop - start), code, dtype, shape)
+            found[name] = _leaf(Block(file, 8 + size + start, stop - start), code, layout)
             ranges += [(start, stop, name)] if stop > start else []
         for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
             if start < stop:
@@ -141,23 +129,23 @@ def _read_header(file: ReadFile, metadata: dict[str, str]) -> dict[str, Leaf]:
     return found
 
 
-def _leaf(block: Block, code: str, dtype: dtypes.DType, shape: Shape) -> Leaf:
-    if not dtype.size:
+def _leaf(block: Block, code: str, layout: Info | None) -> Leaf:
+    if layout is None:
         problem = f"its dtype {code!r} is unknown, or its rows do not fill whole bytes"
         return unreadable_leaf(code, problem)
-    view = View(block, dtype, shape)
+    view = View(block, *layout)
     if code in _PACKED:
         name, bits = _PACKED[code]
-        view.tag = f"{'array' if bits == 6 else 'torch'}:dtype={name}"
+        view.tag = (ARRAY if bits == 6 else Tag("torch")).adding(bit_type=name)
     return view
 
 
-def _layout(code: str, shape: Shape) -> Info:
+def _layout(code: str, shape: Shape) -> Info | None:
     if code in _NAMES:
         return Info(dtypes.BY_NAME[_NAMES[code]], shape)
     row_bits = math.prod(shape[-1:]) * _PACKED[code][1] if code in _PACKED else 1
     if row_bits % 8:
-        return unreadable(code)
+        return None
     return Info(dtypes.BY_NAME["uint8"], (*shape[:-1], row_bits // 8) if shape else ())
 
 

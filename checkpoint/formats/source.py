@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import abc
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError
+from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError, storage_errors
+from checkpoint.formats.common.leaf_reads import LeafReads, stream
+from checkpoint.formats.leaves import Leaf, View
 from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.saved.dialect import NAMES
+from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage.spool import Spool
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import did_you_mean
 from checkpoint.support.workers import Workers
@@ -24,8 +28,7 @@ if TYPE_CHECKING:
     from checkpoint.graph.saved.saved_graph import SavedGraph
     from checkpoint.options import CheckpointOptions
 
-# Checked bytes up to this total stay in memory, so that they need not be read a second time.
-KEEP_BUDGET = 1 << 24
+MAX_HELD_FILES = 200  # Further files are opened for each read, to stay within process limits.
 
 
 class TensorInfo(Protocol):
@@ -41,57 +44,102 @@ class Info(NamedTuple):
     shape: Shape
 
 
-def unreadable(what: str) -> Info:
-    """Return what to list for a member that cannot be read, so that it blocks only itself."""
-    return Info(DType(-1, f"unreadable({what:.40})", 0, "object"), ())
+class Source:
+    """One open save. It keeps giving that save's values even if its files are replaced.
 
+    A format subclasses this, and puts a `Leaf` for each tensor into `leaves`. For nested data,
+    `formats.tree.hold_tree` does that. A format that finds its bytes in a way of its own, as
+    TensorFlow's do, overrides `tensors`, `check_readable`, `fill` and `verify` instead.
+    """
 
-class Source(abc.ABC):
-    """One save. It keeps giving that save's values even if its files are replaced."""
-
-    path: str
-    threads: int | None = None
-    has_checksums = True
-    loads_own_types = False  # Whether `load` gives tensors the types that the file notes for them.
+    has_checksums = False
+    is_native = False  # Whether we write this format, so that its types are ours to give back.
     metadata: Mapping[str, str] = types.MappingProxyType({})  # Text that is about the whole file.
+    # Without an object graph: how names are matched, and further names of the stored tensors.
+    name_dialect = NAMES
+    ties: Mapping[str, str] = types.MappingProxyType({})
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.path, self.storage, self.threads = path, storage, storage.tuning.threads
+        self.leaves: dict[str, Leaf] = {}
+        self.tree_graph: SavedGraph | None = None  # That of nested data.
+        self._open_files: list[ReadFile] = []
+        self._spool = Spool(storage.tuning)
 
     @property
-    @abc.abstractmethod
     def description(self) -> str:
         """What kind of checkpoint this is, in a few words for people."""
+        return type(self).__name__
 
     @property
-    @abc.abstractmethod
-    def tensors(self) -> Mapping[str, TensorInfo]: ...
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return self.leaves
 
-    @abc.abstractmethod
+    def open_file(self, path: str) -> ReadFile:
+        """Open a file for as long as this source is open."""
+        with storage_errors(f"read {path}"):
+            file = self.storage.open(path, hold=len(self._open_files) < MAX_HELD_FILES)
+        self._open_files.append(self._spool.around(file))
+        return self._open_files[-1]
+
+    def close(self) -> None:
+        self._spool.close()
+        for file in self._open_files:
+            file.close()
+
     def check_readable(self, key: str, box: Box | None) -> None:
         """Raise unless the files can hold what the metadata claims. Reads no tensor data."""
+        self.info(key)
+        self.leaves[key].stored_parts(box, self.path, key)
 
-    @abc.abstractmethod
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:
         """Carry out `reads`, checking as they go. A failure may leave arrays partly written."""
+        work = self._leaf_reads(reads)
+        workers.expect(work.size(only_checked=False))
+        work.run(workers, only_checking=False)
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
+        """Check every byte that `reads` need, and return the function that carries them out."""
+        work = self._leaf_reads(reads)
+        workers.expect(work.size(only_checked=True) + work.size(only_checked=False))
+        self._spool.is_keeping = True
+        work.run(workers, only_checking=True)
+
+        def fill() -> None:
+            self._spool.is_keeping = False
+            work.run(workers, only_checking=False)
+
+        return fill
+
+    def _leaf_reads(self, reads: Sequence[Read]) -> LeafReads:
+        work = LeafReads(self.path)
+        for key, into, box in reads:
+            if key not in self.leaves:
+                self.info(key)
+            work.add(key, self.leaves[key], into, box)
+        work.arrange(self.storage.tuning)
+        return work
 
     def graph(self) -> SavedGraph:
         """Return a new copy of the object graph or, if there is none, the tree that names make."""
+        from checkpoint.graph.form import Form  # Reading one tensor starts faster without these.
         from checkpoint.graph.saved.saved_graph import SavedGraph
 
+        if self.tree_graph is not None:
+            return self.tree_graph.copy()
         proto = self.graph_proto()
         with collector_paused():
-            if proto is None:
-                return self.graph_of_names()
-            return SavedGraph.from_proto(proto, self.path)
-
-    def graph_of_names(self) -> SavedGraph:
-        from checkpoint.graph.saved.name_graph import NameGraph
-
-        return NameGraph(self.tensors, "/" if any("/" in key for key in self.tensors) else ".")
+            if proto is not None:
+                return SavedGraph.from_proto(proto, self.path)
+            has_slashes = self.is_native or any("/" in key for key in self.tensors)
+            separator = "/" if has_slashes else "."
+            graph = SavedGraph.from_names(self.tensors, separator, self.name_dialect, self.ties)
+        for key, leaf in self.leaves.items():
+            if leaf.tag:
+                graph.forms[graph.nodes_by_name[key]] = Form("tensor", str(leaf.tag))
+        return graph
 
     def graph_proto(self) -> TrackableObjectGraph | None:
-
         info = self.find(GRAPH_KEY)
         if info is None:
             return None
@@ -106,18 +154,9 @@ class Source(abc.ABC):
 
     def stored_size(self, key: str) -> int:
         info = self.info(key)
+        if info.dtype is dtypes.STRING and key in self.leaves:
+            return sum(map(len, self.read(key).flat))
         return info.dtype.nbytes(info.shape)
-
-    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
-        """Check every byte that `reads` need, and return the function that carries them out."""
-        with workers.passes(2):
-            self.fill([read._replace(into=None) for read in reads], workers)
-
-        def fill() -> None:
-            with workers.passes(0):
-                self.fill(reads, workers)
-
-        return fill
 
     def identity(self) -> bytes:
         """Return something short that differs between saves, for processes to compare."""
@@ -139,9 +178,9 @@ class Source(abc.ABC):
     def blank(self, key: str, box: Box | None = None) -> Read:
         """Return a read into new memory, which is allocated only if the files can fill it."""
         info = self.info(key)
+        self.check_readable(key, box)
         if info.dtype.as_datatype_enum not in dtypes.BY_NUMBER:
             raise CorruptCheckpointError(f"{self.path}: tensor {key!r} has dtype {info.dtype}")
-        self.check_readable(key, box)
         shape = info.shape if box is None else regions.shape_of(box)
         return Read(key, np.empty(shape, info.dtype.dtype), box)
 
@@ -156,6 +195,10 @@ class Source(abc.ABC):
 
     def chunks(self, key: str) -> Iterator[Array]:
         """Yield a tensor's elements a piece at a time. Damage may show only after the last."""
+        leaf = self.leaves.get(key)
+        if isinstance(leaf, View) and leaf.is_stored_plainly and not leaf.big_endian:
+            self.check_readable(key, None)
+            return stream(key, leaf)
         return chunks_of(self.read(key))
 
     def lazy(self, key: str) -> Lazy:
@@ -169,73 +212,15 @@ class Source(abc.ABC):
         self.close()
 
 
-class TensorFlowSource(Source):
-    """TensorFlow's own files, whose names follow the rules of its `Saver`."""
+def verify_by_reading_twice(
+    source: Source, reads: Sequence[Read], workers: Workers
+) -> Callable[[], None]:
+    """`Source.verify` for a source that can keep nothing from the check for the fill."""
+    with workers.passes(2):
+        source.fill([read._replace(into=None) for read in reads], workers)
 
-    loads_own_types = True
+    def fill() -> None:
+        with workers.passes(0):
+            source.fill(reads, workers)
 
-    def graph_of_names(self) -> SavedGraph:
-        from checkpoint.graph.saved.name_graph import SaverGraph
-
-        return SaverGraph(self.tensors, "/")
-
-
-class WholeTensors(Source):
-    """A format that gives each tensor whole, and has checked its sizes on opening."""
-
-    problems: Mapping[str, str] = types.MappingProxyType({})  # Why each `unreadable` member is.
-
-    @abc.abstractmethod
-    def load(self, key: str) -> Array: ...
-
-    def check_readable(self, key: str, box: Box | None) -> None:
-        self.info(key)
-        if key in self.problems:
-            raise CorruptCheckpointError(
-                f"{self.path}: cannot read {key!r}: {self.problems[key]:.200}. Exclude it to read "
-                "the rest"
-            )
-
-    def blank(self, key: str, box: Box | None = None) -> Read:
-        self.check_readable(key, box)
-        return super().blank(key, box)
-
-    def read(self, key: str, box: Box | None = None) -> Array:
-        self.check_readable(key, box)
-        return self.load(key) if box is None else np.array(self.load(key)[regions.index_of(box)])
-
-    def fill(self, reads: Sequence[Read], workers: Workers) -> None:
-        infos = [self.info(read.key) for read in reads]
-        sizes = [info.dtype.nbytes(info.shape) for info in infos]
-        workers.expect(sum(sizes))
-        for (key, into, box), size in zip(reads, sizes, strict=True):
-            values = self.read(key, box)
-            if into is not None:
-                into[...] = values
-            workers.advance(size)
-
-
-def overlapping(boxes: Sequence[Box], wanted: Box, shape: Shape, subject: str) -> list[int]:
-    """Return the positions of the stored slices that make up `wanted`."""
-    full = regions.whole(shape)
-    if not regions.volume(wanted):
-        return []
-    overlaps = [regions.intersect(box, wanted) for box in boxes]
-    used = [box for box in overlaps if box is not None]
-    if regions.tiles(used, wanted) and sum(map(regions.volume, boxes)) <= regions.volume(full):
-        return [i for i, box in enumerate(overlaps) if box is not None]
-    held, needed = sum(map(regions.volume, used)), regions.volume(wanted)
-    if held >= needed:
-        raise CorruptCheckpointError(f"{subject} is damaged: its stored slices overlap")
-    raise CorruptCheckpointError(
-        f"{subject} has a hole: its stored slices hold {held:,} of the {needed:,} elements "
-        f"in {regions.describe_box(wanted)}"
-    )
-
-
-def place(values: Array, box: Box, into: Array, origin: Box) -> None:
-    """Copy `values`, the `box` of a tensor, to where they overlap `into`, its `origin`."""
-    common = regions.intersect(box, origin)
-    if common is not None:
-        target = into.view(into.dtype[0]) if into.dtype.names else into
-        target[regions.index_of(common, origin)] = values[regions.index_of(common, box)]
+    return fill

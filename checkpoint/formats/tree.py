@@ -1,4 +1,4 @@
-"""`TreeSource`: a format that holds nested data, with the graph that saving such data would give.
+"""For formats that hold nested data: the graph and the leaves that saving such data would give.
 
 A tree is made of dicts, sequences and plain values, of `Leaf`s, and of the three classes here.
 """
@@ -11,12 +11,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checkpoint.errors import UnsavableError
-from checkpoint.formats.common.leaf_reads import LeafSource
 from checkpoint.formats.leaves import Leaf, in_memory
+from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
+from checkpoint.graph.saved.dialect import NESTED_DATA
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import is_text
+from checkpoint.tensor.tag import ARRAY, SCALAR, Tag
 from checkpoint.values import document
 from checkpoint.values.document import MAX_DEPTH, Encoder
 
@@ -82,32 +84,30 @@ def nested(values: Iterable[tuple[Sequence[str | int], Any]], budget: Budget) ->
     return top.get("root", {})
 
 
-class TreeSource(LeafSource):
-    def set_tree(self, tree: Any, budget: Budget, itemize: bool = False) -> Mapping[int, int]:
-        """Returns the node of each tensor and container, by its `id`.
+def hold_tree(
+    source: Source, tree: Any, budget: Budget, itemize: bool = False, has_text_keys: bool = True
+) -> Mapping[int, int]:
+    """Give `source` its leaves and graph. Returns the node of each tensor and container, by `id`.
 
-        With `itemize`, even a container of only plain values has a node for each item.
-        """
-        try:
-            builder = _GraphBuilder(tree, budget, itemize)
-        except UnsavableError as error:
-            raise ValueError(error) from None
-        self.leaves, self._graph = builder.leaves, builder.graph
-        return builder.nodes
-
-    def graph(self) -> SavedGraph:
-        return self._graph.copy()
+    With `itemize`, even a container of only plain values has a node for each item. With
+    `has_text_keys`, the format turns integer keys into text, and a restore turns them back.
+    """
+    try:
+        builder = _GraphBuilder(tree, budget, itemize, has_text_keys)
+    except UnsavableError as error:
+        raise ValueError(error) from None
+    source.leaves, source.tree_graph = builder.leaves, builder.graph
+    return builder.nodes
 
 
 class _GraphBuilder:
-    def __init__(self, tree: Any, budget: Budget, itemize: bool) -> None:
+    def __init__(self, tree: Any, budget: Budget, itemize: bool, has_text_keys: bool) -> None:
         self.leaves: dict[str, Leaf] = {}
-        self.graph = SavedGraph()
-        self.graph.has_forms, self.graph.may_have_save_counter = True, False
-        self._budget, self._itemize = budget, itemize
+        self.graph = SavedGraph(NESTED_DATA)
+        self._budget, self._itemize, self._has_text_keys = budget, itemize, has_text_keys
         self.nodes: dict[int, int] = {}  # By `id`, so that what was shared stays shared.
         self._needs_nodes: dict[int, bool] = {}
-        self._tensor_forms: dict[str, Form] = {}
+        self._tensor_forms: dict[Tag | None, Form] = {}
         self._suffixes: collections.Counter[str] = collections.Counter()
         self._left_aside: list[tuple[str, Any]] = []
         self._add(tree, "", 0)
@@ -118,11 +118,11 @@ class _GraphBuilder:
             return self.nodes[id(value)]
         self._budget.spend(1, len(path))
         node = self.graph.add_node()
-        if isinstance(value, Leaf) and value.tag != "scalar":
+        if isinstance(value, Leaf) and value.tag != SCALAR:
             self.nodes[id(value)] = node
             self._add_variable(node, path, value)
             if value.tag not in self._tensor_forms:
-                self._tensor_forms[value.tag] = Form("tensor", value.tag or "array")
+                self._tensor_forms[value.tag] = Form("tensor", str(value.tag or ARRAY))
             self.graph.forms[node] = self._tensor_forms[value.tag]
         elif isinstance(value, NoLeaves):
             self.graph.forms[node] = Form("container", "None")
@@ -156,7 +156,8 @@ class _GraphBuilder:
 
     def _add_document(self, node: int, path: str, value: Any) -> None:
         encoder = _TreeEncoder(keys.shown(path), self._budget)
-        named = {document.ATTRIBUTE: in_memory(encoder.document(value)), **encoder.tensors}
+        encoded = encoder.document(value, self._has_text_keys)
+        named = {document.ATTRIBUTE: in_memory(encoded), **encoder.tensors}
         start = self._free_key(path, keys.ATTRIBUTES + document.ATTRIBUTE) + keys.ATTRIBUTES
         self._budget.spend(0, len(start) * len(named))
         self.leaves |= {start + name: leaf for name, leaf in named.items()}
@@ -178,7 +179,7 @@ class _GraphBuilder:
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested over {MAX_DEPTH} deep")
         if isinstance(value, Leaf):
-            return value.tag != "scalar"
+            return value.tag != SCALAR
         if isinstance(value, Tagged):
             return value.tag == "parts"
         if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
@@ -198,7 +199,7 @@ class _GraphBuilder:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, Leaf) and value.tag != "scalar":
+            if isinstance(value, Leaf) and value.tag != SCALAR:
                 self.leaves[self._free_key(path)] = value
             elif isinstance(value, (dict, SavedObject, *_SEQUENCES)):
                 for name, item in _items(value):
@@ -231,7 +232,6 @@ class _TreeEncoder(Encoder):
     def __init__(self, label: str, budget: Budget) -> None:
         super().__init__(label)
         self._budget = budget
-        self.version = document.VERSION  # So that a restore looks at the live value's keys.
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         size = len(value) if isinstance(value, str | bytes | bytearray) else 0
@@ -248,4 +248,4 @@ class _TreeEncoder(Encoder):
             return None
         if not isinstance(value, Leaf):
             raise ValueError(f"{self.label} holds a {type(value).__name__}")
-        return self.attach(value.tag or "array", value)
+        return self.attach(value.tag or ARRAY, value)

@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args
 import attrs
 from attrs.validators import deep_iterable, deep_mapping, in_, instance_of
 
+from checkpoint.tensor.tag import Tag
+
 VERSION = 1
 
 # "trackable" also stands for a container that holds one, and "object" for all that is not data.
@@ -30,7 +32,7 @@ class Form:
     )
     # The root's children that were attached to it, and are not its own.
     attached: list[str] = attrs.field(factory=list, validator=_NAMES)
-    # The `_metadata` of a PyTorch state dict, by the path from this node.
+    # What `Adapter.metadata` gave, or the `_metadata` of a state dict, by the path from this node.
     metadata: dict[str, dict[str, Any]] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(dict), instance_of(dict))
     )
@@ -42,9 +44,8 @@ class Form:
     frozen: str = attrs.field(default="", validator=instance_of(str))
 
     @property
-    def bit_type(self) -> str:
-        """The name of the type whose bits a tensor of unsigned integers holds, or ""."""
-        return self.type.partition("dtype=")[2].partition(",")[0]
+    def tag(self) -> Tag | None:
+        return Tag.parse(self.type) if self.kind == "tensor" else None
 
     def text(self) -> str:
         given = attrs.asdict(self, recurse=False, filter=lambda _, value: value or value == 0)

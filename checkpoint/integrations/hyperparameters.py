@@ -15,14 +15,15 @@ from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
-from checkpoint.values.loaded_types import LoadedTypes, SavedRecord, saved_record, without_device
+from checkpoint.tensor.tag import Tag
+from checkpoint.values.loaded_types import LoadedTypes, SavedRecord, saved_record
 
 
 class LightningTypes(LoadedTypes):
     """Tensors stay on the CPU, and whatever lost its class is a record, so that it can be found."""
 
-    def tensor(self, tag: str, array: Any, like: Any) -> Any:
-        return super().tensor(without_device(tag), array, like)
+    def tensor(self, tag: Tag, array: Any, like: Any) -> Any:
+        return super().tensor(tag.without_device(), array, like)
 
     def member(self, enum_name: str, value: Any) -> Any:
         return saved_record(enum_name, {"args": (value,)})  # As a pickle has it.

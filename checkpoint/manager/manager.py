@@ -242,15 +242,15 @@ class CheckpointManager(HoldsNoState):
     def _keep_what_was_partly_restored(self) -> None:
         """Rotation would otherwise delete the only copy of the values that nothing took."""
         session = session_of(self._checkpoint)
-        if (claims := session.partly_restored) is None:
+        if (partial := session.partly_restored) is None:
             return
-        ledger, index = self._ledger(), claims.path + INDEX_SUFFIX
-        names = (n for n in self._candidates(ledger) if pathnames.basename(n) in claims.path)
+        ledger, index = self._ledger(), partial.path + INDEX_SUFFIX
+        names = (n for n in self._candidates(ledger) if pathnames.basename(n) in partial.path)
         there = (n for n in names if ledger.exists(n) and self._storage.is_file(index))
         same = (n for n in there if self._storage.same_place(ledger.path(n) + INDEX_SUFFIX, index))
         if (name := next(same, None)) is None:
             return
-        if left := claims.only_in_the_file():
+        if left := partial.only_in_the_file():
             self._rotation.kept_for_good |= {name}
             warn(
                 f"{self._shown(name)} has {some_of(grouped(left, ()))}, which new saves lack "

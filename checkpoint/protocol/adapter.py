@@ -1,20 +1,23 @@
-"""Adapters: what the walk knows about each type of object."""
+"""The adapter protocol. docs/extending.md describes it, and our own adapters use nothing else."""
 
 from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array
 
+if TYPE_CHECKING:
+    from checkpoint.graph.saved.saved_node import SavedNode
+
 
 class Kind(enum.Enum):
-    """How an object's own value, if it has one, is saved."""
+    """How an object's own value, if it has one, is saved. Saves and restores dispatch on this."""
 
     NONE = enum.auto()
     TENSOR = enum.auto()
@@ -24,20 +27,69 @@ class Kind(enum.Enum):
     REFUSED = enum.auto()
 
 
+class Adapted:
+    """A child that brings its own adapter. Without one, it is saved even if it is a plain value.
+
+    With `stands_for`, the tensor `obj` is saved in the place of that variable and takes its slots.
+    """
+
+    def __init__(self, obj: Any, adapter: Adapter | None = None, *, stands_for: Any = None) -> None:
+        self.obj, self.adapter, self.stands_for = obj, adapter, stands_for
+
+
+class SavedValues(NamedTuple):
+    """What `Adapter.load` is given. Each path is from the object, with dots between its steps."""
+
+    #: For each saved value, a function that makes it. It takes the live value there, or None.
+    values: Mapping[str, Callable[[Any], Any]]
+    #: The saved objects and containers above those values. The object's own path is "".
+    holders: Mapping[str, SavedNode]
+    #: The live values that were excluded or skipped, and must stay as they are.
+    kept: Sequence[str]
+
+
+class Translation(NamedTuple):
+    """How to read an object from a file that has another structure than a save of it would."""
+
+    #: The adapter that restores the object.
+    adapter: Adapter
+    #: The saved node of each live child that is not under its own name. None: it has no node.
+    children: Mapping[str, SavedNode | None] = {}
+    #: An optimizer's slots as (variable, name, slot), in the place of those that the file lists.
+    slots: Sequence[tuple[SavedNode, str, SavedNode]] | None = None
+    #: The saved values that nothing needs. They do not count as unused.
+    ignored: Collection[SavedNode] = ()
+    #: The live children that such a file need not have. They do not count as missing.
+    optional: Collection[str] = ()
+
+
 class Adapter:
-    """Describes a type that holds other objects. docs/extending.md has examples."""
+    """Describes a type that holds other objects. Every method has a default."""
 
     #: A restore replaces the object in its parent with what the `with_*` methods return.
     immutable = False
     #: Numbers, strings and the like among the children are state, not configuration.
     keeps_plain_values = False
-
-    #: Rendezvous the object twice means that it is shared. False: it is saved at each place.
+    #: Meeting the object twice means that it is shared. False: it is saved at each place.
     has_identity = True
+    #: The object is saved and restored as the one that `inner` returns.
+    is_wrapper = False
+    #: A restore gives all the values beneath the object to `load`, and fills none of them itself.
+    loads_itself = False
 
-    # The library's base classes and containers set these two.
+    # The library sets the remaining attributes, which say how the core treats the object.
     value_kind = Kind.NONE
+    is_optimizer = is_trackable = False
+    is_container = False  # A list, dict, tuple or record whose items are nodes.
+    is_plain = False  # Plain data that is saved in one piece.
     warns_of_plain_values = False
+    has_own_rules = False  # It overrides a method that needs to know the types of what was saved.
+    stands_for: Any = None  # As in `Adapted`.
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        methods = "for_saved", "metadata", "unrestorable", "load"
+        cls.has_own_rules = any(getattr(cls, n) is not getattr(Adapter, n) for n in methods)
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         """Return the objects that `obj` holds, by name and in a stable order."""
@@ -48,6 +100,53 @@ class Adapter:
         for name, child in replacements.items():
             setattr(obj, name, child)
         return obj
+
+    def inner(self, obj: Any) -> Any:
+        """Return the object that a wrapper stands for. Needs `is_wrapper`."""
+        raise TypeError(f"{type(self).__name__} sets is_wrapper but does not define inner")
+
+    def must_be_saved(self, obj: Any) -> bool:
+        """Tell whether a save fails if it finds `obj` hidden inside an ordinary object."""
+        return False
+
+    def type_tag(self, obj: Any) -> str:
+        """Return a name for the object's type, which a restore finds in `SavedNode.type_tag`."""
+        return ""
+
+    def metadata(self, obj: Any) -> Mapping[str, Mapping[str, Any]]:
+        """Return JSON objects to save with `obj`, by the dotted path of the part that each is for.
+
+        A restore finds them in `SavedNode.metadata`. The path of the object itself is "".
+        """
+        return {}
+
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
+        """Return the adapter that restores `obj` from this node. Raising refuses the restore."""
+        return self
+
+    def unrestorable(self, obj: Any) -> Mapping[str, str]:
+        """Return the paths in `obj` that need a value which no save has, each with the reason."""
+        return {}
+
+    def load(self, obj: Any, saved: SavedValues) -> tuple[Sequence[str], Sequence[str]] | None:
+        """Take all the values beneath `obj` at once. Needs `loads_itself`, and `snapshot`.
+
+        Returns the dotted paths that were missing and those that were unused, or None to have the
+        names decide that. Raising undoes the whole restore.
+        """
+        raise TypeError(f"{type(self).__name__} sets loads_itself but does not define load")
+
+    def snapshot(self, obj: Any) -> Callable[[], object]:
+        """Return a function that undoes `load`, by bringing `obj` back to its present state."""
+        raise TypeError(f"{type(self).__name__} sets loads_itself but does not define snapshot")
+
+    def parts(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
+        """Return a tag and the parts of a tensor that is made of several, for use in plain data."""
+        return None
+
+    def from_parts(self, tag: str, parts: dict[str, Any], like: Any) -> Any:
+        """Undo `parts`, for a tag of our `type_family`. `like` is the live value there, or None."""
+        raise ValueError(f"tensors of the type {tag!r:.60} have no parts")
 
 
 class TensorAdapter(Adapter, abc.ABC):
@@ -80,6 +179,18 @@ class TensorAdapter(Adapter, abc.ABC):
     def variable_name(self, obj: Any) -> str | None:
         """Return the key that the object has in a name-based checkpoint."""
         return None
+
+    def objection(self, obj: Any, saved_tag: str | None) -> str | None:
+        """Return why a saved tensor does not fit `obj` although its dtype and shape do, if so."""
+        return None
+
+    def is_frozen(self, obj: Any) -> bool:
+        """Tell whether `obj` is a weight that is not trained, which `trainable_only` leaves out."""
+        return False
+
+    def view_identity(self, obj: Any) -> object:
+        """Return what is equal for two views of the very same elements. A dict saves those once."""
+        return id(obj)
 
     def local_regions(self, obj: Any) -> Sequence[Box] | None:
         """Return the regions of a sharded tensor that this process holds, or None if it is whole.
@@ -122,7 +233,8 @@ class StateAdapter(Adapter, abc.ABC):
     value_kind = Kind.STATE
 
     @abc.abstractmethod
-    def state(self, obj: Any) -> Any: ...
+    def state(self, obj: Any) -> Any:
+        """Return the object's state."""
 
     @abc.abstractmethod
     def with_state(self, obj: Any, state: Any) -> Any:
@@ -131,6 +243,8 @@ class StateAdapter(Adapter, abc.ABC):
 
 class OptimizerAdapter(Adapter, abc.ABC):
     """Describes a type that keeps named state for each variable it trains."""
+
+    is_optimizer = True
 
     @abc.abstractmethod
     def slots(self, obj: Any) -> Iterable[tuple[Any, str, Any]]:
@@ -147,7 +261,8 @@ class OptimizerAdapter(Adapter, abc.ABC):
         """Return a tensor to restore into, without attaching it."""
 
     @abc.abstractmethod
-    def set_slot(self, obj: Any, variable: Any, name: str, slot: Any) -> None: ...
+    def set_slot(self, obj: Any, variable: Any, name: str, slot: Any) -> None:
+        """Attach a restored slot. This comes last in a restore, so it must not fail."""
 
     def variables(self, obj: Any) -> Iterable[Any] | None:
         """Return the only variables that may have slots. None: any may."""

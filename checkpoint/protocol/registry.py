@@ -1,13 +1,31 @@
-"""Which adapter serves which type."""
+"""Which adapter serves which type, and what is known of frameworks that are not imported."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 from checkpoint.errors import UsageError
 from checkpoint.protocol.adapter import Adapter, TensorAdapter
+from checkpoint.tensor.tag import Tag
 
 Matches = Callable[[type], bool]
+T = TypeVar("T")
+
+
+class Framework(NamedTuple):
+    module: str  # Importing it registers the framework's adapters.
+    has_tensors: bool = False  # Whether the package's name is a family of tags too.
+    marks_parameters: bool = False  # Whether those tags tell weights from other tensors.
+
+
+class Unsavable(NamedTuple):
+    """A type that has no adapter, and that users may expect to be saved."""
+
+    is_state: bool = True  # Whether a save fails wherever it finds one.
+    advice: str = ""
 
 
 class _Table:
@@ -31,7 +49,22 @@ class _Table:
 # The library's adapters are loaded late, when a framework's type is first met. They have a table
 # of their own so that they cannot displace what a user registered before then.
 _users, _builtin = _Table(), _Table()
-_loaders: dict[str, Callable[[], object]] = {}
+
+# `checkpoint.adapters` fills these three.
+FRAMEWORKS: dict[str, Framework] = {}  # By package.
+UNSAVABLE: dict[str, Unsavable] = {}  # By "package.Class".
+# By name, the recipe steps that depend on live objects. Each takes a `Workbench`, the live objects
+# by path, and its own arguments.
+RECIPE_STEPS: dict[str, Callable[..., None]] = {}
+
+
+@functools.cache
+def load_builtin() -> None:
+    """Have our own adapters fill the tables. Each lookup calls this, so no entry point can forget.
+
+    They build on the layers above this one, which is why they are imported by name.
+    """
+    importlib.import_module("checkpoint.adapters")
 
 
 def register_adapter(types: type | Matches, adapter: Adapter) -> None:
@@ -47,23 +80,31 @@ def register_adapter(types: type | Matches, adapter: Adapter) -> None:
 
 
 def register_builtin(types: type | Matches, adapter: Adapter) -> None:
+    """Like `register_adapter`, but any adapter that a user registers comes first."""
     _builtin.add(types, adapter)
 
 
-def register_loader(package: str, load: Callable[[], object]) -> None:
-    """Call `load`, which registers adapters, once a class from `package` is met."""
-    _loaders[package] = load
+def frameworks() -> Mapping[str, Framework]:
+    load_builtin()
+    return FRAMEWORKS
 
 
-def load_package(package: str) -> None:
-    if package in _loaders:
-        _loaders[package]()
-        _loaders.pop(package, None)
+@functools.lru_cache(maxsize=1024)
+def _load_package(package: str) -> None:
+    if framework := frameworks().get(package):
+        importlib.import_module(framework.module)
+
+
+def by_class_name(table: Mapping[str, T], cls: type) -> T | None:
+    """Return the entry of the nearest base class. The keys are like "package.Class"."""
+    load_builtin()
+    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next((table[name] for name in names if name in table), None)
 
 
 def registered_adapter(cls: type) -> Adapter | None:
     for base in cls.__mro__:
-        load_package(str(base.__module__).partition(".")[0])
+        _load_package(str(base.__module__).partition(".")[0])
     for base in cls.__mro__:
         if base in _users.by_type:
             return _users.by_type[base]
@@ -72,11 +113,10 @@ def registered_adapter(cls: type) -> Adapter | None:
     return _users.passing(cls) or _builtin.passing(cls)
 
 
-def adapter_of_tag(tag: str) -> TensorAdapter:
+def adapter_of_tag(tag: Tag) -> TensorAdapter:
     """Return the adapter that rebuilds tensors of a `type_tag`. A file can pick only from these."""
-    family = tag.partition(":")[0]
-    load_package(family)
-    adapter = _users.by_family.get(family) or _builtin.by_family.get(family)
+    _load_package(tag.family)
+    adapter = _users.by_family.get(tag.family) or _builtin.by_family.get(tag.family)
     if adapter is None:
-        raise ValueError(f"no adapter is registered for tensors of the type {tag!r:.60}")
+        raise ValueError(f"no adapter is registered for tensors of the type {str(tag)!r:.60}")
     return adapter

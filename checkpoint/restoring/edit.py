@@ -1,51 +1,76 @@
-"""What `include` and `exclude` leave out of a restore, among live objects and saved values."""
+"""Step 2 of a restore: every change to the saved graph. No later step changes it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import attrs
-
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.formats.source import Source
+from checkpoint.graph.dotted_names import align_root
 from checkpoint.graph.live.node_values import value_nodes
+from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Selection
+from checkpoint.restoring.ledger import Fate, Ledger
+from checkpoint.restoring.request import Request
+
+IsExcluded = Callable[[Pair], bool]
 
 
-@attrs.frozen
-class Exclusion:
-    saved_nodes: Set[int]
-    paths: Sequence[str]  # Of the live values, in the order of the walk.
-    _places: Set[str]
-    _objects: Set[int]  # By `id`.
-    _slots_follow: bool
-
-    def covers(self, pair: Pair) -> bool:
-        if pair.variable and self._slots_follow and self.covers(pair.variable):
-            return True
-        if pair.adapter.has_identity:
-            return id(pair.obj) in self._objects
-        return pair.path in self._places
+class Edited(NamedTuple):
+    catalog: Catalog
+    ledger: Ledger  # So far it has only what was excluded.
+    is_excluded: IsExcluded | None
 
 
-def exclude(selection: Selection, skip_slots: bool, graph: SavedGraph, walk: Walk) -> Exclusion:
-    """Apply the selection to both sides. `graph` forgets the values that are left out."""
-    live = _as_graph(walk)
+def edit(
+    source: Source, owner: Any, root_name: str | None, live: LiveGraph, request: Request
+) -> Edited:
+    """Apply the recipe, the renames and the selection, and then align dotted names."""
+    catalog = unedited = Catalog(source)
+    if request.recipe is not None or request.rename:
+        catalog = unedited.edited(
+            request.recipe, request.rename, request.options, lambda: _by_path(live.walk())
+        )
+    ledger = Ledger(source.path, request, catalog.graph, unedited.graph, source.tensors)
+    selection, is_excluded = Selection(request.include, request.exclude), None
+    if selection or request.options.experimental_skip_slot_variables:
+        is_excluded = _select(selection, ledger, live.walk())
+    align_root(catalog.graph, owner, root_name, live.lister)
+    return Edited(catalog, ledger, is_excluded)
+
+
+def _by_path(walk: Walk) -> dict[str, Any]:
+    return dict(zip(walk.paths()[: walk.first_slot], walk.objects, strict=False))
+
+
+def _select(selection: Selection, ledger: Ledger, walk: Walk) -> IsExcluded:
+    """Apply the selection to both sides. The saved graph forgets the values that are left out."""
+    graph, live = ledger.graph, _as_graph(walk)
     saved_out, live_out = selection.left_out(graph, live) if selection else (set(), set())
-    if skip_slots:
+    if ledger.request.options.experimental_skip_slot_variables:
         saved_out |= graph.slot_origins.keys()
         live_out |= set(range(walk.first_slot, len(walk.objects)))
+    # Where tensors may be spare they all stay, because a selected variable may have the name of any
+    # of them. The live side of the selection then decides what is restored.
+    if not graph.dialect.may_have_spare_values:
+        graph.leave_out(saved_out)
+        ledger.enter_saved(Fate.EXCLUDED, saved_out)
     values = sorted(live_out & live.attributes.keys())
-    paths = list(map(walk.path, values))
+    paths = dict.fromkeys(map(walk.path, values))
+    ledger.enter_live(Fate.EXCLUDED, paths)
     objects = {id(walk.objects[node]) for node in values if walk.adapters[node].has_identity}
-    # Including only an optimizer restores its slots, although their variables are left out.
-    return Exclusion(graph.deselect(saved_out), paths, set(paths), objects, not selection.include)
 
+    def is_excluded(pair: Pair) -> bool:
+        # Including only an optimizer restores its slots, although their variables are left out.
+        if pair.variable and not selection.include and is_excluded(pair.variable):
+            return True
+        return id(pair.obj) in objects if pair.adapter.has_identity else pair.path in paths
 
-def exclude_pairs(pairs: Sequence[Pair]) -> Exclusion:
-    places = {pair.path for pair in pairs}
-    return Exclusion(set(), [], places, {id(pair.obj) for pair in pairs}, False)
+    return is_excluded
 
 
 def _as_graph(walk: Walk) -> SavedGraph:

@@ -10,9 +10,8 @@ from typing import Any
 
 from checkpoint.graph import keys
 from checkpoint.graph.live.walk import Walk
-from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
-from checkpoint.restoring.ledger import Outcome
-from checkpoint.restoring.report import Settled
+from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
+from checkpoint.restoring.ledger import Ledger
 from checkpoint.tensor import dtypes
 from trackable.base import Trackable
 
@@ -21,7 +20,7 @@ _MAX_SUFFIX = 12  # Steps compared at the end of a path.
 _OLD_WEIGHT_NORM = re.compile(r"\b(weight\w*)_([gv])$")
 
 Steps = tuple[str, ...]
-Forms = dict[Steps, object]  # The dtype and shape at each path.
+Layouts = dict[Steps, object]  # The dtype and shape at each path.
 
 
 def _steps(path: str) -> Steps:
@@ -80,44 +79,45 @@ def grouped(paths: Sequence[str], others: Iterable[str]) -> list[str]:
     ]
 
 
-def suggest_rename(outcome: Outcome, walk: Walk, settled: Settled) -> dict[str, str]:
+def suggest_rename(ledger: Ledger, walk: Walk) -> dict[str, str]:
     """Return a `rename` that would match more, the one that was given included, or none."""
-    if outcome.request.recipe is not None:
+    if ledger.request.recipe is not None:
         return {}
-    graph, taken = outcome.unedited, outcome.claims.taken_with(settled)
-    counter = graph.children[graph.root].get(keys.SAVE_COUNTER)
+    graph = ledger.unedited
+    counter = graph.save_counter()
     values = [node for node in graph.value_nodes() if node != counter]
-    unused = {graph.path(node): _saved_form(outcome, node) for node in values if node not in taken}
+    taken = set(filter(ledger.is_taken, values))
+    unused = {graph.path(node): _saved_layout(ledger, node) for node in values if node not in taken}
     missing = {
-        path: _live_form(walk.objects[node], walk.adapters[node])
-        for path, node in outcome.missing(walk, settled).items()
+        path: _live_layout(walk.objects[node], walk.adapters[node])
+        for path, node in ledger.missing(walk).items()
         if path != keys.SAVE_COUNTER and node is not None
     }
     rules = _rules_for_values(unused, missing, (graph.path(n) for n in values if n in taken))
-    rules |= _rules_for_empty_objects(outcome, walk, rules)
-    return {**(outcome.request.rename or {}), **rules} if rules else {}
+    rules |= _rules_for_empty_objects(ledger, walk, rules)
+    return {**(ledger.request.rename or {}), **rules} if rules else {}
 
 
-def _saved_form(outcome: Outcome, node: int) -> object:
-    info = outcome.infos.get(outcome.unedited.attributes.get(node, {}).get(keys.VARIABLE_VALUE, ""))
+def _saved_layout(ledger: Ledger, node: int) -> object:
+    info = ledger.infos.get(ledger.unedited.tensor_key(node) or "")
     return info and (info.dtype.name, info.shape)
 
 
-def _live_form(obj: Any, adapter: Adapter) -> object:
+def _live_layout(obj: Any, adapter: Adapter) -> object:
     if not isinstance(adapter, TensorAdapter):
         return None
     dtype, shape = adapter.layout(obj)
     return str(dtypes.find_dtype(dtype)), shape
 
 
-def _rules_for_empty_objects(outcome: Outcome, walk: Walk, rules: dict[str, str]) -> dict[str, str]:
+def _rules_for_empty_objects(ledger: Ledger, walk: Walk, rules: dict[str, str]) -> dict[str, str]:
     """Pair children of the root that have no values yet: an optimizer, or an unbuilt model."""
-    graph = outcome.unedited
+    graph = ledger.unedited
     saved, live = graph.children[graph.root], dict(walk.edges[0])
-    moved = {path.partition("/")[0] for path in [*rules, *(outcome.request.rename or ())]}
+    moved = {path.partition("/")[0] for path in [*rules, *(ledger.request.rename or ())]}
     moved |= {*live, "root", keys.SAVE_COUNTER}
     filled = {path.partition("/")[0] for path in rules.values()}
-    filled |= {*outcome.graph.children[outcome.graph.root], "root"}
+    filled |= {*ledger.graph.children[ledger.graph.root], "root"}
     found = {}
     for optimizers in True, False:
         old = [
@@ -130,7 +130,7 @@ def _rules_for_empty_objects(outcome: Outcome, walk: Walk, rules: dict[str, str]
             for name, node in live.items()
             if name not in filled
             and walk.adapters[node].value_kind is Kind.NONE
-            and isinstance(walk.adapters[node], OptimizerAdapter) == optimizers
+            and walk.adapters[node].is_optimizer == optimizers
             and (optimizers or _is_unbuilt(walk, node))
         ]
         # An object without values gives no evidence, so no other may be a candidate.
@@ -156,9 +156,9 @@ def _is_unbuilt(walk: Walk, node: int) -> bool:
 def _rules_for_values(
     unused: Mapping[str, object], missing: Mapping[str, object], used: Iterable[str]
 ) -> dict[str, str]:
-    """Find renames from the saved `unused` to the live `missing` paths, each with its form.
+    """Find renames from the saved `unused` to the live `missing` paths, each with its layout.
 
-    Two values are paired if no others have their form and the ending of their paths. What is left
+    Two values are paired if no others have their layout and the ending of their paths. What is left
     of the two paths is a rule, as short as it can be without moving a saved path in `used`. A rule
     stands if it matches most of the values on both of its sides.
     """
@@ -193,7 +193,7 @@ def _rules_for_values(
     return moves | respelled
 
 
-def _unique_pairs(saved: Forms, live: Forms) -> Iterator[tuple[Steps, Steps]]:
+def _unique_pairs(saved: Layouts, live: Layouts) -> Iterator[tuple[Steps, Steps]]:
     """Pair paths by their longest endings first, and remove them from the two dicts."""
     for size in range(min(max(map(len, live), default=0), _MAX_SUFFIX), 0, -1):
         theirs = _by_ending(saved, size)
@@ -204,28 +204,28 @@ def _unique_pairs(saved: Forms, live: Forms) -> Iterator[tuple[Steps, Steps]]:
                 yield sources[0], targets[0]
 
 
-def _by_ending(forms: Forms, size: int) -> dict[object, list[Steps]]:
+def _by_ending(layouts: Layouts, size: int) -> dict[object, list[Steps]]:
     groups: dict[object, list[Steps]] = collections.defaultdict(list)
-    for steps, form in forms.items():
+    for steps, layout in layouts.items():
         # A position in a list says nothing of what a value is.
         if len(steps) >= size and not all(step.isdigit() for step in steps[-size:]):
-            groups[steps[-size:], form].append(steps)
+            groups[steps[-size:], layout].append(steps)
     return groups
 
 
-def _beneath(forms: Forms, prefixes: set[Steps]) -> dict[Steps, Forms]:
-    """Return the forms under each prefix, by their paths from there."""
-    found: dict[Steps, Forms] = {prefix: {} for prefix in prefixes}
+def _beneath(layouts: Layouts, prefixes: set[Steps]) -> dict[Steps, Layouts]:
+    """Return the layouts under each prefix, by their paths from there."""
+    found: dict[Steps, Layouts] = {prefix: {} for prefix in prefixes}
     sizes = set(map(len, prefixes))
-    for steps, form in forms.items():
+    for steps, layout in layouts.items():
         for size in sizes:
             if size <= len(steps) and steps[:size] in found:
-                found[steps[:size]][steps[size:]] = form
+                found[steps[:size]][steps[size:]] = layout
     return found
 
 
-def _mostly_alike(saved: Forms, live: Forms) -> bool:
+def _mostly_alike(saved: Layouts, live: Layouts) -> bool:
     if 2 * min(len(saved), len(live)) <= max(len(saved), len(live)):
         return False
-    alike = sum(steps in saved and saved[steps] == form for steps, form in live.items())
+    alike = sum(steps in saved and saved[steps] == layout for steps, layout in live.items())
     return 2 * alike > max(len(saved), len(live))

@@ -1,90 +1,209 @@
-"""`Outcome`: what became of each value in a restore, from which every report is made."""
+"""`Ledger`: the one record of what became of each value in a restore.
+
+The steps of a restore write into it. Warnings, errors, the status and the manager only read it.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import collections
+import enum
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from checkpoint.catalog.catalog import Catalog
+from checkpoint.formats.source import TensorInfo
 from checkpoint.graph import keys
-from checkpoint.graph.live.builtin import TrackableAdapter
-from checkpoint.graph.live.negotiation import Substitute
 from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.matching.pairs import Match, Pair
-from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
-from checkpoint.restoring.claims import Claims
-from checkpoint.restoring.edit import Exclusion
-from checkpoint.restoring.plan import RestorePlan
-from checkpoint.restoring.report import Report, Settled
+from checkpoint.graph.matching.awaited import Awaited
+from checkpoint.graph.matching.pairs import Pair
+from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.protocol.adapter import Kind
 from checkpoint.restoring.request import Request
-from checkpoint.restoring.steps.python_states import is_own_data
 
 
-class Outcome:
-    """It outlives the open files, so it keeps only their index."""
+class Fate(enum.Enum):
+    RESTORED = enum.auto()
+    SKIPPED = enum.auto()  # The live and the saved value do not fit each other.
+    EXCLUDED = enum.auto()  # The caller or an adapter left it out on purpose.
+    MISSING = enum.auto()  # Of a live value: the file has nothing for it.
+    # Of a saved value that nothing has taken. It waits if its holder is a `Checkpoint` or a
+    # `Trackable`, which may get it later or, as in TensorFlow, never. Otherwise it is unused.
+    WAITING = enum.auto()
+    UNUSED = enum.auto()
+
+
+class Remark(enum.Enum):
+    """What a user should hear of although it is no value's fate."""
+
+    TIED = enum.auto()  # The file has separate values for one live object.
+    OTHER_BASE = enum.auto()  # A frozen value was left out of the file, and the live one differs.
+    OTHER_NUMBER = enum.auto()  # A plain number on a `Trackable` differs from the one then.
+    EMPTY_CONTAINER = enum.auto()  # It holds no value, and the file does not say what type it has.
+
+
+_NOT_TAKEN = (Fate.WAITING, Fate.UNUSED)
+_LEFT_IN_THE_FILE = (*_NOT_TAKEN, Fate.SKIPPED)
+
+
+class Ledger:
+    """It outlives the open files, so it keeps only their index.
+
+    A value is entered under its pair or its node if it has one, and otherwise under its path. A
+    live value without an entry is missing, and a saved one without an entry waits.
+    """
 
     def __init__(
-        self, catalog: Catalog, unedited: SavedGraph, request: Request, exclusion: Exclusion | None
+        self,
+        path: str,
+        request: Request,
+        graph: SavedGraph,
+        unedited: SavedGraph,
+        infos: Mapping[str, TensorInfo],
     ) -> None:
-        self.path = catalog.source.path
-        self.infos = catalog.source.tensors
-        self.graph = catalog.graph
+        self.path, self.request, self.graph, self.infos = path, request, graph, infos
         self.unedited = unedited  # The graph before the recipe and the renames.
-        self.request = request
-        self.restored: list[Pair] = []
-        self.mismatched: dict[Pair, str] = {}  # Those skipped because they do not fit, and why.
-        self.excluded = dict.fromkeys(exclusion.paths if exclusion else ())  # Live paths.
-        self.takers: dict[int, Pair] = {}  # By node, if the graph's values have only one each.
-        self.itemized: dict[int, Any] = {}  # As in `Lister`.
-        self.matched_below_root = False
-        self.reports: list[Report] = []
-        self.claims = Claims(self.path, self.graph, exclusion.saved_nodes if exclusion else ())
+        self.saved: dict[int | str, Fate] = {}
+        self.earlier: Ledger | None = None  # Only a draft has one.
+        self.live: dict[Pair | str, Fate] = {}
+        self.reasons: dict[Pair, str] = {}  # Why each was skipped. For a slot of such a one, "".
+        self.pairs: list[Pair] = []  # All that were matched, with or without a value.
+        self.waiting: Mapping[Pair, Awaited] = {}
+        # The objects that took all beneath them at once, each with the saved values that it took.
+        self.whole: dict[Pair, Collection[int]] = {}
+        # The items of each remark. A text in its place is an adapter's reason.
+        self.remarks: dict[Remark | str, list[str]] = collections.defaultdict(list)
+        self.may_lack_values = False  # While it is false, no walk is needed to find the missing.
+        self.awaits_reports = False  # Some object will say what it took only once it has loaded.
+        self.reports = 0  # How many objects have said that they lacked or left values.
 
-    def record(self, match: Match, plan: RestorePlan) -> None:
-        self.restored += plan.restored
-        self.mismatched |= plan.conflicts
-        self.excluded |= dict.fromkeys([*(pair.path for pair in plan.excluded), *match.unstored])
-        self.reports += plan.reports
-        self.claims.record(plan)
-        if self.graph.values_have_one_taker:
-            self.takers |= {pair.node: pair for pair in plan.restored}
-        trivial = self.graph.root, NOWHERE
-        self.matched_below_root |= any(pair.node not in trivial for pair in match.pairs)
+    def draft(self) -> Ledger:
+        """Return an empty ledger for a child that is attached later. `commit` adds it to this."""
+        draft = self.saved_side()
+        draft.saved, draft.earlier = {}, self
+        return draft
 
-    def settled(self) -> Settled:
-        return Settled([*self.restored, *self.mismatched], self.reports)
+    def commit(self) -> None:
+        assert self.earlier is not None
+        self.earlier.live |= self.live
+        self.earlier.saved |= self.saved
+        self.earlier.reasons |= self.reasons
+        self.earlier.pairs += self.pairs
+        self.earlier.whole |= self.whole
 
-    def missing(self, walk: Walk, settled: Settled, base: str = "") -> dict[str, int | None]:
-        """Return the values in `walk` that `settled` lacks: path -> node, if it is one."""
-        reported = (keys.join_path(r.pair.path, p) for r in settled.reports for p in r.missing)
-        return self._unpaired(walk, settled, base) | dict.fromkeys(reported)
+    def saved_side(self) -> Ledger:
+        """Return a view that stays current but has only the saved values. It keeps no object."""
+        view = Ledger(self.path, self.request, self.graph, self.unedited, self.infos)
+        view.saved = self.saved
+        return view
 
-    def _unpaired(self, walk: Walk, settled: Settled, base: str) -> dict[str, int]:
-        objects = {id(pair.obj) for pair in settled.pairs if pair.obj is not None}
+    def enter(self, fate: Fate, pairs: Collection[Pair]) -> None:
+        """Give the live and the saved value of each pair one fate."""
+        self.live.update(dict.fromkeys(pairs, fate))
+        self.saved.update(dict.fromkeys([pair.node for pair in pairs], fate))
+
+    def enter_live(self, fate: Fate, paths: Iterable[str]) -> None:
+        self.live.update(dict.fromkeys(paths, fate))
+
+    def enter_saved(self, fate: Fate, values: Iterable[int | str]) -> None:
+        self.saved.update(dict.fromkeys(values, fate))
+
+    def enter_whole(
+        self,
+        pair: Pair,
+        nodes: Collection[int] = (),
+        missing: Sequence[str] = (),
+        unused: Sequence[str] = (),
+    ) -> None:
+        """Note that an object took `nodes` at once, and the paths in it that it lacked or left."""
+        self.whole[pair] = nodes
+        self.enter_saved(Fate.RESTORED, (n for n in nodes if self.saved.get(n) is not Fate.SKIPPED))
+        if missing or unused:
+            self.reports += 1
+            self.may_lack_values |= bool(missing)
+            start = self.graph.path(pair.node)
+            self.enter_live(Fate.MISSING, (keys.join_path(pair.path, path) for path in missing))
+            self.enter_saved(Fate.UNUSED, (keys.join_path(start, path) for path in unused))
+
+    def pairs_with(self, *fates: Fate) -> Iterator[Pair]:
+        return (k for k, fate in self.live.items() if fate in fates and isinstance(k, Pair))
+
+    def live_paths(self, fate: Fate) -> list[str]:
+        entries = (key for key, each in self.live.items() if each is fate)
+        paths = (key if isinstance(key, str) else key.path for key in entries)
+        return list(dict.fromkeys(paths))
+
+    def fate_of(self, node: int) -> Fate:
+        fate = self.saved.get(node)
+        return fate or (self.earlier.fate_of(node) if self.earlier else Fate.WAITING)
+
+    def is_taken(self, node: int) -> bool:
+        """Tell whether a saved value has met a live one, or was excluded."""
+        return self.fate_of(node) not in _NOT_TAKEN
+
+    def saved_paths(self, *fates: Fate) -> list[str]:
+        """Return the paths of the saved values with these fates, in the order of the file."""
+        entered = [key for key, fate in self.saved.items() if fate in fates]
+        nodes = {key for key in entered if isinstance(key, int)}
+        if Fate.WAITING in fates:
+            nodes |= (self.graph.attributes.keys() | self.graph.savers.keys()) - self.saved.keys()
+        return [*map(self.graph.path, sorted(nodes)), *(k for k in entered if isinstance(k, str))]
+
+    def not_taken(self) -> list[str]:
+        return self.saved_paths(*_NOT_TAKEN)
+
+    def is_partial(self) -> bool:
+        """Tell whether the file has values that are not in memory and were not excluded."""
+        entered, graph = self.saved.keys(), self.graph
+        has_all = entered >= graph.attributes.keys() and entered >= graph.savers.keys()
+        return not has_all or any(fate in self.saved.values() for fate in _LEFT_IN_THE_FILE)
+
+    def only_in_the_file(self) -> list[str]:
+        paths = self.saved_paths(*_LEFT_IN_THE_FILE)
+        return [path for path in paths if path != keys.SAVE_COUNTER]
+
+    def missing(self, walk: Walk, base: str = "") -> dict[str, int | None]:
+        """Return the missing values among the objects in `walk`: path -> node, if it is one.
+
+        This takes a walk because objects that were attached after the restore count too. `base` is
+        the path of the walk's root.
+        """
+        return self._without_entry(walk, base) | dict.fromkeys(self.live_paths(Fate.MISSING))
+
+    def _without_entry(self, walk: Walk, base: str) -> dict[str, int]:
+        pairs = list(self.pairs_with(Fate.RESTORED, Fate.SKIPPED, Fate.EXCLUDED))
+        objects = {id(pair.obj) for pair in pairs if pair.obj is not None}
         nodes = [n for n in value_nodes(walk) if _identity(walk, n) not in objects]
         if self.request.options.experimental_skip_slot_variables:
             nodes = [node for node in nodes if node < walk.first_slot]
-        nodes = [node for node in nodes if not is_own_data(walk, node)]
+        nodes = [node for node in nodes if not _is_array_of_a_python_state(walk, node)]
         if not nodes:
             return {}
         # An object that is replaced rather than filled is known by its path.
-        places = self.excluded.keys() | {
+        places = {
             pair.path
-            for pair in settled.pairs
+            for pair in pairs
             if pair.obj is None or pair.adapter.immutable or not pair.adapter.has_identity
         }
         # So is all that lies beneath an object that took its values at once.
-        whole = {report.pair.path for report in settled.known()}
-        beneath = _beneath(walk, whole, base) if whole else set()
+        beneath = _beneath(walk, {pair.path for pair in self.whole}, base) if self.whole else set()
         found = {keys.join_path(base, walk.path(n)): n for n in nodes if n not in beneath}
-        return {path: node for path, node in found.items() if path not in places}
+        entered = collections.ChainMap(self.live, self.earlier.live if self.earlier else {})
+        return {path: n for path, n in found.items() if path not in places and path not in entered}
 
 
 def _identity(walk: Walk, node: int) -> int | None:
     adapter = walk.adapters[node]
     if adapter.has_identity:
         return id(walk.objects[node])
-    return id(adapter.variable) if isinstance(adapter, Substitute) else None
+    return None if adapter.stands_for is None else id(adapter.stands_for)
+
+
+def _is_array_of_a_python_state(walk: Walk, node: int) -> bool:
+    """Such an array is never missing, because `deserialize` has the last word on it."""
+    holder, adapter = walk.parents[node], walk.adapters[node]
+    while holder > 0 and walk.adapters[holder].is_container:
+        holder = walk.parents[holder]
+    is_held = holder >= 0 and walk.adapters[holder].value_kind is Kind.PYTHON_STATE
+    return is_held and adapter.value_kind is Kind.TENSOR and not adapter.is_trackable
 
 
 def _beneath(walk: Walk, paths: set[str], base: str) -> set[int]:
@@ -96,6 +215,6 @@ def _beneath(walk: Walk, paths: set[str], base: str) -> set[int]:
         is_inside = parent in found or (
             may_be_one and keys.join_path(base, walk.path(node)) in paths
         )
-        if is_inside and not isinstance(walk.adapters[node], TrackableAdapter):
+        if is_inside and not walk.adapters[node].is_trackable:
             found.add(node)
     return found

@@ -1,4 +1,4 @@
-"""Putting new objects in the place of those that a restore cannot change, such as JAX arrays."""
+"""Putting new objects in the place of immutable ones, which a restore cannot fill."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ import heapq
 from collections.abc import Mapping
 from typing import Any
 
-from checkpoint.errors import MismatchError
+from checkpoint.errors import Misfit, MismatchError
 from checkpoint.graph import keys
-from checkpoint.graph.live.builtin import ContainerAdapter, PlainAdapter
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.restoring.steps.step import Undo
-from checkpoint.values.decoder import Unfit
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
 
@@ -21,16 +19,16 @@ Replacements = dict[Pair, Any]  # The object that takes the place of each pair's
 def refusal(path: str, pair: Pair, error: Exception) -> MismatchError:
     return MismatchError(
         f"{path}: {keys.shown(pair.path)} did not accept its saved value: "
-        + ("" if isinstance(error, Unfit) else f"{type(error).__name__}: ")
+        + ("" if isinstance(error, Misfit) else f"{type(error).__name__}: ")
         + " ".join(str(error).split())
     )
 
 
 def is_in_a_pytree(pair: Pair) -> bool:
     """A container there may have been made just for the walk, so changing it is not enough."""
-    while pair.parent and isinstance(pair.adapter, ContainerAdapter | PlainAdapter):
+    while pair.parent and (pair.adapter.is_container or pair.adapter.is_plain):
         pair = pair.parent
-        if pair.adapter.immutable and not isinstance(pair.adapter, ContainerAdapter):
+        if pair.adapter.immutable and not pair.adapter.is_container:
             return True
     return False
 
@@ -66,7 +64,7 @@ def put_in_place(
                 target = copy.copy(pair.obj)
             elif not adapter.immutable:
                 listed = match.lister.children(target, adapter)
-                old = dict.fromkeys(children)  # A vacancy is not listed, and held None.
+                old = dict.fromkeys(children)  # A child that is not listed was None.
                 old |= {name: child for name, child, _ in listed if name in children}
                 undo.append(functools.partial(adapter.with_children, target, old))
             result = adapter.with_children(target, children)

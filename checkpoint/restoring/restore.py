@@ -1,71 +1,62 @@
-"""A restore from start to end: match, plan, execute, and leave the rest waiting."""
+"""A restore from top to bottom: open, edit, match, plan, verify, apply.
+
+The steps enter each value's fate in one `Ledger`, which a `Review` reads between them.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from checkpoint.catalog.catalog import Catalog
 from checkpoint.distributed.rendezvous import Rendezvous
-from checkpoint.formats.source import Source
 from checkpoint.graph.live.view import LiveGraph
-from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.matcher import Matcher
-from checkpoint.graph.saved.selection import Selection
-from checkpoint.restoring.apply import check_files, execute
-from checkpoint.restoring.edit import exclude
-from checkpoint.restoring.ledger import Outcome
+from checkpoint.opener import open_source
+from checkpoint.restoring.apply import apply
+from checkpoint.restoring.edit import edit
+from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.plan import plan_restore
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.review import Review
+from checkpoint.restoring.verify import verify
 from checkpoint.restoring.waiting.deferred import Deferred
+from checkpoint.storage import PathArg
+from checkpoint.support.cleanup import always
 from checkpoint.support.collector import collector_paused
 
 
-class Restored(NamedTuple):
-    outcome: Outcome
-    needs_source: bool  # Values wait for objects, so the files must stay open.
-
-
 def restore(
-    source: Source, owner: Any, live: LiveGraph, request: Request, rendezvous: Rendezvous | None
-) -> Restored:
+    path: PathArg, owner: Any, live: LiveGraph, request: Request, rendezvous: Rendezvous | None
+) -> Ledger:
     """Restore what `owner`, a `Checkpoint`, holds now. `live` is its graph as it would be saved."""
-    catalog = unedited = Catalog(source)
+    root_name = None if live.view.root is owner else "root"
+
+    # 1. Open. The files close when the call ends, unless values wait for objects.
+    source, stays_open = open_source(path, request.options), False
+    always(lambda: None if stays_open else source.close())
+
     with collector_paused():
-        if request.recipe is not None or request.rename:
-            catalog = unedited.edited(
-                request.recipe, request.rename, request.options, lambda: _by_path(live.walk())
-            )
-        selection = Selection(request.include, request.exclude)
-        exclusion, skip_slots = None, request.options.experimental_skip_slot_variables
-        if selection or skip_slots:
-            exclusion = exclude(selection, skip_slots, catalog.graph, live.walk())
+        # 2. Edit the saved graph.
+        catalog, ledger, is_excluded = edit(source, owner, root_name, live, request)
 
+        # 3. Match live objects with saved nodes.
         matcher = Matcher(catalog.graph)
-        match = matcher.match_root(owner, None if live.view.root is owner else "root", live.lister)
-        plan = plan_restore(
-            catalog, match, exclusion, request.verify_all, request.on_mismatch == "skip"
-        )
+        match = matcher.match_root(owner, root_name, live.lister)
 
-        outcome = Outcome(catalog, unedited.graph, request, exclusion)
-        outcome.itemized = live.lister.itemized
-        outcome.excluded |= dict.fromkeys(match.unstored)
-        review = Review(outcome, match, plan, live.walk)
-        warnings = review.before_changes()
+        # 4. Plan how each pair gets its value, from the index alone.
+        plan = plan_restore(catalog, match, ledger, is_excluded)
+        review = Review(ledger, live.walk)
+        review.judge()
 
+    # 5. Verify the data, and build the new objects. Nothing live has changed so far.
+    verified = verify(plan, catalog.source, request.options, request.dry_run)
+    review.judge()
     if request.dry_run:
-        check_files(plan, catalog.source)
-        outcome.record(match, plan)
-        return Restored(outcome, needs_source=False)
-    replaced = execute(
-        plan, match, catalog.source, request.options, warnings, review.after_hooks, rendezvous
-    )
-    outcome.record(match, plan)
+        verified.workers.finish()
+        return ledger
 
-    deferred = Deferred(catalog, matcher, outcome)
-    deferred.take_over(match, plan, replaced)
-    return Restored(outcome, deferred.is_waiting)
-
-
-def _by_path(walk: Walk) -> dict[str, Any]:
-    return dict(zip(walk.paths()[: walk.first_slot], walk.objects, strict=False))
+    # 6. Apply. Then watch the objects whose saved children do not exist yet.
+    replaced = apply(plan, verified, match, review, rendezvous)
+    deferred = Deferred(catalog, matcher, ledger, live.lister.itemized)
+    deferred.take_over(match, ledger, replaced)
+    stays_open = deferred.is_waiting
+    return ledger

@@ -7,12 +7,11 @@ from typing import Self
 
 from checkpoint.errors import UnmatchedError
 from checkpoint.graph import keys
-from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.node_values import value_nodes
-from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.restoring.hints import grouped, suggest_rename
-from checkpoint.restoring.ledger import Outcome
+from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.support.phrases import clipped, printable, some_of
 from checkpoint.support.summary import Summary
 
@@ -23,56 +22,58 @@ _ROOM = 1400  # and the characters that all their lines share.
 class RestoreStatus:
     """Returned by `read`, `restore` and `check`. Its lists hold paths like model/dense/kernel."""
 
-    def __init__(self, outcome: Outcome | None, view: Callable[[], ObjectGraphView]):
-        self._outcome = outcome  # None after `restore(None)`.
-        self._view = view
+    def __init__(self, ledger: Ledger | None, walk: Callable[[], Walk]) -> None:
+        self._ledger = ledger  # None after `restore(None)`.
+        self._walk = walk  # Gives the live objects as they are at the time.
 
     @property
     def restored(self) -> list[str]:
         """The live values that were given a saved one."""
-        done = self._outcome
-        return [pair.path for pair in done.restored] if done else []
+        return self._ledger.live_paths(Fate.RESTORED) if self._ledger else []
 
     @property
     def skipped(self) -> list[str]:
         """The live values that were left alone because they were excluded or do not fit."""
-        done = self._outcome
-        return [*(pair.path for pair in done.mismatched), *done.excluded] if done else []
+        ledger = self._ledger
+        return ledger.live_paths(Fate.SKIPPED) + ledger.live_paths(Fate.EXCLUDED) if ledger else []
 
     @property
     def missing(self) -> list[str]:
         """The live values that the checkpoint has nothing for."""
-        walk, done = self._walk(), self._outcome
-        if done:
-            return list(done.missing(walk, done.settled()))
-        return list(map(walk.path, value_nodes(walk)))
+        walk = self._walk()
+        return list(
+            self._ledger.missing(walk) if self._ledger else map(walk.path, value_nodes(walk))
+        )
 
     @property
     def unused(self) -> list[str]:
         """The saved values that no live object has taken so far."""
-        return self._outcome.claims.unused() if self._outcome else []
+        return self._ledger.not_taken() if self._ledger else []
 
     @property
     def suggested_rename(self) -> dict[str, str]:
         """The `rename` that would restore what is missing, if names and shapes leave no doubt."""
-        done = self._outcome
-        return suggest_rename(done, self._walk(), done.settled()) if done else {}
+        return suggest_rename(self._ledger, self._walk()) if self._ledger else {}
 
     def assert_nontrivial_match(self) -> Self:
         """Fail if nothing but the root matched."""
-        done = self._done()
-        if not (done.restored or done.matched_below_root):
-            raise UnmatchedError(f"nothing but the root has matched {done.path} so far")
+        ledger = self._required_ledger()
+        trivial = ledger.graph.root, NOWHERE
+        if not (
+            any(ledger.pairs_with(Fate.RESTORED))
+            or any(p.node not in trivial for p in ledger.pairs)
+        ):
+            raise UnmatchedError(f"nothing but the root has matched {ledger.path} so far")
         return self
 
     def assert_existing_objects_matched(self) -> Self:
         """Fail if a live value was neither restored nor excluded."""
-        done = self._done()
-        missing = [*self.missing, *(pair.path for pair in done.mismatched)]
-        if not done.graph.may_have_save_counter:
+        ledger = self._required_ledger()
+        missing = [*self.missing, *ledger.live_paths(Fate.SKIPPED)]
+        if not ledger.graph.dialect.may_have_save_counter:
             missing = [path for path in missing if path != keys.SAVE_COUNTER]
         if missing:
-            raise UnmatchedError(f"not restored from {done.path}: {some_of(missing, 10)}")
+            raise UnmatchedError(f"not restored from {ledger.path}: {some_of(missing, 10)}")
         return self
 
     def assert_consumed(self) -> Self:
@@ -80,10 +81,12 @@ class RestoreStatus:
 
         As in TensorFlow, one of its name-based checkpoints may have tensors to spare.
         """
-        done = self._done()
+        ledger = self._required_ledger()
         self.assert_existing_objects_matched()
-        if not done.graph.may_have_spare_values and (unused := self.unused):
-            raise UnmatchedError(f"nothing has taken these from {done.path}: {some_of(unused, 10)}")
+        if not ledger.graph.dialect.may_have_spare_values and (unused := self.unused):
+            raise UnmatchedError(
+                f"nothing has taken these from {ledger.path}: {some_of(unused, 10)}"
+            )
         return self
 
     def expect_partial(self) -> Self:
@@ -92,20 +95,16 @@ class RestoreStatus:
 
     def run_restore_ops(self, session: None = None) -> None:
         """Accepted for code written against TensorFlow. The values are restored already."""
-        if self._outcome is None:
+        if self._ledger is None:
             raise UnmatchedError("no checkpoint was given, so there is nothing to restore")
 
     def initialize_or_restore(self, session: None = None) -> None:
         """Accepted for code written against TensorFlow. Variables always have a value here."""
 
-    def _walk(self) -> Walk:
-        itemized = self._outcome.itemized if self._outcome else None
-        return LiveGraph(self._view(), Lister(itemized)).walk()
-
-    def _done(self) -> Outcome:
-        if self._outcome is None:
+    def _required_ledger(self) -> Ledger:
+        if self._ledger is None:
             raise UnmatchedError("no checkpoint was given, so nothing was restored")
-        return self._outcome
+        return self._ledger
 
     def __repr__(self) -> str:
         return self._summary().as_text()
@@ -114,17 +113,17 @@ class RestoreStatus:
         return self._summary().as_html()
 
     def _summary(self) -> Summary:
-        done = self._outcome
-        if done is None:
+        ledger = self._ledger
+        if ledger is None:
             return Summary("No checkpoint was given; nothing was restored.", [])
         restored = self.restored
         lists = {"missing": self.missing, "skipped": self.skipped, "unused": self.unused}
         counts = [f"{len(paths):,} {label}" for label, paths in lists.items() if paths]
-        reasons = [f"{p.path}: {why}" for p, why in done.mismatched.items() if why]
+        reasons = [f"{p.path}: {why}" for p, why in ledger.reasons.items() if why]
         rows = []
         for label, paths in lists.items():
             lines = (
-                reasons + grouped(list(done.excluded), restored)
+                reasons + grouped(ledger.live_paths(Fate.EXCLUDED), restored)
                 if label == "skipped"
                 else grouped(paths, restored)
             )
@@ -136,5 +135,5 @@ class RestoreStatus:
         if lists["unused"] and (proposal := self.suggested_rename):
             fits = len(repr(proposal)) < 300
             rows.append(("try", f"rename={proposal if fits else 'status.suggested_rename'}"))
-        heading = f"{done.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
+        heading = f"{ledger.path}: " + ", ".join([f"{len(restored):,} restored", *counts])
         return Summary(clipped(printable(heading), 200), rows)

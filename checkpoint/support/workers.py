@@ -112,6 +112,11 @@ class Workers:
         if self._progress:
             self._progress(self._done, max(self._done, self._total))
 
+    def finish(self) -> None:
+        """Report that all is done, when some of the expected work turns out not to be needed."""
+        if self._done < self._total:
+            self.advance(self._total - self._done)
+
     def outlast_progress_errors(self) -> None:
         """From here on the work must not stop halfway, so a failing callback is only dropped."""
         report = self._progress

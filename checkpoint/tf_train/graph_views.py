@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from checkpoint.errors import TensorNotFoundError, UsageError
-from checkpoint.graph.live.children import Lister
+from checkpoint.graph.dotted_names import align_root
+from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import ObjectGraphView
 from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.graph.saved.saved_graph import NOWHERE
@@ -22,10 +23,12 @@ class TrackableView:
 
     @property
     def root(self) -> Any:
+        """The object that the view starts from."""
         return self._view.root
 
     @classmethod
     def children(cls, obj: Any, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        """Return the children of `obj` that a save would hold, by name."""
         return ObjectGraphView(obj).children(obj)
 
     def descendants(self) -> list[Any]:
@@ -39,13 +42,14 @@ class CheckpointView:
     def __init__(self, save_path: PathArg, options: CheckpointOptions | None = None) -> None:
         with opened(save_path, options) as source:
             self._graph = source.graph()
-            if not self._graph.has_objects:
+            if not self._graph.dialect.has_objects:
                 raise TensorNotFoundError(
                     f"{source.path} has no object graph: it is a name-based checkpoint, "
                     "which list_variables describes"
                 )
 
     def children(self, node_id: int) -> dict[str, int]:
+        """Return the node of each child, by name."""
         if not 0 <= node_id < (count := len(self._graph.children)):
             raise UsageError(f"expected a node id below {count}, found {node_id}")
         return dict(self._graph.children[node_id])
@@ -57,7 +61,9 @@ class CheckpointView:
     def match(self, obj: Any) -> dict[int, Any]:
         """Return the live object that the edges from `obj` give for each saved node."""
         matched: dict[int, Any] = {}
-        for pair in Matcher(self._graph.copy()).match_root(obj, None, Lister()).pairs:
+        graph, lister = self._graph.copy(), RememberingLister()
+        align_root(graph, obj, None, lister)
+        for pair in Matcher(graph).match_root(obj, None, lister).pairs:
             if pair.node != NOWHERE and not pair.variable:
                 matched.setdefault(pair.node, pair.obj)
         return matched

@@ -9,8 +9,8 @@ from checkpoint._proto.files_pb2 import CheckpointState
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, STATE_FILE
+from checkpoint.formats.v1 import shard_names
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs import listing
 from checkpoint.runs.state_file import write_state
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 
@@ -87,7 +87,7 @@ def get_checkpoint_mtimes(
     for prefix in map(path_text, checkpoint_prefixes):
         storage = storage_for(prefix, options)
         with storage_errors(f"read {prefix}"):
-            files = [prefix + INDEX_SUFFIX, *listing.v1_files(storage, prefix)]
+            files = [prefix + INDEX_SUFFIX, *shard_names.v1_files(storage, prefix)]
             if found := next(filter(storage.is_file, files), None):
                 times.append(storage.modified(found))
     return times
@@ -105,11 +105,11 @@ def remove_checkpoint(
     prefix = path_text(checkpoint_prefix)
     storage = storage_for(prefix, options)
     with storage_errors(f"delete {prefix}"):
-        files = [f"{listing.V1_SHARD.sub('', prefix)}.{meta_graph_suffix}"]
+        files = [f"{shard_names.V1_SHARD.sub('', prefix)}.{meta_graph_suffix}"]
         if checkpoint_format_version == 2:
             remove_bundle(storage, prefix)
         else:
-            shards = filter(storage.is_file, listing.v1_files(storage, prefix))
-            files += (each for each in shards if listing.has_footer(storage, each))
+            shards = filter(storage.is_file, shard_names.v1_files(storage, prefix))
+            files += (each for each in shards if shard_names.has_footer(storage, each))
         for path in filter(storage.is_file, files):
             storage.remove(path)

@@ -47,7 +47,7 @@ def convert(
         )
     with opened(source, options) as stored:
         original = Catalog(stored)
-        writer = writer_for(target, format, original.graph.has_objects and not weights_only)
+        writer = writer_for(target, format, original.graph.dialect.has_objects and not weights_only)
         with collector_paused():
             result = original.edited(recipe, rename, options)
             graph = result.graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from checkpoint.support.phrases import bullets, some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Lazy
 from checkpoint.tools.weights import first_names_of_ties
+
+if TYPE_CHECKING:
+    from checkpoint.values.decoder import Types
 
 Written = dict[str, TensorFact]
 # A destination with one of these endings was hardly meant as the prefix of a TensorFlow checkpoint.
@@ -76,11 +79,10 @@ def export(
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
 
-    def as_data() -> Any:
+    def as_data(types: Types) -> Any:
         # The other formats start faster without these.
         from checkpoint.catalog.data_graph import data_graph, is_module
         from checkpoint.catalog.nested_data import nested_data
-        from checkpoint.values.loaded_types import TorchFileTypes
 
         unnamed = original.unnamed() if whole else []
         if unnamed and is_module(result.graph, result.graph.root):
@@ -88,10 +90,7 @@ def export(
             warn(f"{target} is the module's state dict, so it lacks {names}")
             unnamed = []
         graph = data_graph(result, unnamed, "everything" if is_state_dict else "modules")
-        data = nested_data(result.source, graph, graph.root, types := TorchFileTypes(), options)
-        if types.pickled_classes:
-            warn(f"{target} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
-        return data
+        return nested_data(result.source, graph, graph.root, types, options)
 
     origin = original.source
     return write_tensors(named, origin, target, writer, options, dry_run, bit_types, as_data)
@@ -106,7 +105,7 @@ def write_tensors(
     options: CheckpointOptions | None,
     dry_run: bool = False,
     bit_types: Mapping[str, str] | None = None,
-    as_data: Callable[[], Any] | None = None,
+    as_data: Callable[[Types], Any] | None = None,
 ) -> Written:
     job = Export(
         storage_for(target, options),
@@ -149,7 +148,7 @@ def _as_names(
 
     Those that hold the bits of another type, such as float8_e8m0fnu, are noted in `bit_types`.
     """
-    old_keys = {} if original.graph.has_objects else original.by_path()
+    old_keys = {} if original.graph.dialect.has_objects else original.by_path()
     named: dict[str, Lazy] = {}
     clashes, tied = [], first_names_of_ties(result.graph)
     for value in result.values():
@@ -158,8 +157,9 @@ def _as_names(
         clashes += [name] if name in named else []
         named[name or "value"] = tensor = _lazy(result, value.key)
         form = None if value.node is None else result.graph.forms.get(value.node)
-        if form and form.bit_type and str(tensor.dtype).startswith("uint"):
-            bit_types[name or "value"] = form.bit_type
+        bit_type = form and form.tag and form.tag.bit_type
+        if bit_type and str(tensor.dtype).startswith("uint"):
+            bit_types[name or "value"] = bit_type
     if clashes:
         raise UnsavableError(bullets("several tensors would get each of these names:", clashes))
     return named
@@ -191,7 +191,7 @@ def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
     forms = {number[node]: form.text() for node, form in graph.forms.items() if node in number}
     slots = {node: each for node, each in slots.items() if each}
     description = Description(
-        children, {}, slots, savers, forms if forms or graph.has_forms else None
+        children, {}, slots, savers, forms if forms or graph.dialect.has_forms else None
     )
     named = {}
     for node in (node for node in nodes if node in graph.attributes):

@@ -77,7 +77,7 @@ def average(
         analyser.analyse()
         result = Catalog(Computed(newest.source, analyser, inputs), graph)
         target = path_text(destination)
-        writer = writer_for(target, format, newest.graph.has_objects)
+        writer = writer_for(target, format, newest.graph.dialect.has_objects)
         return export(newest, result, target, writer, options)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from checkpoint.catalog.catalog import Catalog, Value
 from checkpoint.catalog.data_graph import slot_steps
-from checkpoint.formats.source import Info, TensorInfo
+from checkpoint.formats.source import Info, Source, TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -61,7 +61,7 @@ def align_roots(first: SavedGraph, second: SavedGraph) -> None:
     ):
         parts = (path.partition("/") for path in paths)
         counts = collections.Counter(head for head, _, rest in parts if rest in its_paths)
-        if deep.has_objects and counts:
+        if deep.dialect.has_objects and counts:
             best = min(counts, key=lambda head: (-counts[head], head))
             return edits.rename(flat, {"": best})
 
@@ -69,9 +69,9 @@ def align_roots(first: SavedGraph, second: SavedGraph) -> None:
 def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Item]:
     """Plain data is taken apart unless the other checkpoint stores it in the same way."""
     graph, source, paths = catalog.graph, catalog.source, paths_by_node(catalog.graph)
-    has_our_documents = source.loads_own_types and other.source.loads_own_types
+    has_our_documents = source.is_native and other.source.is_native
     documents = {n for n, saved in graph.attributes.items() if document.ATTRIBUTE in saved}
-    if has_our_documents or not other.graph.has_objects:
+    if has_our_documents or not other.graph.dialect.has_objects:
         documents.clear()
     items: list[Item] = []
     for value in catalog.values() + unnamed:
@@ -81,9 +81,19 @@ def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Ite
             continue
         is_variable = value.node is not None and value.suffix == keys.VARIABLE_VALUE
         others = tuple(paths.get(value.node or 0, ())) if is_variable else ()
-        chunks = functools.partial(source.chunks, value.key)
+        is_document = value.suffix == document.ATTRIBUTE and not source.info(value.key).shape
+        chunks = functools.partial(_document_chunks if is_document else _chunks, source, value.key)
         items.append(Item(catalog.path(value), source.info(value.key), chunks, others))
     return items
+
+
+def _chunks(source: Source, key: str) -> Iterator[Array]:
+    return source.chunks(key)
+
+
+def _document_chunks(source: Source, key: str) -> Iterator[Array]:
+    """Equal plain data must compare equal whichever release saved it."""
+    return chunks_of(document.in_current_version(source.read(key)))
 
 
 def _taken_apart(catalog: Catalog, node: int) -> Iterator[Item]:

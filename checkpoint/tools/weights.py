@@ -49,7 +49,7 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
         info = source.find(attributes.get(keys.VARIABLE_VALUE, ""))
         if info is None or not info.dtype.size:
             unwanted.add(node)
-        elif not graph.has_objects:
+        elif not graph.dialect.has_objects:
             unwanted.update([node] if _TF1_TRAINING.fullmatch(graph.path(node)) else [])
         elif (
             node in beside_a_model
@@ -65,7 +65,7 @@ def keep_only_weights(source: Source, graph: SavedGraph) -> None:
 
 def _has_parameters(graph: SavedGraph, node: int) -> bool:
     forms = filter(None, map(graph.forms.get, graph.reach([node], {graph.root})))
-    return any(form.kind == "tensor" and "parameter" in form.type for form in forms)
+    return any(form.tag and form.tag.is_parameter for form in forms)
 
 
 def _is_torch_module(graph: SavedGraph, node: int) -> bool:
@@ -80,7 +80,7 @@ def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
     if parent == graph.root and is_data and _BESIDE_THE_MODEL.fullmatch(name):
         return True
     # A model may have a part called "opt" too, so that name counts only beside the model.
-    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.has_objects)
+    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.dialect.has_objects)
     if not (is_clear and NOT_THE_MODEL.fullmatch(name)):
         return False
     return not (is_module(graph, parent) and _has_parameters(graph, child))
@@ -94,7 +94,7 @@ def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
     top, old_top = graph.children[graph.root], original.children[original.root]
     holders = {name: node for name, node in top.items() if graph.has_values[node]}
     unmoved = [name for name, node in holders.items() if old_top.get(name) == node]
-    if not graph.has_objects or len({holders[name] for name in unmoved}) != 1:
+    if not graph.dialect.has_objects or len({holders[name] for name in unmoved}) != 1:
         return
     if _is_torch_module(graph, graph.root):
         return

@@ -16,10 +16,12 @@ import numpy as np
 
 from checkpoint.errors import UnsavableError
 from checkpoint.support.phrases import is_text
+from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array
 
 ATTRIBUTE = "PYTHON_VALUE"  # The JSON. Tensor number i in it is the attribute PYTHON_VALUE_i.
-VERSION = 2  # A document that needs nothing new says 1, so that the first release reads it.
+VERSION = 2
+TEXT_KEYS = "text_keys"  # Marks a document from a format that stores every key as text.
 MAX_DEPTH = 100
 
 SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -63,33 +65,38 @@ def outer_items(document: Array) -> list[tuple[Any, Any]]:
     return [("", value)]
 
 
+def in_current_version(document: Array) -> Array:
+    """Return the document as it would be written now. Version 2 only added tags to version 1."""
+    old, text = b'{"version":1,', document.item()
+    is_old = isinstance(text, bytes) and text.startswith(old)
+    return np.array(b'{"version":%d,' % VERSION + text[len(old) :], object) if is_old else document
+
+
 class Encoder(abc.ABC):
     """Knows the built-in types. A subclass knows the tensors and records of live or saved data."""
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.tensors: dict[str, Any] = {}  # By attribute.
-        self.version = 1
 
     @abc.abstractmethod
     def configuration(self, value: Any, path: tuple[Any, ...]) -> dict[str, Any] | None:
-        """Encode a value of one of the types that version 2 added, or return None."""
+        """Encode an enum, an atom, a record or a tensor of parts. None: it is none of those."""
 
     @abc.abstractmethod
     def other(self, value: Any, path: tuple[Any, ...]) -> Any:
         """Encode what is left, which should be a tensor."""
 
-    def document(self, state: Any) -> Array:
-        value = self.encode(state, ())
-        document = {"version": self.version, "value": value}
+    def document(self, state: Any, has_text_keys: bool = False) -> Array:
+        document = {"version": VERSION, "value": self.encode(state, ())}
+        document |= {TEXT_KEYS: True} if has_text_keys else {}
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
         return np.array(text.encode(), object)
 
-    def attach(self, tag: str, tensor: Any) -> dict[str, int]:
+    def attach(self, tag: Tag, tensor: Any) -> dict[str, int]:
         number = len(self.tensors)
         self.tensors[f"{ATTRIBUTE}_{number}"] = tensor
-        self.version = VERSION if tag.startswith("torch:") else self.version
-        return {tag: number}
+        return {str(tag): number}
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
@@ -118,7 +125,6 @@ class Encoder(abc.ABC):
         if kind in (set, frozenset):  # Sorted, so that equal state gives equal files.
             return {_TAGS[kind]: sorted(self.items(value, path), key=repr)}
         if encoded := self.configuration(value, path):
-            self.version = VERSION
             return encoded
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return {"namedtuple": [kind.__name__, list(value._fields), self.items(value, path)]}

@@ -21,7 +21,7 @@ def tuple_of(kind: type[tuple[Any, ...]], items: Iterable[Any]) -> Any:
     """Make a tuple of a subclass, whose own constructor may take other arguments."""
     try:
         return tuple.__new__(kind, items)
-    except TypeError:  # A class written in C, such as torch.Size, allows only its own.
+    except TypeError:  # A class that is written in C allows only its own constructor.
         return kind(items)
 
 

@@ -1,4 +1,4 @@
-"""Tags that say what type a saved tensor had, and the way back from an array to that type."""
+"""From a live tensor to its tag, and from a tag and an array back to a tensor of that type."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.protocol.registry import adapter_of_tag
+from checkpoint.tensor.tag import ARRAY, SCALAR, TEXT, Tag
 from checkpoint.tensor.tensors import Array
 
 
@@ -18,22 +19,21 @@ def _text(strings: Array) -> Array:
     return fixed_width if fixed_width.tolist() == texts.tolist() else texts
 
 
-# How to rebuild each kind of numpy value. Other tags belong to adapters.
 _NUMPY_MAKERS: dict[str, Callable[[Array], Any]] = {
-    "array": lambda array: array,
-    "scalar": lambda array: array[()],
-    "text": _text,
+    ARRAY.family: lambda array: array,
+    SCALAR.family: lambda array: array[()],
+    TEXT.family: _text,
 }
 
 
-def tag_of(value: Any, adapter: TensorAdapter) -> str:
+def tag_of(value: Any, adapter: TensorAdapter) -> Tag:
     if isinstance(value, np.ndarray) and value.dtype.kind in "UTO":
         holds_text = value.dtype.kind != "O" or (value.size and isinstance(value.flat[0], str))
-        return "text" if holds_text else "array"
-    return adapter.type_tag(value)
+        return TEXT if holds_text else ARRAY
+    return Tag.parse(adapter.type_tag(value))
 
 
-def rebuilt(tag: str, array: Array, like: Any = None) -> Any:
-    if make := _NUMPY_MAKERS.get(tag.partition(":")[0]):
+def rebuilt(tag: Tag, array: Array, like: Any = None) -> Any:
+    if make := _NUMPY_MAKERS.get(tag.family):
         return make(array)
-    return adapter_of_tag(tag).rebuild(tag, array, like)
+    return adapter_of_tag(tag).rebuild(str(tag), array, like)

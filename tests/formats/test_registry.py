@@ -13,33 +13,23 @@ from checkpoint import Checkpoint, CheckpointWarning
 from checkpoint.cli.commands import main
 from checkpoint.formats import registry
 from checkpoint.formats.format import Format, Writer
-from checkpoint.formats.source import Info, WholeTensors
-from checkpoint.tensor import dtypes
+from checkpoint.formats.leaves import in_memory
+from checkpoint.formats.source import Source
 from tests.helpers import Node, dense
 from trackable import Variable
 
 MAGIC = b"TOY\n"
 
 
-class Toy(WholeTensors):
+class Toy(Source):
     """A line that says TOY, then a JSON object of nested lists."""
 
     description = "toy"
 
     def __init__(self, candidate):
-        self.path = candidate.path
-        lists = json.loads(candidate.storage.read_bytes(self.path, 10**6).removeprefix(MAGIC))
-        self._arrays = {name: np.float32(values) for name, values in lists.items()}
-
-    @property
-    def tensors(self):
-        return {name: Info(dtypes.FLOAT32, array.shape) for name, array in self._arrays.items()}
-
-    def load(self, key):
-        return self._arrays[key]
-
-    def close(self):
-        pass
+        super().__init__(candidate.storage, candidate.path)
+        lists = json.loads(self.storage.read_bytes(self.path, 10**6).removeprefix(MAGIC))
+        self.leaves = {name: in_memory(np.float32(values)) for name, values in lists.items()}
 
 
 def write_toy(export):

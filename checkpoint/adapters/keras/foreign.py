@@ -1,7 +1,7 @@
 """Finding a live Keras object's values in files that Keras or TensorFlow wrote.
 
 Each kind of file has another structure, so the live variables are paired with saved nodes here, by
-the rules of the loader that reads such a file. The matcher then gets one flat list of edges.
+the rules of the loader that reads such a file. The matcher then gets one flat `Translation`.
 """
 
 from __future__ import annotations
@@ -19,10 +19,8 @@ from checkpoint.errors import MismatchError, warn
 from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
 from checkpoint.formats.keras.slot_lists import listed, owners_of
 from checkpoint.graph import keys
-from checkpoint.graph.live.negotiation import Adapted
-from checkpoint.graph.nodes import SlotReference
-from checkpoint.graph.saved.saved_graph import SavedGraph
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapted, Adapter, Translation
 
 # What the optimizers of TensorFlow up to 2.10 call their slots, and Keras 3's lists of those.
 _OLD_SLOTS = {
@@ -34,6 +32,7 @@ _OLD_SLOTS = {
     "mg": "average_gradients",
     "accumulator": "accumulators",
 }
+_SETTINGS = ("iterations", "learning_rate")
 
 
 class _Listed(Adapter):
@@ -44,8 +43,8 @@ class _Listed(Adapter):
         return self._listed
 
 
-def is_foreign(graph: SavedGraph, node: int) -> bool:
-    return node in graph.keras_notes or (graph.has_objects and not graph.has_forms)
+def is_foreign(saved: SavedNode) -> bool:
+    return isinstance(saved.annotation, LayerNote) or saved.is_untyped
 
 
 def not_built(layer: Any) -> MismatchError:
@@ -55,27 +54,22 @@ def not_built(layer: Any) -> MismatchError:
     )
 
 
-def translate_layer(layer: Any, graph: SavedGraph, node: int) -> Adapter:
-    pairing = _Pairing(graph)
-    pairing.add(layer, node)
-    pairing.add_trained_variables(getattr(layer, "optimizer", None))
+def translate_layer(layer: Any, saved: SavedNode, optimizer_adapter: Adapter) -> Translation:
+    pairing, optimizer = _Pairing(), getattr(layer, "optimizer", None)
+    pairing.add(layer, saved)
+    pairing.add_trained_variables(optimizer)
     children, seeds = _flattened(layer)
-    _link(graph, node, children, pairing.nodes)
-    graph.unstored[node] = seeds
-    optimizer = children.get("optimizer")
-    if (
-        isinstance(optimizer, keras.Optimizer)
-        and optimizer.built
-        and id(optimizer) in pairing.nodes
-    ):
-        adapter = translate_optimizer(optimizer, graph, pairing.nodes[id(optimizer)], layer)
-        children["optimizer"] = Adapted(optimizer, adapter) if adapter else optimizer
+    nodes = _by_path(children, pairing.nodes)
+    if isinstance(children.get("optimizer"), keras.Optimizer) and children["optimizer"].built:
+        children["optimizer"] = Adapted(children["optimizer"], optimizer_adapter)
     # Keras 2 saves the running totals of the metrics that `fit` reports. Each epoch resets them.
-    reports = [graph.children[node].get(name) for name in ("metrics", "keras_api")]
-    totals = graph.reach([each for each in reports if each is not None], {node})
-    if totals := (totals & graph.attributes.keys()) - set(pairing.nodes.values()):
-        graph.leave_out(totals)
-    return _Listed(children)
+    totals = _tensors_under(saved, "metrics", "keras_api") - set(pairing.nodes.values())
+    return Translation(_Listed(children), nodes, ignored=totals, optional=seeds)
+
+
+def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
+    tops = (child for name, child in saved.children.items() if name in names)
+    return {each for top in tops for each in top.descendants(saved) if each.is_tensor}
 
 
 def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
@@ -97,95 +91,97 @@ def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
     return found, seeds
 
 
-def _link(graph: SavedGraph, node: int, live: Mapping[str, Any], nodes: Mapping[int, int]) -> None:
-    for path, member in live.items():
-        saved = nodes.get(id(member.obj if isinstance(member, Adapted) else member))
-        other = graph.children[node].get(path, saved)
-        if other is not None and other != saved:  # It stays within reach, to be named as unused.
-            graph.link(node, f"{path} (saved)", graph.children[node].pop(path))
-        if saved is not None:
-            graph.link(node, path, saved)
-    graph.forget_paths()
+def _by_path(
+    live: Mapping[str, Any], nodes: Mapping[int, SavedNode]
+) -> dict[str, SavedNode | None]:
+    return {
+        path: nodes.get(id(member.obj if isinstance(member, Adapted) else member))
+        for path, member in live.items()
+    }
 
 
 class _Pairing:
-    def __init__(self, graph: SavedGraph) -> None:
-        self.nodes: dict[int, int] = {}  # By the `id` of a live object.
-        self._graph = graph
+    def __init__(self) -> None:
+        self.nodes: dict[int, SavedNode] = {}  # By the `id` of a live object.
 
-    def add(self, live: Any, node: int | None) -> None:
-        if node is None or id(live) in self.nodes:
+    def add(self, live: Any, saved: SavedNode | None) -> None:
+        if saved is None or id(live) in self.nodes:
             return
         if isinstance(live, dict):
-            self._add_container(live, node)
+            self._add_container(live, saved)
             return
-        self.nodes[id(live)] = node
+        self.nodes[id(live)] = saved
         if not isinstance(live, keras.Layer | keras.Metric):
             return
-        edges, note = self._graph.children[node], self._graph.keras_notes.get(node)
+        edges, note = saved.children, saved.annotation
         is_empty = isinstance(live, keras.Layer) and not (live.built or live.weights)
-        if is_empty and self._graph.has_values[node]:
+        if is_empty and saved.has_values:
             raise not_built(live)
         if note and note.is_old_layout:
-            self._add_old_layout(live, note)
+            self._add_old_layout(live, saved, note)
         elif note:
-            self._add_new_layout(live, note)
+            self._add_new_layout(live, saved, note)
         elif "_torch_params" in edges:  # Version 0.1 saved a layer on torch as a torch module.
+            parameters = edges["_torch_params"].children
             for variable in live.variables:
-                self.add(variable, self._graph.children[edges["_torch_params"]].get(variable.path))
+                self.add(variable, parameters.get(variable.path))
         elif "_all_variables" in edges and "variables" in edges:  # It is from `model.export`.
-            self._zip(live, "variables", live.variables, self._items(edges["variables"]))
+            self._zip(live, "variables", live.variables, listed(saved, "variables"))
         elif members.has_layer_list(live):
-            self._add_tensorflow_layers(live, edges)
-        self._add_attributes(live, node, note)
+            self._add_tensorflow_layers(live, edges.get("_functional", saved))
+        self._add_attributes(live, edges, note)
 
     def add_trained_variables(self, optimizer: Any) -> None:
         """For the layers in a list or dict, Keras 3 gives TensorFlow no other path than this."""
         if isinstance(optimizer, keras.Optimizer) and id(optimizer) in self.nodes:
-            saved = listed(self._graph, self.nodes[id(optimizer)], "_trainable_variables")
+            saved = listed(self.nodes[id(optimizer)], "_trainable_variables")
             pairs = list(zip(members.trained_variables(optimizer), saved, strict=False))
             agrees = all(self.nodes.get(id(variable), node) == node for variable, node in pairs)
             if agrees and len(saved) == len(members.trained_variables(optimizer)):
                 self.nodes |= {id(variable): node for variable, node in pairs}
 
-    def _add_attributes(self, live: Any, node: int, note: LayerNote | None) -> None:
-        edges = self._graph.children[node]
+    def _add_attributes(
+        self, live: Any, edges: dict[str, SavedNode], note: LayerNote | None
+    ) -> None:
         if note:  # These go by their places, and their names are not those of attributes.
             placed = {*note.layers.values(), *(each for _, each in note.weights)}
-            edges = {name: each for name, each in edges.items() if each not in placed}
+            edges = {name: each for name, each in edges.items() if each.number not in placed}
         for name, member in members.attributes_of(live).items():
             spellings = name, name.lstrip("_"), f"_{name}", f"depthwise_{name}"
             self.add(member, next((edges[each] for each in spellings if each in edges), None))
         for variable in members.own_variables(live):
             self.add(variable, edges.get(variable.name))
 
-    def _add_container(self, items: dict[str, Any], node: int) -> None:
-        names = list(items)
-        if node in self._graph.keras_notes:
+    def _add_container(self, items: dict[str, Any], saved: SavedNode) -> None:
+        names, edges = list(items), saved.children
+        if saved.annotation:
             kinds = ("container" if type(x) is dict else type(x).__name__ for x in items.values())
             names = class_keys(list(kinds))
         for name, item in zip(names, items.values(), strict=True):
-            self.add(item, self._graph.children[node].get(name))
+            self.add(item, edges.get(name))
 
-    def _add_old_layout(self, live: Any, note: LayerNote) -> None:
+    def _add_old_layout(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
         weights = live.trainable_weights + live.non_trainable_weights
         if note.layers:
             layers = [each for each in getattr(live, "layers", [live]) if each.weights]
-            self._zip(live, "layers with weights", layers, list(note.layers.values()))
+            self._zip(
+                live, "layers with weights", layers, list(map(saved.at, note.layers.values()))
+            )
             weights = members.own_variables(live) if note.weights else []
-        self._zip(live, "weights", weights, [node for _, node in note.weights])
+        self._zip(live, "weights", weights, [node for _, node in _weights(saved)])
 
-    def _add_new_layout(self, live: Any, note: LayerNote) -> None:
+    def _add_new_layout(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
         stored: dict[str, Any] = {}
         if isinstance(live, keras.Layer):
             live.save_own_variables(stored)
         own = members.own_variables(live)
         if stored and all(isinstance(each, keras.Variable) for each in stored.values()):
             own = list(stored.values())
-        if len(own) == len(note.weights):
-            self._zip(live, "weights", own, [node for _, node in note.weights])
+        weights = _weights(saved)
+        if len(own) == len(weights):
+            self._zip(live, "weights", own, [node for _, node in weights])
         for variable in own:
-            self.add(variable, dict(note.weights).get(variable.name))
+            self.add(variable, dict(weights).get(variable.name))
         layers = getattr(live, "layers", []) if isinstance(live, keras.Model) else []
         is_in_doubt = (
             note.may_be_of_keras_2 and note.layers and layers and not members.has_layer_list(live)
@@ -197,24 +193,19 @@ class _Pairing:
             )
         layer_keys = class_keys([type(each).__name__ for each in layers])
         for key, layer in zip(layer_keys, layers, strict=True):
-            self.add(layer, note.layers.get(key))
+            self.add(layer, saved.at(note.layers[key]) if key in note.layers else None)
 
-    def _add_tensorflow_layers(self, model: Any, edges: dict[str, int]) -> None:
-        layers = [each for each in model.layers if each.weights]
-        if "_functional" in edges:
-            edges = self._graph.children[edges["_functional"]]
+    def _add_tensorflow_layers(self, model: Any, holder: SavedNode) -> None:
+        layers, edges = [each for each in model.layers if each.weights], holder.children
         if "_operations" in edges:  # Keras 3.
-            saved = [n for n in self._items(edges["_operations"]) if self._graph.has_values[n]]
+            saved = [each for each in listed(holder, "_operations") if each.has_values]
         else:
             names = (f"layer_with_weights-{number}" for number in itertools.count())
             saved = [edges[name] for name in itertools.takewhile(edges.__contains__, names)]
         if saved:
             self._zip(model, "layers with weights", layers, saved)
 
-    def _items(self, node: int) -> list[int]:
-        return list(self._graph.children[node].values())
-
-    def _zip(self, owner: Any, what: str, live: Sequence[Any], saved: Sequence[int]) -> None:
+    def _zip(self, owner: Any, what: str, live: Sequence[Any], saved: Sequence[SavedNode]) -> None:
         if len(live) != len(saved):
             raise MismatchError(
                 f"the Keras layer {owner.name!r} has {len(live)} {what}, but the checkpoint has "
@@ -224,79 +215,74 @@ class _Pairing:
             self.add(each, node)
 
 
+def _weights(saved: SavedNode) -> list[tuple[str, SavedNode]]:
+    """Return the named weights that one of Keras's own files lists for a layer or an optimizer."""
+    note = saved.annotation
+    return [(name, saved.at(number)) for name, number in note.weights] if note else []
+
+
 def translate_optimizer(
-    optimizer: Any, graph: SavedGraph, node: int, model: Any = None
-) -> Adapter | None:
-    """Return None if the file has slots, which the matcher finds beside their variables."""
-    edges, note = graph.children[node], graph.keras_notes.get(node)
+    optimizer: Any, saved: SavedNode, by_slots: Adapter, model: Any
+) -> Translation:
+    """`by_slots` is the adapter to use if the file says which variable each slot belongs to."""
+    edges, note = saved.children, saved.annotation
     if "iter" in edges and not note:
-        graph.link(node, "iterations", edges["iter"])
-        if node in graph.slots:
-            graph.slots[node] = [
-                slot._replace(slot_name=_OLD_SLOTS.get(slot.slot_name, slot.slot_name))
-                for slot in graph.slots[node]
-            ]
-        return None
-    spare = [edges.get("_current_learning_rate"), edges.get("inner_optimizer") if note else None]
-    if copies := graph.reach([each for each in spare if each is not None], {node}):
-        graph.leave_out(copies)  # A schedule computes the first, and the list has the second too.
-    if (
-        not note
-        and "_trainable_variables" not in edges
-        and _add_named_slots(optimizer, graph, node)
-    ):
-        return None
-    live = list(optimizer.variables)
+        slots = [(v, _OLD_SLOTS.get(name, name), slot) for v, name, slot in saved.slots]
+        return Translation(by_slots, {"iterations": edges["iter"]}, slots)
+    # A schedule computes the first, and the list of weights has the second too.
+    copies = _tensors_under(saved, "_current_learning_rate", *["inner_optimizer"] * bool(note))
+    if not (note or "_trainable_variables" in edges) and (slots := _named_slots(optimizer, saved)):
+        own = {name: edges[f"_{name}"] for name in _SETTINGS if f"_{name}" in edges}
+        return Translation(by_slots, own, slots, copies)
     named = members.without_underscores(members.attributes_of(optimizer))
-    rate = named.get("learning_rate")
-    saved = [each for _, each in note.weights] if note else []
-    if "_variables" in edges and not note:
-        holders = node, edges.get("inner_optimizer", node)
-        saved = [n for each in dict.fromkeys(holders) for n in listed(graph, each, "_variables")]
-    nodes = {id(rate): edges["_learning_rate"]} if "_learning_rate" in edges else {}
-    if note and note.weights and re.search(r"\biter(ations)?$", note.weights[0][0]):
-        nodes = _from_keras_2(optimizer, model, _old_slots(optimizer, note.weights))
-    elif len(saved) == len(live):
-        nodes = dict(zip(map(id, live), saved, strict=True))
-    elif len(saved) == len(live) - (rate is not None):  # Keras 2 does not list the learning rate.
-        nodes |= zip((id(each) for each in live if each is not rate), saved, strict=True)
-        nodes = _from_keras_2(optimizer, model, nodes)
-    elif any(each in graph.attributes for each in saved):
-        raise MismatchError(
-            f"the Keras optimizer {optimizer.name!r} has {len(live)} variables, but the checkpoint "
-            f"has {len(saved)}. To start it afresh, exclude it"
-        )
     paths = {id(each): name for name, each in named.items()}
     children = {
         paths.get(id(each), f"variables/{number}"): members.as_counter(each)
-        for number, each in enumerate(live)
+        for number, each in enumerate(optimizer.variables)
     }
-    _link(graph, node, children, nodes)
-    graph.unstored[node] = {"learning_rate"}
-    return _Listed(children)
+    nodes = _by_position(optimizer, saved, model, named.get("learning_rate"), copies)
+    return Translation(
+        _Listed(children), _by_path(children, nodes), None, copies, {"learning_rate"}
+    )
 
 
-def _add_named_slots(optimizer: Any, graph: SavedGraph, node: int) -> bool:
+def _by_position(
+    optimizer: Any, saved: SavedNode, model: Any, rate: Any, copies: set[SavedNode]
+) -> dict[int, SavedNode]:
+    """Return the saved node of each of an optimizer's variables, by its `id`."""
+    edges, weights, live = saved.children, _weights(saved), list(optimizer.variables)
+    stored = [each for _, each in weights]
+    if "_variables" in edges and not saved.annotation:
+        holders = dict.fromkeys([saved, edges.get("inner_optimizer", saved)])
+        stored = [each for holder in holders for each in listed(holder, "_variables")]
+    nodes = {id(rate): edges["_learning_rate"]} if "_learning_rate" in edges else {}
+    if weights and re.search(r"\biter(ations)?$", weights[0][0]):
+        nodes = _from_keras_2(optimizer, model, _old_slots(optimizer, weights))
+    elif len(stored) == len(live):
+        nodes = dict(zip(map(id, live), stored, strict=True))
+    elif len(stored) == len(live) - (rate is not None):  # Keras 2 does not list the learning rate.
+        nodes |= zip((id(each) for each in live if each is not rate), stored, strict=True)
+        nodes = _from_keras_2(optimizer, model, nodes)
+    elif any(each.is_tensor and each not in copies for each in stored):
+        raise MismatchError(
+            f"the Keras optimizer {optimizer.name!r} has {len(live)} variables, but the checkpoint "
+            f"has {len(stored)}. To start it afresh, exclude it"
+        )
+    return nodes
+
+
+def _named_slots(optimizer: Any, saved: SavedNode) -> list[tuple[SavedNode, str, SavedNode]]:
     """Make slots of the lists of a Keras 2 optimizer, whose order is not that of Keras 3."""
-    edges, references = graph.children[node], []
+    found = []
     for name in members.slot_lists(optimizer):
-        slots = listed(graph, node, name) or listed(graph, node, f"_{name}")
-        if not slots or (owners := owners_of(graph, node, slots)) is None:
-            return False
-        pairs = zip(owners, slots, strict=True)
-        references += [
-            SlotReference(o, name, slot) for o, slot in pairs if slot in graph.attributes
-        ]
-    if references:
-        graph.slots[node] = references
-        for name in "iterations", "learning_rate":
-            if f"_{name}" in edges:
-                graph.link(node, name, edges[f"_{name}"])
-        graph.changed()
-    return bool(references)
+        slots = listed(saved, name) or listed(saved, f"_{name}")
+        if not slots or (owners := owners_of(saved, slots)) is None:
+            return []
+        found += [(v, name, slot) for v, slot in zip(owners, slots, strict=True) if slot.is_tensor]
+    return found
 
 
-def _from_keras_2(optimizer: Any, model: Any, nodes: dict[int, int]) -> dict[int, int]:
+def _from_keras_2(optimizer: Any, model: Any, nodes: dict[int, SavedNode]) -> dict[int, SavedNode]:
     """Keras 2 lists a model's own weights after those of its layers, and Keras 3 before."""
     if model is None:
         return nodes
@@ -328,7 +314,7 @@ def _keras_2_layers(layer: Any) -> list[Any]:
     return layers
 
 
-def _old_slots(optimizer: Any, weights: list[tuple[str, int]]) -> dict[int, int]:
+def _old_slots(optimizer: Any, weights: list[tuple[str, SavedNode]]) -> dict[int, SavedNode]:
     """The step count comes first. Each slot's name ends in its kind, as in Adam/dense/kernel/m."""
     nodes = {id(optimizer.variables[0]): weights[0][1]}
     by_kind = collections.defaultdict(list)

@@ -13,8 +13,7 @@ import keras
 
 from checkpoint.adapters.keras.variables import COUNTER, VariableAdapter
 from checkpoint.adapters.methods import StatePart
-from checkpoint.graph.live.negotiation import Adapted
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.protocol.adapter import Adapted, Adapter
 from trackable import Trackable
 
 # Keras's own lists of what an object holds, and what `compile` keeps only to report progress.

@@ -11,44 +11,50 @@ import numpy as np
 from checkpoint.adapters.keras import foreign, members
 from checkpoint.adapters.keras.variables import as_walked
 from checkpoint.errors import MismatchError
-from checkpoint.graph.matching.choice import Translator
-from checkpoint.graph.saved.saved_graph import SavedGraph
-from checkpoint.protocol.adapter import Adapter, OptimizerAdapter
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapter, OptimizerAdapter, Translation
 from checkpoint.tensor.regions import Shape
 
 
-class LayerAdapter(Translator):
+class LayerAdapter(Adapter):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return members.members_of(obj)
 
-    def translate(self, obj: Any, graph: SavedGraph, node: int) -> Adapter:
-        edges = graph.children[node]
-        optimizer = getattr(obj, "optimizer", None)
-        if isinstance(optimizer, keras.Optimizer) and not optimizer.built and obj.built:
-            saved = edges.get("optimizer")
-            if saved is not None and _was_built(optimizer, graph, saved):
-                optimizer.build(obj.trainable_variables)  # As `load_model` does.
-        if foreign.is_foreign(graph, node):
-            return foreign.translate_layer(obj, graph, node)
+    def must_be_saved(self, obj: Any) -> bool:
+        return isinstance(obj, keras.Layer)
+
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
+        nodes, optimizer = saved.children, getattr(obj, "optimizer", None)
+        is_unbuilt = isinstance(optimizer, keras.Optimizer) and not optimizer.built and obj.built
+        if is_unbuilt and "optimizer" in nodes and _was_built(optimizer, nodes["optimizer"]):
+            obj.optimizer.build(obj.trainable_variables)  # As `load_model` does.
+        if foreign.is_foreign(saved):
+            return foreign.translate_layer(obj, saved, KerasOptimizerAdapter(obj))
         if not getattr(obj, "built", True):
-            live = {*self.children(obj), *graph.children[node].keys() - graph.own_edges(node)}
-            if any(graph.has_values[edges[name]] for name in edges.keys() - live - {"optimizer"}):
+            others = nodes.keys() - {*self.children(obj), "optimizer"}
+            if any(nodes[name].has_values for name in others):
                 raise foreign.not_built(obj)
         return self
 
 
-class KerasOptimizerAdapter(OptimizerAdapter, Translator):
+class KerasOptimizerAdapter(OptimizerAdapter):
+    def __init__(self, model: Any = None) -> None:
+        self._model = model  # With one, the slots of Keras 2 can be put into our order.
+
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return members.optimizer_members(obj)
 
-    def translate(self, obj: Any, graph: SavedGraph, node: int) -> Adapter:
-        if not obj.built and _was_built(obj, graph, node):
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
+
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
+        if not obj.built and _was_built(obj, saved):
             raise MismatchError(
                 f"the Keras optimizer {obj.name!r} has no variables yet to restore into. "
                 "Call optimizer.build(model.trainable_variables) first"
             )
-        if foreign.is_foreign(graph, node):
-            return foreign.translate_optimizer(obj, graph, node) or _OneRestore()
+        if foreign.is_foreign(saved):
+            return foreign.translate_optimizer(obj, saved, _OneRestore(), self._model)
         return _OneRestore()
 
     def variables(self, obj: Any) -> Iterable[Any]:
@@ -80,6 +86,7 @@ class _OneRestore(KerasOptimizerAdapter):
     """Lists the slots of its optimizer once, and not once for each slot."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._slots: dict[tuple[int, str], Any] = {}
 
     def get_slot(self, obj: Any, variable: Any, name: str) -> Any:
@@ -87,8 +94,8 @@ class _OneRestore(KerasOptimizerAdapter):
         return self._slots.get((id(variable), name))
 
 
-def _was_built(optimizer: Any, graph: SavedGraph, node: int) -> bool:
+def _was_built(optimizer: Any, saved: SavedNode) -> bool:
     """Tell whether the saved optimizer has more than one that has not seen a variable yet."""
-    beneath = list(graph.reach([node], {graph.root}))
-    count = sum(each in graph.attributes for each in beneath)
-    return any(each in graph.slots for each in beneath) or count > len(optimizer.variables)
+    beneath = saved.descendants()
+    count = sum(each.is_tensor for each in beneath)
+    return any(each.slots for each in beneath) or count > len(optimizer.variables)

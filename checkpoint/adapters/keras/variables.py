@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.graph.live.negotiation import Wrapper
 from checkpoint.protocol.adapter import Adapter, TensorAdapter
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
@@ -19,6 +18,14 @@ from checkpoint.tensor.tensors import Array, Lazy
 class VariableAdapter(TensorAdapter):
     def __init__(self, after_assigning: Callable[[], object] | None = None) -> None:
         self._after_assigning = after_assigning
+
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
+
+    def is_frozen(self, obj: Any) -> bool:
+        # Counters and running statistics are not trainable either, but they do change. So only
+        # what has the shape of a weight counts.
+        return not obj.trainable and len(obj.shape) > 1
 
     def layout(self, obj: Any) -> tuple[Any, Shape | None]:
         return str(obj.dtype), tuple(obj.shape)
@@ -57,15 +64,12 @@ class _CounterAdapter(VariableAdapter):
 COUNTER = _CounterAdapter()
 
 
-class _AsParameter(Wrapper):
-    """On torch a variable is saved as its parameter, which a torch optimizer may have slots for."""
-
-    def inner(self, obj: Any) -> Any:
-        return obj.value
-
-
 def adapter_for_backend() -> Adapter:
-    return _AsParameter() if keras.backend.backend() == "torch" else VariableAdapter()
+    if keras.backend.backend() != "torch":
+        return VariableAdapter()
+    from checkpoint.adapters.keras.on_torch import AsParameter
+
+    return AsParameter()
 
 
 def as_walked(variable: Any) -> Any:

@@ -24,7 +24,7 @@ from checkpoint.adapters.keras_to_torch.saved_layers import (
 )
 from checkpoint.analysis import ops
 from checkpoint.analysis.facts import TensorFact
-from checkpoint.analysis.workbench import Surroundings, Workbench
+from checkpoint.analysis.workbench import Workbench
 from checkpoint.errors import MismatchError, UsageError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
@@ -52,10 +52,10 @@ class _Arrange(ops.Op):
 
 
 class KerasConversion:
-    def __init__(self, bench: Workbench, surroundings: Surroundings) -> None:
+    def __init__(self, bench: Workbench, live: Mapping[str, Any]) -> None:
         self._bench, self._graph = bench, bench.graph
-        self._live, self._full_names = surroundings.live(), surroundings.full_names()
-        self._layers = find_layers(self._graph, self._full_names, bench.shape_of)
+        self._live = live
+        self._layers = find_layers(self._graph, bench.shape_of)
 
     def apply(self, mapping: Mapping[str, str] | None, flattened: Mapping[str, int]) -> None:
         if mapping is None:
@@ -154,7 +154,7 @@ class KerasConversion:
         optimizers = [
             node
             for node, (_, name) in graph.origins.items()
-            if is_optimizer(graph, node) or (name == "optimizer" and node in graph.keras_notes)
+            if is_optimizer(graph, node) or (name == "optimizer" and node in graph.annotations)
         ]
         nodes = {path: self._tensor(path, each) for path, each in made.items()}
         slots = self._slots(made, optimizers) if optimizers else {}
@@ -164,7 +164,7 @@ class KerasConversion:
         for optimizer_path, by_variable in slots.items():
             optimizer = graph.add_node()
             edits.put(graph, optimizer_path.split("/"), optimizer, {})
-            graph.forms[optimizer], graph.unstored[optimizer] = Form("object"), {"hyperparameters"}
+            graph.forms[optimizer], graph.optional[optimizer] = Form("object"), {"hyperparameters"}
             for path, named in by_variable.items():
                 for name, slot in named.items():
                     self._bench.add_slot(optimizer, nodes[path], name, slot, name != "step")
@@ -174,7 +174,7 @@ class KerasConversion:
         """Return what only Keras has a use for: its optimizers, metrics and seeds."""
         graph = self._graph
         starts = [n for n, (_, name) in graph.origins.items() if name in ("metrics", "keras_api")]
-        starts += (n for n, name in self._full_names.items() if "seed_generator" in name)
+        starts += (n for n, name in graph.variable_names.items() if "seed_generator" in name)
         weights = {weight.node for layer in self._layers for weight in layer.weights.values()}
         return graph.reach([*optimizers, *starts], weights | {graph.root})
 
@@ -190,7 +190,7 @@ class KerasConversion:
         """Return the nodes of the slots by live optimizer, by live variable and by name."""
         live = {path: obj for path, obj in self._live.items() if _is_of_torch(obj, "Optimizer")}
         adams = [
-            saved_adam(self._graph, node, self._layers, self._full_names, self._bench.shape_of)
+            saved_adam(self._graph, node, self._layers, self._bench.shape_of)
             for node in (saved if live else ())
         ]
         slots: dict[str, dict[str, dict[str, int]]] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, is_in_or
 from checkpoint.formats.keras.layer_notes import LayerNote
 from checkpoint.formats.keras.slot_lists import listed, owners_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.tensor.regions import Shape
 
 # Some of these keep two tensors for each weight as well.
@@ -31,15 +31,18 @@ def saved_adam(
     graph: SavedGraph,
     node: int,
     layers: Sequence[SavedLayer],
-    full_names: Mapping[int, str],
     shape_of: Callable[[int], Shape],
 ) -> SavedAdam | None:
     """Return None if the optimizer at `node` is of another kind."""
-    edges, note = graph.children[node], graph.keras_notes.get(node, LayerNote())
-    items = functools.partial(listed, graph, node)
+    edges, note = graph.children[node], graph.annotations.get(node, LayerNote())
+    optimizer = SavedNode(graph, node)
+
+    def items(name: str) -> list[int]:
+        return [each.number for each in listed(optimizer, name)]
+
     step = note.weights[0][1] if note.weights else edges.get("_iterations", edges.get("iter", -1))
     labels = [str(note.config.get("class_name")), note.name, *(n for n, _ in note.weights[:2])]
-    labels += (full_names.get(each, "") for each in [step, *items("_momentums")[:1]])
+    labels += (graph.variable_names.get(each, "") for each in [step, *items("_momentums")[:1]])
     if step not in graph.attributes or any(map(_OTHER_OPTIMIZERS.match, labels)):
         return None
     if node in graph.slots:  # Up to TensorFlow 2.10.
@@ -60,8 +63,8 @@ def saved_adam(
     if not shapes or shapes != list(map(shape_of, second)):
         return None
     pairs = list(zip(first, second, strict=True))
-    if not note.weights and (owners := owners_of(graph, node, first)):
-        return SavedAdam(step, dict(zip(owners, pairs, strict=True)))
+    if not note.weights and (owners := owners_of(optimizer, list(map(optimizer.at, first)))):
+        return SavedAdam(step, {v.number: pair for v, pair in zip(owners, pairs, strict=True)})
     trained = [x for x in layers if x.settings.get("trainable", True) and x.trained]
     starts = (_starts_in_order if is_in_order(graph, layers) else _starts_by_shape)(trained, shapes)
     return SavedAdam(

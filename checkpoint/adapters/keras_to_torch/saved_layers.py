@@ -57,19 +57,16 @@ def is_optimizer(graph: SavedGraph, node: int) -> bool:
     )
 
 
-def find_layers(
-    graph: SavedGraph, full_names: Mapping[int, str], shape_of: Callable[[int], Shape]
-) -> list[SavedLayer]:
-    """`full_names` has the names that TensorFlow gave the variables."""
+def find_layers(graph: SavedGraph, shape_of: Callable[[int], Shape]) -> list[SavedLayer]:
     holders: dict[tuple[str, ...], dict[str, Weight]] = {}
     objects = {}
-    for path, node in _depth_first(graph, full_names):
+    for path, node in _depth_first(graph):
         if keys.VARIABLE_VALUE not in graph.attributes.get(node, ()):
             objects[path] = node
         elif path:
             holders.setdefault(path[:-1], {})[path[-1].lstrip("_")] = Weight(node, shape_of(node))
     configs = configs_by_name(graph)
-    places = {n: key for note in graph.keras_notes.values() for key, n in note.layers.items()}
+    places = {n: key for note in graph.annotations.values() for key, n in note.layers.items()}
     layers: dict[tuple[str, ...], dict[str, dict[str, Weight]]] = {}
     for holder, weights in holders.items():
         path, part = _split(holder, weights)
@@ -77,11 +74,11 @@ def find_layers(
     found = []
     for path, parts in layers.items():
         node = objects.get(path, -1)
-        note, first = graph.keras_notes.get(node, LayerNote()), next(iter(parts.values()))
+        note, first = graph.annotations.get(node, LayerNote()), next(iter(parts.values()))
         name = (
             note.name
-            or _name_in(first, full_names)
-            or "".join(path[-1:] if graph.keras_notes else ())
+            or _name_in(first, graph.variable_names)
+            or "".join(path[-1:] if graph.annotations else ())
         )
         config = note.config or configs.get(name, {})
         weights = {
@@ -96,9 +93,7 @@ def find_layers(
     return found
 
 
-def _depth_first(
-    graph: SavedGraph, full_names: Mapping[int, str]
-) -> Iterator[tuple[tuple[str, ...], int]]:
+def _depth_first(graph: SavedGraph) -> Iterator[tuple[tuple[str, ...], int]]:
     seen: set[int] = set()
     stack: list[tuple[tuple[str, ...], int]] = [((), graph.root)]
     while stack:
@@ -110,7 +105,9 @@ def _depth_first(
         edges = {} if node in graph.attributes else graph.children[node]
         if "_all_variables" in edges and "variables" in edges:  # `model.export` keeps no layers.
             listed = graph.children[edges["variables"]].values()
-            stack += reversed([((*path, *full_names.get(n, "").split("/")), n) for n in listed])
+            stack += reversed(
+                [((*path, *graph.variable_names.get(n, "").split("/")), n) for n in listed]
+            )
         else:
             named = [((*path, n), c) for n, c in edges.items() if not _DETOURS.fullmatch(n)]
             stack += reversed(named)
@@ -132,8 +129,8 @@ def _split(holder: Sequence[str], weights: Mapping[str, Weight]) -> tuple[tuple[
     return tuple(path), part
 
 
-def _name_in(weights: Mapping[str, Weight], full_names: Mapping[int, str]) -> str:
-    steps = full_names.get(next(iter(weights.values())).node, "").split("/")
+def _name_in(weights: Mapping[str, Weight], variable_names: Mapping[int, str]) -> str:
+    steps = variable_names.get(next(iter(weights.values())).node, "").split("/")
     return "".join(_split(steps[:-1], weights)[0][-1:])
 
 
@@ -152,7 +149,7 @@ def _with_names(weights: dict[str, Weight], settings: Mapping[str, Any]) -> dict
 
 def configs_by_name(graph: SavedGraph) -> dict[str, Mapping[str, Any]]:
     """In the older layout, the layers of a nested model have no notes of their own."""
-    configs: list[Any] = [note.config for note in graph.keras_notes.values()]
+    configs: list[Any] = [note.config for note in graph.annotations.values()]
     for config in configs:
         inside = settings_of(config).get("layers")
         configs += inside if isinstance(inside, list) else []
@@ -161,5 +158,5 @@ def configs_by_name(graph: SavedGraph) -> dict[str, Mapping[str, Any]]:
 
 def is_in_order(graph: SavedGraph, layers: Sequence[SavedLayer]) -> bool:
     """Without a configuration, the newer layout lists layers by the names of their classes."""
-    notes = graph.keras_notes.values()
+    notes = graph.annotations.values()
     return not notes or any(n.is_old_layout for n in notes) or all(x.config for x in layers)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from checkpoint.adapters.pytorch import internals
-from checkpoint.graph.form import simple_text
-from checkpoint.graph.live.builtin import Refusal
-from checkpoint.graph.live.negotiation import Composite, Negotiator, Saved
+from checkpoint.errors import MismatchError
+from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapter
 
 QUANTIZED = "torch:quantized"
@@ -86,21 +85,24 @@ def subclass_like(like: Any, parts: Mapping[str, Any]) -> Any:
     return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
 
 
-class SubclassAdapter(Negotiator, Composite):
+class SubclassAdapter(Adapter):
     """Its inner tensors are its children, so they are restored in place."""
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return inner_tensors(obj)
 
-    def form(self, obj: Any) -> str:
-        return simple_text("object", type(obj).__name__)
+    def must_be_saved(self, obj: Any) -> bool:
+        return issubclass(type(obj), torch.nn.Parameter)
 
-    def for_saved(self, obj: Any, saved: Saved) -> Adapter:
+    def type_tag(self, obj: Any) -> str:
+        return type(obj).__name__
+
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         name = type(obj).__name__
         if obj.is_meta:
-            return Refusal(f"a {name} on the meta device cannot be given data")
-        if saved.form and saved.form.kind == "object" and saved.form.type != name:
-            return Refusal(f"expected a {name}, found a {saved.form.type or 'module'}")
+            raise MismatchError(f"a {name} on the meta device cannot be given data")
+        if saved.is_object and saved.type_tag != name:
+            raise MismatchError(f"expected a {name}, found a {saved.type_tag or 'module'}")
         return self
 
     def parts(self, obj: Any) -> tuple[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ import torch
 from checkpoint.adapters.pytorch import internals
 from checkpoint.errors import warn
 from checkpoint.protocol.adapter import StateAdapter
-from checkpoint.values.config_types import by_class_name
+from checkpoint.protocol.registry import by_class_name
 
 _GENERATOR = "checkpoint.generator"  # Our key beside the loader's own.
 _EPOCH = "checkpoint.epoch"  # Accelerate counts epochs, and gives the number to the sampler.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,14 +10,18 @@ from torch import nn
 from checkpoint.adapters.methods import StatePart
 from checkpoint.adapters.pytorch import internals, state_dicts
 from checkpoint.adapters.pytorch.module_rules import loads_itself, saves_itself, unwrapped
-from checkpoint.adapters.pytorch.torch_tensors import VacantBufferAdapter
-from checkpoint.graph.form import Form
-from checkpoint.graph.live.negotiation import Given, Loader, Negotiator, Saved
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.adapters.pytorch.torch_tensors import NoneBufferAdapter
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues
 from trackable import Trackable
 
+_STILL_ON_META = (
+    "still on the meta device, because buffers that are not persistent are not saved. "
+    "Compute them again"
+)
 
-class ModuleAdapter(Negotiator):
+
+class ModuleAdapter(Adapter):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         module = unwrapped(obj)
         if not saves_itself(module):
@@ -31,62 +34,73 @@ class ModuleAdapter(Negotiator):
         super().with_children(unwrapped(obj), replacements)
         return obj
 
-    def form(self, obj: Any) -> str:
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
+
+    def metadata(self, obj: Any) -> Mapping[str, Mapping[str, Any]]:
         module = unwrapped(obj)
         if saves_itself(module):
-            return Form("object", metadata=state_dicts.metadata(module)).text()
-        return _form_of_version(internals.module_version(module))
+            return state_dicts.metadata(module)
+        version = internals.module_version(module)
+        is_default = version == 1 or not isinstance(version, int | float | str)
+        return {} if is_default else {"": {"version": version}}
 
-    def for_saved(self, obj: Any, saved: Saved) -> Adapter:
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         module = unwrapped(obj)
-        if saves_itself(module):
-            # Version 0.1 saved the members themselves. Load hooks expect what save hooks made.
-            return _MEMBERS_ONLY if saved.predates_forms else _LOADERS[False]
-        return _LOADERS[saved.predates_forms] if loads_itself(module) else self
+        has_save_rules, none_buffers = saves_itself(module), _none_buffers(module, saved)
+        if has_save_rules or none_buffers or loads_itself(module):
+            return _Restorer(module, has_save_rules, saved.is_untyped, none_buffers)
+        return self
 
-    def vacancy(self, obj: Any, name: str, saved: Form | None) -> Adapter | None:
-        module = unwrapped(obj)
-        is_none = dict(internals.buffers(module).items()).get(name, True) is None
-        # A norm that was told to keep no statistics would begin to use them.
-        is_wanted = getattr(module, "track_running_stats", True)
-        if not (is_none and is_wanted) or name in internals.non_persistent_buffers(module):
-            return None
-        neighbour = next(module.parameters(), next(module.buffers(), None))
-        return VacantBufferAdapter(saved.type if saved else "torch", neighbour)
-
-    def left_without_data(self, obj: Any) -> Iterable[str]:
+    def unrestorable(self, obj: Any) -> Mapping[str, str]:
         module = unwrapped(obj)
         # The submodules of one that saves itself are not visited on their own.
-        for prefix, each in module.named_modules() if saves_itself(module) else [("", module)]:
-            for name in sorted(internals.non_persistent_buffers(each)):
-                if getattr(getattr(each, name, None), "is_meta", False):
-                    yield "/".join([*filter(None, prefix.split(".")), name])
+        modules = module.named_modules() if saves_itself(module) else [("", module)]
+        return {
+            "/".join([*filter(None, prefix.split(".")), name]): _STILL_ON_META
+            for prefix, each in modules
+            for name in sorted(internals.non_persistent_buffers(each))
+            if getattr(getattr(each, name, None), "is_meta", False)
+        }
 
 
-class _MembersOnlyAdapter(ModuleAdapter):
+class _Restorer(ModuleAdapter):
+    """Restores one module for which filling the tensors that it has is not enough."""
+
+    def __init__(
+        self, module: Any, has_save_rules: bool, is_untyped: bool, none_buffers: dict[str, Adapted]
+    ) -> None:
+        # A file without types has the members themselves, and load hooks expect what save hooks
+        # made. Nor does it have the modules' versions, so the live ones are assumed.
+        self._by_members = has_save_rules and is_untyped
+        self._assumes_live_versions = is_untyped
+        self._none_buffers = none_buffers
+        self.loads_itself = not is_untyped if has_save_rules else loads_itself(module)
+
     def children(self, obj: Any) -> Mapping[Any, Any]:
-        return _members(unwrapped(obj))
+        own = _members(unwrapped(obj)) if self._by_members else super().children(obj)
+        return {**own, **self._none_buffers}
 
-
-class _LoaderAdapter(ModuleAdapter, Loader):
-    def __init__(self, assume_live_versions: bool) -> None:
-        self._assume_live_versions = assume_live_versions
-
-    def load(self, obj: Any, given: Given) -> tuple[Sequence[str], Sequence[str]] | None:
-        return state_dicts.load(unwrapped(obj), given, self._assume_live_versions)
+    def load(self, obj: Any, saved: SavedValues) -> tuple[Sequence[str], Sequence[str]] | None:
+        return state_dicts.load(unwrapped(obj), saved, self._assumes_live_versions)
 
     def snapshot(self, obj: Any) -> Callable[[], object]:
         return state_dicts.snapshot(unwrapped(obj))
 
 
-_MEMBERS_ONLY = _MembersOnlyAdapter()
-_LOADERS = {assume: _LoaderAdapter(assume) for assume in (False, True)}
-
-
-@functools.lru_cache(maxsize=64)
-def _form_of_version(version: Any) -> str:
-    is_default = version == 1 or not isinstance(version, int | float | str)
-    return Form("object", metadata={} if is_default else {"": {"version": version}}).text()
+def _none_buffers(module: Any, saved: SavedNode) -> dict[str, Adapted]:
+    """Return the buffers that are None, and for which a tensor was saved."""
+    names = [name for name, buffer in internals.buffers(module).items() if buffer is None]
+    # A norm that was told to keep no statistics would begin to use them.
+    if not names or not getattr(module, "track_running_stats", True):
+        return {}
+    neighbour, nodes = next(module.parameters(), next(module.buffers(), None)), saved.children
+    return {
+        name: Adapted(None, NoneBufferAdapter(nodes[name].type_tag or "torch", neighbour))
+        for name in names
+        if name in nodes and nodes[name].is_tensor
+        if name not in internals.non_persistent_buffers(module)
+    }
 
 
 def _reshard(module: Any) -> None:

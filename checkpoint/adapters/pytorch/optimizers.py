@@ -18,13 +18,24 @@ from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
 from checkpoint.errors import MismatchError, warn
-from checkpoint.graph.live.negotiation import Negotiator, Saved, Wrapper
+from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapter, OptimizerAdapter
+from checkpoint.protocol.registry import by_class_name
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
-from checkpoint.values.config_types import by_class_name
 from checkpoint.values.refill import tuple_of
+from trackable import Trackable
+
+
+class CustomOptimizerAdapter(MethodPair):
+    """For an optimizer with a `state_dict` of its own, such as a wrapper."""
+
+    def __init__(self) -> None:
+        super().__init__("state_dict", "load_state_dict")
+
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
 
 
 class _ThroughStateDict(MethodPair):
@@ -50,13 +61,16 @@ _FOREIGN_MOMENTS = {
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-class TorchOptimizerAdapter(OptimizerAdapter, Negotiator):
+class TorchOptimizerAdapter(OptimizerAdapter):
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
+
     def children(self, obj: Any) -> Mapping[Any, Any]:
         get, put = functools.partial(_settings, obj), functools.partial(_set_settings, obj)
         return attributes_of(obj).objects | {"hyperparameters": StatePart(get, put)}
 
-    def for_saved(self, obj: Any, saved: Saved) -> Adapter:
-        return _THROUGH_STATE_DICT if saved.is_plain_data else self
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
+        return _THROUGH_STATE_DICT if saved.is_data else self
 
     def variables(self, obj: Any) -> Iterable[Any]:
         return [parameter for group in obj.param_groups for parameter in group["params"]]
@@ -102,7 +116,12 @@ class TorchOptimizerAdapter(OptimizerAdapter, Negotiator):
         obj.state[variable][name] = slot
 
 
-class AcceleratedAdapter(Wrapper):
+class AcceleratedAdapter(Adapter):
+    is_wrapper = True
+
+    def must_be_saved(self, obj: Any) -> bool:
+        return True
+
     def inner(self, obj: Any) -> Any:
         return obj.optimizer
 
@@ -198,8 +217,12 @@ def _set_settings(optimizer: Any, settings: dict[str, Any]) -> None:
 
 
 def is_ordinary_optimizer(cls: Any) -> bool:
-    # One with a `state_dict` of its own, such as a wrapper, is saved through that.
     return (
         issubclass(cls, torch.optim.Optimizer)
         and cls.state_dict is torch.optim.Optimizer.state_dict
     )
+
+
+def is_custom_optimizer(cls: Any) -> bool:
+    is_optimizer = issubclass(cls, torch.optim.Optimizer) and not issubclass(cls, Trackable)
+    return is_optimizer and not is_ordinary_optimizer(cls)

@@ -16,14 +16,12 @@ from checkpoint.adapters.methods import StatePart
 from checkpoint.adapters.pytorch import composites, dtensor, internals
 from checkpoint.adapters.pytorch.module_rules import call, respelled
 from checkpoint.adapters.pytorch.torch_tensors import (
-    SubstituteAdapter,
     elements_of,
     give_data,
     to_torch,
     to_torch_like,
 )
-from checkpoint.graph.live.negotiation import Adapted, Given
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues
 from checkpoint.values.document import metadata_of
 from trackable import Trackable
 
@@ -48,12 +46,11 @@ def children_of(module: Any) -> dict[str, Any]:
             value = StatePart(
                 functools.partial(composites.unpacked, value), _is_loaded_with_its_module
             )
-        elif (
-            elements_of(value) in real
-        ):  # Ties and slots depend on the tensor itself, not on a view.
+        elif elements_of(value) in real:
+            # Ties and slots depend on the tensor itself, not on a view.
             value = real[elements_of(value)]
         elif key in parameters and not composites.is_wrapper_subclass(type(value)):
-            value = Adapted(value, SubstituteAdapter(parameters[key]))
+            value = Adapted(value, stands_for=parameters[key])
         entries[respelled(module, key, as_key=False)] = value
     for prefix, each in module.named_modules():
         for name, value in vars(each).items():
@@ -84,19 +81,19 @@ def metadata(module: Any) -> dict[str, dict[str, Any]]:
 
 
 def load(
-    module: Any, given: Given, assume_live_versions: bool
+    module: Any, saved: SavedValues, assume_live_versions: bool
 ) -> tuple[list[str], list[str]] | None:
     live: Mapping[str, Any] = {}
     with contextlib.suppress(Exception):  # It may be unable to tell its state before it has one.
         live = call(module.state_dict)
-    values = {respelled(module, path, as_key=True): make for path, make in given.values.items()}
-    for path in given.kept:
+    values = {respelled(module, path, as_key=True): make for path, make in saved.values.items()}
+    for path in saved.kept:
         key = respelled(module, path, as_key=True)
         if (kept := _live_entry(live, key)) is not None:
             values[key] = functools.partial(lambda value, _: copy.deepcopy(value), kept)
     state = collections.OrderedDict(_entries(values, live))
     versions = getattr(live, internals.METADATA, {}) if assume_live_versions else None
-    setattr(state, internals.METADATA, versions or _saved_metadata(module, given) or None)
+    setattr(state, internals.METADATA, versions or _saved_metadata(module, saved) or None)
     # torch copies nothing into a tensor on the meta device. This gives it memory to copy into.
     empty = {key: t for key, t in _named_tensors(module).items() if t.is_meta}
     for key, tensor in empty.items():
@@ -156,11 +153,11 @@ def _as_entry(value: Any, like: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def _saved_metadata(module: Any, given: Given) -> dict[str, dict[str, Any]]:
-    by_path = {path: {"version": 1} for path, form in given.forms.items() if form.kind == "object"}
-    for path, form in given.forms.items():
-        for inner, entry in form.metadata.items():
-            by_path[".".join(filter(None, [path, inner]))] = copy.deepcopy(entry)
+def _saved_metadata(module: Any, saved: SavedValues) -> dict[str, dict[str, Any]]:
+    by_path = {path: {"version": 1} for path, node in saved.holders.items() if node.is_object}
+    for path, node in saved.holders.items():
+        for inner, entry in node.metadata.items():
+            by_path[".".join(filter(None, [path, inner]))] = copy.deepcopy(dict(entry))
     # The extra step makes a path go through the wrappers that it ends at.
     keys = (respelled(module, f"{path}.?" if path else "?", as_key=True)[:-2] for path in by_path)
     return dict(zip(keys, by_path.values(), strict=True))

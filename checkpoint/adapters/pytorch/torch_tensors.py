@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.pytorch import composites, dtensor, internals
-from checkpoint.graph.live.negotiation import Composite, Guarded, Substitute, Viewing
 from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.strides import SHARES_MEMORY, overlaps_itself
+from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array, Lazy
 
 # torch's sub-byte types are packed or only placeholders, so they are not the same as ours.
@@ -91,8 +91,14 @@ def give_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     internals.swap_data(tensor, data.detach().requires_grad_(tensor.requires_grad))
 
 
-def _details(tag: str) -> dict[str, str]:
-    return dict(each.partition("=")[::2] for each in tag.partition(":")[2].split(","))
+@functools.lru_cache(maxsize=256)
+def _tag_text(
+    is_parameter: bool, needs_grad: bool, device: str | None, bit_type: str | None
+) -> str:
+    tag = Tag("torch").adding(
+        is_parameter=is_parameter, needs_grad=needs_grad, device=device, bit_type=bit_type
+    )
+    return str(tag)
 
 
 def _on_its_device(tensor: torch.Tensor, saved_device: str | None, like: Any) -> torch.Tensor:
@@ -105,8 +111,14 @@ def _on_its_device(tensor: torch.Tensor, saved_device: str | None, like: Any) ->
     return tensor
 
 
-class TorchTensorAdapter(TensorAdapter, Composite, Guarded, Viewing):
+class TorchTensorAdapter(TensorAdapter):
     type_family = "torch"
+
+    def must_be_saved(self, obj: Any) -> bool:
+        return issubclass(type(obj), nn.Parameter)
+
+    def is_frozen(self, obj: Any) -> bool:
+        return issubclass(type(obj), nn.Parameter) and not obj.requires_grad
 
     def view_identity(self, obj: Any) -> object:
         if type(obj) is not torch.Tensor or obj.requires_grad or obj.is_conj() or obj.is_neg():
@@ -125,10 +137,12 @@ class TorchTensorAdapter(TensorAdapter, Composite, Guarded, Viewing):
         return dtype, None if nn.parameter.is_lazy(obj) else tuple(obj.shape)
 
     def objection(self, obj: Any, saved_tag: str | None) -> str | None:
-        if saved_tag and (obj.dtype in _AS_BITS or "dtype=" in saved_tag):
-            saved = _details(saved_tag).get("dtype", "unsigned integers")
-            if _BITS_BY_NAME.get(saved) is not obj.dtype:
-                return f"expected {obj.dtype}, found {saved}"
+        if saved_tag:
+            bit_type = Tag.parse(saved_tag).bit_type
+            if (bit_type or obj.dtype in _AS_BITS) and _BITS_BY_NAME.get(
+                bit_type or ""
+            ) is not obj.dtype:
+                return f"expected {obj.dtype}, found {bit_type or 'unsigned integers'}"
         if obj.is_cpu or obj.is_meta or nn.parameter.is_lazy(obj):  # Its memory is checked anyway.
             return None
         return SHARES_MEMORY if overlaps_itself(obj.shape, obj.stride(), 1) else None
@@ -182,23 +196,20 @@ class TorchTensorAdapter(TensorAdapter, Composite, Guarded, Viewing):
     def type_tag(self, obj: Any) -> str:
         if self.is_spread(obj):
             raise TypeError("a DTensor cannot be saved inside plain data")
-        details = ["parameter"] if isinstance(obj, nn.Parameter) else []
-        if obj.requires_grad and obj.is_leaf:
-            details.append("grad")
-        if not obj.is_cpu:
-            details.append(f"device={obj.device}")
-        if obj.dtype in _AS_BITS:
-            details.append(f"dtype={str(obj.dtype).removeprefix('torch.')}")
-        return "torch:" + ",".join(details) if details else "torch"
+        bit_type = str(obj.dtype).removeprefix("torch.") if obj.dtype in _AS_BITS else None
+        device = None if obj.is_cpu else str(obj.device)
+        return _tag_text(
+            isinstance(obj, nn.Parameter), obj.requires_grad and obj.is_leaf, device, bit_type
+        )
 
     def rebuild(self, tag: str, value: Array, like: Any) -> Any:
-        details, tensor = _details(tag), to_torch(value)
+        saved, tensor = Tag.parse(tag), to_torch(value)
         # A recipe may have cast the bits, or a float to integers.
-        if "dtype" in details and _AS_BITS[_BITS_BY_NAME[details["dtype"]]] is tensor.dtype:
-            tensor = tensor.view(_BITS_BY_NAME[details["dtype"]])
-        tensor = _on_its_device(tensor, details.get("device"), like)
-        needs_grad = "grad" in details and (tensor.is_floating_point() or tensor.is_complex())
-        if "parameter" in details:
+        if saved.bit_type and _AS_BITS[_BITS_BY_NAME[saved.bit_type]] is tensor.dtype:
+            tensor = tensor.view(_BITS_BY_NAME[saved.bit_type])
+        tensor = _on_its_device(tensor, saved.device, like)
+        needs_grad = saved.needs_grad and (tensor.is_floating_point() or tensor.is_complex())
+        if saved.is_parameter:
             return nn.Parameter(tensor, needs_grad)
         return tensor.requires_grad_(needs_grad)
 
@@ -211,7 +222,7 @@ class TorchTensorAdapter(TensorAdapter, Composite, Guarded, Viewing):
         return composites.subclass_like(like, parts)
 
 
-class VacantBufferAdapter(TorchTensorAdapter):
+class NoneBufferAdapter(TorchTensorAdapter):
     """For a buffer that is None. It takes a tensor of any dtype and shape."""
 
     immutable = True
@@ -232,8 +243,3 @@ class VacantBufferAdapter(TorchTensorAdapter):
 
     def with_value(self, obj: Any, value: Array) -> Any:
         return self.rebuild(self._tag, value, self._neighbour).detach()
-
-
-class SubstituteAdapter(TorchTensorAdapter, Substitute):
-    def __init__(self, variable: torch.Tensor) -> None:
-        self.variable = variable

@@ -17,28 +17,28 @@ from checkpoint.errors import (
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.common import diagnosis
+from checkpoint.formats.common.slices import overlapping
 from checkpoint.formats.common.transfer import Piece, Transfer, stream
-from checkpoint.formats.source import TensorFlowSource, overlapping
+from checkpoint.formats.source import MAX_HELD_FILES, Source
 from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.saved.dialect import SAVER_NAMES
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.storage.spool import Spool
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array, Read, describe
 
-MAX_HELD_FILES = 200  # Further shards are opened for each read, to stay within process limits.
 _MAX_ATTEMPTS = 1000
 
 
-class Bundle(TensorFlowSource):
+class Bundle(Source):
+    has_checksums = is_native = True
+    name_dialect = SAVER_NAMES
+
     def __init__(self, storage: Storage, prefix: str) -> None:
-        self.path = prefix
-        self.storage = storage
-        self.threads = storage.tuning.threads
+        super().__init__(storage, prefix)
         self._files: dict[int, ReadFile | OSError] = {}
-        self._spool = Spool(storage.tuning)
         with storage_errors(f"read {prefix}{INDEX_SUFFIX}"):
             if not any(self._open_one_save() for _ in range(_MAX_ATTEMPTS)):
                 raise StorageError(f"cannot read {prefix}: it is being replaced without pause")
@@ -92,7 +92,7 @@ class Bundle(TensorFlowSource):
         return data_path(self.path, shard, self.index.shard_count)
 
     def close(self) -> None:
-        self._spool.close()
+        super().close()
         for file in self._files.values():
             if isinstance(file, ReadFile):
                 file.close()

@@ -1,118 +1,28 @@
-"""`LeafSource`: reading the tensors of a format that describes each with a `Leaf`."""
+"""Reading the tensors of a format that describes each with a `Leaf`."""
 
 from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError, storage_errors
 from checkpoint.formats.bundle.index import Entry
-from checkpoint.formats.bundle.reader import MAX_HELD_FILES
 from checkpoint.formats.common import checksum
+from checkpoint.formats.common.slices import place
 from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.common.transfer import Piece, Transfer
 from checkpoint.formats.leaves import Block, Leaf, View
-from checkpoint.formats.source import Source, place
-from checkpoint.storage import ReadFile, Storage
+from checkpoint.storage import ReadFile
 from checkpoint.storage.interface import Tuning
-from checkpoint.storage.spool import Spool
 from checkpoint.support.workers import Workers
-from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor import regions
 from checkpoint.tensor.regions import Box
-from checkpoint.tensor.tensors import CHUNK, Array, Read
+from checkpoint.tensor.tensors import CHUNK, Array
 
 
-class LeafSource(Source):
-    has_checksums = False
-
-    def __init__(self, storage: Storage, path: str) -> None:
-        self.path, self.storage, self.threads = path, storage, storage.tuning.threads
-        self.leaves: dict[str, Leaf] = {}
-        self._files: list[ReadFile] = []
-        self._spool = Spool(storage.tuning)
-
-    @property
-    def tensors(self) -> dict[str, Leaf]:
-        return self.leaves
-
-    def open_file(self, path: str) -> ReadFile:
-        """Open a file for as long as this source is open."""
-        with storage_errors(f"read {path}"):
-            file = self.storage.open(path, hold=len(self._files) < MAX_HELD_FILES)
-        self._files.append(self._spool.around(file))
-        return self._files[-1]
-
-    def close(self) -> None:
-        self._spool.close()
-        for file in self._files:
-            file.close()
-
-    def stored_size(self, key: str) -> int:
-        size, leaf = super().stored_size(key), self.leaves[key]
-        is_text = leaf.dtype is dtypes.STRING
-        return sum(map(len, self.read(key).flat)) if is_text else size
-
-    def check_readable(self, key: str, box: Box | None) -> None:
-        self._parts(key, box)
-
-    def _parts(self, key: str, box: Box | None) -> list[tuple[Leaf, Box]]:
-        self.info(key)
-        leaf = self.leaves[key]
-        if leaf.problem:
-            raise CorruptCheckpointError(
-                f"{self.path}: cannot read {key!r}: {leaf.problem:.200}. "
-                "Exclude it to read the rest"
-            )
-        wanted = regions.whole(leaf.shape) if box is None else box
-        return leaf.parts(wanted, f"{self.path}: tensor {key!r}") if regions.volume(wanted) else []
-
-    def blank(self, key: str, box: Box | None = None) -> Read:
-        self.check_readable(key, box)  # It has more to say of a tensor than that its dtype is odd.
-        return super().blank(key, box)
-
-    def fill(self, reads: Sequence[Read], workers: Workers) -> None:
-        work = self._work(reads)
-        workers.expect(work.size(only_checked=False))
-        work.run(workers, only_checking=False)
-
-    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
-        work = self._work(reads)
-        workers.expect(work.size(only_checked=True) + work.size(only_checked=False))
-        self._spool.is_keeping = True
-        work.run(workers, only_checking=True)
-
-        def fill() -> None:
-            self._spool.is_keeping = False
-            work.run(workers, only_checking=False)
-
-        return fill
-
-    def _work(self, reads: Sequence[Read]) -> _Work:
-        work = _Work(self.path)
-        for key, into, box in reads:
-            leaf = self.leaves.get(key)
-            if box is None and isinstance(leaf, View) and leaf.span and not leaf.problem:
-                work.add(key, leaf, into, None)  # Most reads are these, and need no regions.
-                continue
-            for part, at in self._parts(key, box):
-                is_whole = box is None and part is leaf
-                wanted = regions.whole(self.leaves[key].shape) if box is None else box
-                work.add(key, part, into, None if is_whole else regions.relative(wanted, at))
-        work.arrange(self.storage.tuning)
-        return work
-
-    def chunks(self, key: str) -> Iterator[Array]:
-        self.check_readable(key, None)
-        leaf = self.leaves[key]
-        if isinstance(leaf, View) and leaf.is_stored_plainly and not leaf.big_endian:
-            return _stream(key, leaf)
-        return super().chunks(key)
-
-
-class _Work:
+class LeafReads:
     """Plainly stored bytes go through transfers, straight to their targets. The rest is loaded."""
 
     def __init__(self, path: str) -> None:
@@ -124,7 +34,15 @@ class _Work:
         self._loads: list[tuple[str, Leaf, Array | None, Box | None]] = []
         self._unchecked_files: set[ReadFile] = set()
 
-    def add(self, key: str, part: Leaf, into: Array | None, box: Box | None) -> None:
+    def add(self, key: str, leaf: Leaf, into: Array | None, box: Box | None) -> None:
+        if box is None and isinstance(leaf, View) and leaf.span and not leaf.problem:
+            return self._add_part(key, leaf, into, None)  # Most reads need no regions.
+        wanted = regions.whole(leaf.shape) if box is None else box
+        for part, at in leaf.stored_parts(box, self._path, key):
+            is_whole = box is None and part is leaf
+            self._add_part(key, part, into, None if is_whole else regions.relative(wanted, at))
+
+    def _add_part(self, key: str, part: Leaf, into: Array | None, box: Box | None) -> None:
         """`box` is the region of `part` that `into` stands for, and may reach beyond it."""
         if not isinstance(part, View):
             if part.file is not None:
@@ -196,7 +114,7 @@ def _size(leaf: Leaf, box: Box | None) -> int:
     return leaf.dtype.size * regions.volume(_common(leaf, box))
 
 
-def _stream(key: str, view: View) -> Iterator[Array]:
+def stream(key: str, view: View) -> Iterator[Array]:
     view.block.check(f"tensor {key!r}")
     step = CHUNK * view.dtype.size
     for start in range(0, view.span, step):

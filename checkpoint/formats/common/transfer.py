@@ -18,8 +18,8 @@ from checkpoint.formats.bundle import elements
 from checkpoint.formats.bundle.index import Entry
 from checkpoint.formats.common import checksum
 from checkpoint.formats.common.checksum import crc32c, mask
+from checkpoint.formats.common.slices import place
 from checkpoint.formats.common.wire import Malformed
-from checkpoint.formats.source import KEEP_BUDGET, place
 from checkpoint.storage import ReadFile
 from checkpoint.storage.interface import Cache, Tuning
 from checkpoint.support.cleanup import always, guarded
@@ -30,6 +30,8 @@ from checkpoint.tensor.tensors import CHUNK, Array
 
 _MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
 _MAPPED_STEP = 1 << 21
+# Checked bytes up to this total stay in memory, so that they need not be read a second time.
+_KEEP_BUDGET = 1 << 24
 _WORTH_MAPPING = 1 << 20
 _MOST_WATCHED = 32  # Each file that is watched takes two more descriptors.
 
@@ -158,7 +160,7 @@ class Transfer:
             job = functools.partial(self._read_spans, file, together, not is_cold)
             (cold if is_cold else jobs).append((size, job))
         late: list[Job] = []
-        budget = 0 if fill else KEEP_BUDGET
+        budget = 0 if fill else _KEEP_BUDGET
         for number, (_, _, size, _) in enumerate(self._batches):
             budget -= size
             # Small reads ahead of the streams would break up the file's huge pages.

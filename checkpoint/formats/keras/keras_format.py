@@ -11,14 +11,15 @@ from checkpoint.formats.keras import weight_names
 from checkpoint.formats.keras.hdf5 import read_groups
 from checkpoint.formats.keras.heap_check import HeapChecker
 from checkpoint.formats.leaves import Block
-from checkpoint.formats.tree import Budget, TreeSource
+from checkpoint.formats.source import Source
+from checkpoint.formats.tree import Budget, hold_tree
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS, _CONFIG = "model.weights.h5", "config.json"
 _MAX_CONFIG = 100_000_000
 
 
-class KerasFile(TreeSource):
+class KerasFile(Source):
     description = "Keras"
 
     def __init__(self, candidate: Candidate) -> None:
@@ -40,8 +41,9 @@ class KerasFile(TreeSource):
                 top = read_groups(h5py, self._hdf5, whole, budget)
                 stream.is_checking = False
                 layout = weight_names.Layout(top, config)
-                nodes = self.set_tree(layout.tree, budget, itemize=True)
-                self._graph.keras_notes = layout.notes(nodes)
+                nodes = hold_tree(self, layout.tree, budget, itemize=True)
+                assert self.tree_graph is not None
+                self.tree_graph.annotations = layout.notes(nodes)
             except BaseException:
                 self.close()
                 raise

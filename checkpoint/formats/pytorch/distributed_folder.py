@@ -23,15 +23,16 @@ from checkpoint.formats.leaves import (
     unreadable_leaf,
 )
 from checkpoint.formats.pytorch.layouts import TorchReader
-from checkpoint.formats.pytorch.pickled_tensors import tag_with, torch_dtype
-from checkpoint.formats.tree import TreeSource, nested
+from checkpoint.formats.pytorch.pickled_tensors import torch_dtype
+from checkpoint.formats.source import Source
+from checkpoint.formats.tree import hold_tree, nested
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.tensor import regions
 
 _METADATA = ".metadata"
 
 
-class DistributedFolder(TreeSource):
+class DistributedFolder(Source):
     description = "torch.distributed.checkpoint"
     has_checksums = True
 
@@ -57,7 +58,7 @@ class DistributedFolder(TreeSource):
             ]
             tree = nested(values, self._reader.budget)
             _restore_integer_keys(tree, 0)
-            self.set_tree(tree, self._reader.budget)
+            hold_tree(self, tree, self._reader.budget)
 
     def _value(self, name: str, entry: dict[str, Any]) -> Any:
         if "chunks" not in entry:
@@ -66,7 +67,7 @@ class DistributedFolder(TreeSource):
         dtype_name = (
             properties["dtype"] if "dtype" in properties else properties["state"][0]
         ).content[0]
-        dtype, details = torch_dtype(dtype_name)
+        dtype, tag = torch_dtype(dtype_name)
         shape, chunks = checked_shape(_sizes(entry["size"]) or ()), []
         assert dtype is not None
         self._reader.budget.spend(len(entry["chunks"]))
@@ -85,7 +86,7 @@ class DistributedFolder(TreeSource):
                 dtype_name, f"the data files are too small for the shape {shape}"
             )
         leaf = Chunked(dtype, shape, chunks)
-        leaf.tag = tag_with("torch", details)
+        leaf.tag = tag
         return leaf
 
     def _stored(self, place: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from checkpoint.formats.leaves import checked_shape, in_memory
 from checkpoint.formats.pytorch.unpickler import Call
 from checkpoint.formats.tree import Budget
 from checkpoint.tensor import dtypes
+from checkpoint.tensor.tag import ARRAY, SCALAR, TEXT
 
 _MAKER = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")
 _CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][1-9][0-9]{0,6}|O[48]")
@@ -66,9 +67,9 @@ def array_of(name: str, call: Call, value: Callable[[Any], Any], budget: Budget)
         if maker[1] == "scalar":
             return array.item()
         strings = object_array(string_items(array), array.size).reshape(shape)
-        return in_memory(strings, "text" if dtype.kind == "U" else "array")
+        return in_memory(strings, TEXT if dtype.kind == "U" else ARRAY)
     native = array if dtype.isnative else array.astype(dtype.newbyteorder("="))
-    return in_memory(native, "scalar" if maker[1] == "scalar" else "array")
+    return in_memory(native, SCALAR if maker[1] == "scalar" else ARRAY)
 
 
 def _dtype_of(described: Any) -> np.dtype[Any] | None:

@@ -17,6 +17,7 @@ from checkpoint.formats.pytorch.unpickler import PERSISTENT, Call
 from checkpoint.formats.tree import Budget, Tagged
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.tag import Tag
 
 _STORAGES = {
     "Untyped": "uint8",
@@ -47,6 +48,7 @@ _AS_BITS = {
     "bits16": 16,
     "complex32": 32,
 }
+_TORCH = Tag("torch")
 _DEVICE = re.compile(r"(?!cpu)[a-z]{1,20}(:[0-9]{1,4})?")
 
 
@@ -68,19 +70,13 @@ def element_size(kind: str) -> int:
     return dtypes.BY_NAME[_STORAGES[kind]].size
 
 
-def torch_dtype(name: str) -> tuple[DType | None, list[str]]:
-    """Return the type that a dtype of torch is read as, and what a tag must say of it."""
+def torch_dtype(name: str) -> tuple[DType | None, Tag]:
+    """Return the type that a dtype of torch is read as, and the tag of such a tensor."""
     name = name.removeprefix("torch.")
     if name in _AS_BITS:
-        return dtypes.BY_NAME[f"uint{_AS_BITS[name]}"], [f"dtype={name}"]
+        return dtypes.BY_NAME[f"uint{_AS_BITS[name]}"], _TORCH.adding(bit_type=name)
     found = dtypes.BY_NAME.get(name)
-    return found if found and found.size else None, []
-
-
-def tag_with(tag: str, details: list[str]) -> str:
-    family, _, others = tag.partition(":")
-    joined = ",".join(dict.fromkeys(filter(None, [*details, *others.split(",")])))
-    return f"{family}:{joined}" if joined else family
+    return found if found and found.size else None, _TORCH
 
 
 class TorchInterpreter(Interpreter):
@@ -148,7 +144,7 @@ class TorchInterpreter(Interpreter):
             if not arguments or not isinstance(data := self.value(arguments[0]), Leaf):
                 return arguments and data
             needs_grad = len(arguments) < 2 or arguments[1] is True
-            data.tag = tag_with(data.tag, ["parameter", "grad" * needs_grad])
+            data.tag = (data.tag or _TORCH).adding(is_parameter=True, needs_grad=needs_grad)
             return data
         if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
             inner = arguments[0](*arguments[2])
@@ -159,7 +155,7 @@ class TorchInterpreter(Interpreter):
             return self.value(made)
         if function.startswith("_rebuild_device_tensor_from_"):
             moved = copy.copy(self.value(arguments[0]))
-            moved.tag = "torch"
+            moved.tag = _TORCH
             return moved
         if function == "_rebuild_meta_tensor_no_storage":
             return unreadable_leaf("meta", "it was on the meta device, so it has no data")
@@ -186,7 +182,7 @@ class TorchInterpreter(Interpreter):
     ) -> Leaf:
         """Two views of the same elements are one tensor, which is how ties are stored."""
         element_size(storage.kind)
-        dtype, details = torch_dtype(dtype_name or _STORAGES[storage.kind])
+        dtype, tag = torch_dtype(dtype_name or _STORAGES[storage.kind])
         if dtype is None:
             return unreadable_leaf(str(dtype_name), f"its dtype {dtype_name} is unknown")
         shape, strides = (
@@ -199,7 +195,7 @@ class TorchInterpreter(Interpreter):
         if identity not in self._views or 0 in shape:
             view = View(storage.block, dtype, shape, start, strides, storage.big_endian)
             view.adjustments = pending
-            device = [f"device={storage.location}"] * bool(_DEVICE.fullmatch(storage.location))
-            view.tag = tag_with("torch", ["grad" * needs_grad, *device, *details])
+            device = storage.location if _DEVICE.fullmatch(storage.location) else None
+            view.tag = tag.adding(needs_grad=needs_grad, device=device)
             self._views[identity] = view
         return self._views[identity]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from checkpoint.errors import warn
 from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
 from checkpoint.formats.format import (
     Candidate,
@@ -12,6 +13,7 @@ from checkpoint.formats.format import (
     refuse_shards,
 )
 from checkpoint.formats.source import Source
+from checkpoint.support.phrases import some_of
 
 
 def _is_torch_file(candidate: Candidate) -> bool:
@@ -52,9 +54,12 @@ def _check(export: Export) -> None:
 def _write(export: Export) -> None:
     from checkpoint.formats.bundle.commit import committing_file
     from checkpoint.formats.common.streams import Writing
+    from checkpoint.formats.pytorch.file_types import TorchFileTypes
 
     assert export.nested_data is not None
-    data = export.nested_data()
+    data = export.nested_data(types := TorchFileTypes())
+    if types.pickled_classes:
+        warn(f"{export.path} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
     with committing_file(export.storage, export.path) as file:
         file.reserve(0, 0)
         try:

@@ -10,12 +10,13 @@ from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.common.weight_map import joined_shards
 from checkpoint.formats.pytorch.layouts import TorchReader
-from checkpoint.formats.tree import TreeSource
+from checkpoint.formats.source import Source
+from checkpoint.formats.tree import hold_tree
 from checkpoint.storage import Storage
 from checkpoint.support.collector import collector_paused
 
 
-class TorchSource(TreeSource):
+class TorchSource(Source):
     description = "torch"
 
     def __init__(self, storage: Storage, path: str, is_index: bool) -> None:
@@ -34,5 +35,5 @@ class TorchSource(TreeSource):
             else:
                 tree = reader.tree(self.open_file(path))
             with blaming(path, "its pickle"):
-                self.set_tree(tree, reader.budget)
+                hold_tree(self, tree, reader.budget, has_text_keys=False)
         self.has_checksums = reader.has_checksums

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +20,15 @@ from checkpoint.errors import (
 )
 from checkpoint.formats.bundle.commit import committing_file, remove_bundle
 from checkpoint.formats.bundle.index import check_version
-from checkpoint.formats.bundle.reader import MAX_HELD_FILES
 from checkpoint.formats.bundle.shards import Item, Part, flatten
 from checkpoint.formats.bundle.table import Record, Table, encode_table, is_table
 from checkpoint.formats.common import diagnosis, tensor_proto, wire
+from checkpoint.formats.common.slices import overlapping, place
 from checkpoint.formats.format import Candidate, Export, Format, Writer, refuse_shards
-from checkpoint.formats.source import Source, TensorFlowSource, overlapping, place
+from checkpoint.formats.source import MAX_HELD_FILES, Source, verify_by_reading_twice
+from checkpoint.formats.v1 import shard_names
+from checkpoint.graph.saved.dialect import SAVER_NAMES
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs import listing
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Workers
@@ -61,14 +62,15 @@ class Stored(NamedTuple):
     slices: list[tuple[Extents, Table]]
 
 
-class V1Checkpoint(TensorFlowSource):
+class V1Checkpoint(Source):
     """One or more V1 files. The first is opened now, the others when something is not in it."""
 
     description = "TensorFlow V1"
+    has_checksums = is_native = True
+    name_dialect = SAVER_NAMES
 
     def __init__(self, storage: Storage, path: str, files: Sequence[str]) -> None:
-        self.path = path
-        self._storage = storage
+        super().__init__(storage, path)
         self._unopened = collections.deque(files)
         self._tables: list[Table] = []
         self._tensors: dict[str, Stored] = {}
@@ -91,7 +93,7 @@ class V1Checkpoint(TensorFlowSource):
 
     def _open(self, path: str) -> None:
         with storage_errors(f"read {path}"):
-            file = self._storage.open(path, hold=len(self._tables) < MAX_HELD_FILES)
+            file = self.storage.open(path, hold=len(self._tables) < MAX_HELD_FILES)
         if not is_table(file):
             raise CorruptCheckpointError(diagnosis.not_a_table(file))
         found: dict[str, Stored] = {}
@@ -161,6 +163,9 @@ class V1Checkpoint(TensorFlowSource):
                 )
         return [stored[i] for i in used]
 
+    def verify(self, reads: Sequence[Read], workers: Workers) -> Callable[[], None]:
+        return verify_by_reading_twice(self, reads, workers)
+
     def fill(self, reads: Sequence[Read], workers: Workers) -> None:
         pieces = [
             (
@@ -198,14 +203,14 @@ class V1Checkpoint(TensorFlowSource):
 def _recognizes(candidate: Candidate) -> bool:
     storage, path = candidate.storage, candidate.path
     # Shards are known by their names, because any one of them may be damaged.
-    if listing.V1_SHARD.search(path) or not storage.is_file(path):
-        return bool(listing.v1_files(storage, path))
-    return listing.has_footer(storage, path)
+    if shard_names.V1_SHARD.search(path) or not storage.is_file(path):
+        return bool(shard_names.v1_files(storage, path))
+    return shard_names.has_footer(storage, path)
 
 
 def _open(candidate: Candidate) -> Source:
     path, preferred = candidate.path, candidate.preferred_shard
-    files = listing.v1_files(candidate.storage, path) or [path]
+    files = shard_names.v1_files(candidate.storage, path) or [path]
     if preferred is not None and not 0 <= preferred < len(files):
         raise UsageError(f"{path} has {len(files)} shards, so none is number {preferred}")
     first = path if path in files else files[preferred or 0]

@@ -31,6 +31,8 @@ Mode = Literal["ignore", "keep", "warn"]
 
 
 class TrackableAdapter(Adapter):
+    is_trackable = True
+
     def __init__(self, kind: Kind = Kind.NONE) -> None:
         self.value_kind = kind
 
@@ -99,6 +101,11 @@ class VariableAdapter(TrackableAdapter, TensorAdapter):
     def variable_name(self, obj: Variable) -> str:
         return obj.name
 
+    def is_frozen(self, obj: Variable) -> bool:
+        # Counters and running statistics are not trainable either, but they do change. So only
+        # what has the shape of a weight counts.
+        return not obj.trainable and len(obj.shape) > 1
+
 
 class ArrayAdapter(TensorAdapter):
     def __init__(self, immutable: bool) -> None:
@@ -133,6 +140,8 @@ def strings_like(like: Array, strings: Array) -> Array:
 
 
 class ContainerAdapter(Adapter):
+    is_container = True
+
     def __init__(self, mode: Mode) -> None:
         self.keeps_plain_values = mode == "keep"
         self.warns_of_plain_values = mode == "warn"
@@ -198,6 +207,8 @@ def _record(obj: Any) -> Record:
 class PlainAdapter(StateAdapter):
     """For plain data itself. A list, dict or set is refilled, so that aliases see the change."""
 
+    is_plain = True
+
     def __init__(self, immutable: bool) -> None:
         self.immutable = immutable
         self.has_identity = not immutable
@@ -232,6 +243,11 @@ READ_ONLY_ARRAY = ArrayAdapter(immutable=True)
 PLAIN_VALUE = PlainAdapter(immutable=True)
 PLAIN_CONTAINER = PlainAdapter(immutable=False)
 PLAIN_SLOT = PlainAdapter(immutable=True)
+
+
+def is_handed(adapter: Adapter) -> bool:
+    """Tell whether the object's children were given to a `Checkpoint` as data."""
+    return adapter.keeps_plain_values or adapter.warns_of_plain_values
 
 
 def plain_adapter(container: Any) -> PlainAdapter:

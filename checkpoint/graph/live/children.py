@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import enum
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,10 +12,9 @@ import numpy as np
 
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.builtin import Mode, Refusal
-from checkpoint.graph.live.negotiation import Adapted, Viewing, Wrapper
-from checkpoint.protocol.adapter import Adapter, Kind
-from checkpoint.protocol.registry import registered_adapter
-from checkpoint.values.config_types import atom_of, by_class_name, record_of
+from checkpoint.protocol.adapter import Adapted, Adapter, Kind
+from checkpoint.protocol.registry import UNSAVABLE, by_class_name, registered_adapter
+from checkpoint.values.config_types import atom_of, record_of
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap
@@ -27,10 +27,6 @@ PLAIN_CONTAINERS = frozenset(
 CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
 _GROWING = PLAIN_CONTAINERS - {tuple, set, frozenset}
 _NODE_TYPES = (list, dict, collections.OrderedDict)
-
-_ADVICE = {
-    "torch.DataLoader": ". It does not know its position; use torchdata's StatefulDataLoader",
-}
 
 Child = tuple[str, Any, Adapter]
 
@@ -90,7 +86,7 @@ class Lister:
                     )
                 name = str.__str__(name) if isinstance(name, str) else str(name)
             listed.append((name, value, found))
-        if type(obj) not in PLAIN_CONTAINERS and isinstance(adapter, builtin.ContainerAdapter):
+        if type(obj) not in PLAIN_CONTAINERS and adapter.is_container:
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
         is_data = mode == "keep" and isinstance(obj, dict)
         return _with_views_joined(listed) if is_data and self.joins_views else listed
@@ -107,10 +103,10 @@ class Lister:
         if handed:
             value, mode = value.value, "keep"
         if type(value) is Adapted:
-            return value.obj, value.adapter
+            return self._adapted(value)
         value = unwrap(value)
         found = self.adapter_of(type(value))
-        if isinstance(found, Wrapper):
+        if found is not None and found.is_wrapper:
             return self.classify(found.inner(value), mode)
         if found is builtin.ARRAY:
             return value, found if value.flags.writeable else builtin.READ_ONLY_ARRAY
@@ -134,12 +130,16 @@ class Lister:
             is_plain = id(value) not in self.itemized and not self.holds(value, _is_not_plain)
             found = builtin.plain_adapter(value) if is_plain else None
             return value, found or builtin.container_adapter(value, "keep")
-        return value, Refusal(
-            "a set has no order to save its items in; use a list"
-            if isinstance(value, set | frozenset)
-            else f"{type(value).__name__} has no saved form: expected a Trackable, an array, plain "
-            f"data or a type with an adapter{by_class_name(_ADVICE, type(value)) or ''}"
-        )
+        return value, Refusal(_why_unsavable(value))
+
+    def _adapted(self, child: Adapted) -> tuple[Any, Adapter | None]:
+        obj, adapter = child.obj, child.adapter
+        if adapter is None:
+            obj, adapter = self.classify(Handed(obj), "keep")
+        if adapter is not None and child.stands_for is not None:
+            adapter = copy.copy(adapter)
+            adapter.stands_for, adapter.has_identity = child.stands_for, False
+        return obj, adapter
 
     def adapter_of(self, cls: type) -> Adapter | None:
         """Return the adapter of a class, or None for containers, plain values and unknown types."""
@@ -152,7 +152,7 @@ class Lister:
                 elif found is None and issubclass(cls, np.ndarray):
                     found = builtin.ARRAY
             self._by_type[cls] = found
-            if not (found is None or found is builtin.ARRAY or isinstance(found, Wrapper)):
+            if not (found is None or found is builtin.ARRAY or found.is_wrapper):
                 self._settled[cls] = found
         return self._by_type[cls]
 
@@ -225,28 +225,40 @@ class RememberingLister(Lister):
 
     def __init__(self, itemized: dict[int, Any] | None = None) -> None:
         super().__init__(itemized)
-        # Each entry keeps its object alive, so that the `id` stays that object's.
-        self._listed: dict[int, tuple[Any, Adapter, list[Child]]] = {}
+        # Each entry keeps its object and its adapter alive, so that the two `id`s stay theirs.
+        self._listed: dict[tuple[int, int], tuple[Any, Adapter, list[Child]]] = {}
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
-        entry = self._listed.get(id(obj))
-        if entry is None or entry[1] is not adapter:
-            entry = self._listed[id(obj)] = obj, adapter, super().children(obj, adapter)
+        entry = self._listed.get(key := (id(obj), id(adapter)))
+        if entry is None:
+            entry = self._listed[key] = obj, adapter, super().children(obj, adapter)
         return list(map(self._as_itemized, entry[2])) if self.itemized else entry[2]
 
     def _as_itemized(self, child: Child) -> Child:
         name, value, adapter = child
-        if id(value) in self.itemized and isinstance(adapter, builtin.PlainAdapter):
+        if id(value) in self.itemized and adapter.is_plain:
             return name, value, builtin.container_adapter(value, "keep")
         return child
 
 
+def _why_unsavable(value: Any) -> str:
+    if isinstance(value, set | frozenset):
+        return "a set has no order to save its items in; use a list"
+    known = by_class_name(UNSAVABLE, type(value))
+    return (
+        f"{type(value).__name__} has no saved form: expected a Trackable, an array, plain data or "
+        f"a type with an adapter{f'. {known.advice}' if known and known.advice else ''}"
+    )
+
+
 def _with_views_joined(children: list[Child]) -> list[Child]:
     first: dict[object, Any] = {}
-    return [
-        (name, first.setdefault(a.view_identity(obj), obj) if isinstance(a, Viewing) else obj, a)
-        for name, obj, a in children
-    ]
+
+    def first_view(obj: Any, adapter: Any) -> Any:
+        is_tensor = adapter.value_kind is Kind.TENSOR
+        return first.setdefault(adapter.view_identity(obj), obj) if is_tensor else obj
+
+    return [(name, first_view(obj, adapter), adapter) for name, obj, adapter in children]
 
 
 def is_number(value: Any) -> bool:
@@ -254,7 +266,7 @@ def is_number(value: Any) -> bool:
 
 
 def _is_trackable_without_hooks(adapter: Adapter) -> bool:
-    return isinstance(adapter, builtin.TrackableAdapter) and adapter.value_kind is Kind.NONE
+    return adapter.is_trackable and adapter.value_kind is Kind.NONE
 
 
 def _is_always_a_node(value: Any) -> bool:

@@ -7,20 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from checkpoint.errors import UnsavableError, warn
-from checkpoint.graph.live.negotiation import Substitute
 from checkpoint.graph.live.node_values import values_of
 from checkpoint.graph.live.walk import Walk
-from checkpoint.protocol.adapter import Adapter, OptimizerAdapter, TensorAdapter
+from checkpoint.protocol.adapter import Adapter, TensorAdapter
 from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import tensors
 from checkpoint.tensor.digests import digests_of
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, describe
-from checkpoint.values.config_types import by_class_name
-
-_PARAMETERS = {"torch.Parameter": True}
-_VARIABLES = {"trackable.Variable": True, "keras.Variable": True}
-_KERAS_OBJECTS = {"keras.Layer": True, "keras.Metric": True}
 
 
 def frozen_nodes(walk: Walk) -> list[int]:
@@ -29,11 +23,10 @@ def frozen_nodes(walk: Walk) -> list[int]:
     is_optimizers = [False] * walk.first_slot
     for node, parent in enumerate(walk.parents[1 : walk.first_slot], 1):
         adapter, obj = walk.adapters[node], walk.objects[node]
-        is_optimizers[node] = is_optimizers[parent] or isinstance(adapter, OptimizerAdapter)
+        is_optimizers[node] = is_optimizers[parent] or adapter.is_optimizer
         if is_optimizers[node] or not isinstance(adapter, TensorAdapter):
             continue
-        variable = adapter.variable if isinstance(adapter, Substitute) else obj
-        if _is_frozen(variable, bool(by_class_name(_KERAS_OBJECTS, type(walk.objects[parent])))):
+        if adapter.is_frozen(obj if adapter.stands_for is None else adapter.stands_for):
             (spread if adapter.is_spread(obj) else found).append(node)
     if spread:
         warn(
@@ -41,16 +34,6 @@ def frozen_nodes(walk: Walk) -> list[int]:
             "frozen, because no one process has all their bytes to take a digest of"
         )
     return found
-
-
-def _is_frozen(obj: Any, is_of_keras: bool) -> bool:
-    """Outside torch, counters and running statistics are marked like frozen weights.
-
-    They do change, so only what has the shape of a weight counts as frozen there.
-    """
-    if by_class_name(_PARAMETERS, type(obj)):
-        return not obj.requires_grad and (obj.ndim > 1 or not is_of_keras)
-    return bool(by_class_name(_VARIABLES, type(obj))) and not obj.trainable and len(obj.shape) > 1
 
 
 def frozen_digests(held: Iterable[tuple[str, Any, Adapter]], workers: Workers) -> list[str | None]:

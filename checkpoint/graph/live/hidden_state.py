@@ -14,8 +14,8 @@ from checkpoint.graph.live.builtin import ArrayAdapter
 from checkpoint.graph.live.children import CONTAINERS, PLAIN_SCALARS
 from checkpoint.graph.live.walk import Walk
 from checkpoint.protocol.adapter import Kind, OptimizerAdapter
+from checkpoint.protocol.registry import UNSAVABLE, by_class_name
 from checkpoint.support.phrases import some_of
-from checkpoint.values.config_types import by_class_name
 from trackable import Trackable
 from trackable.base import Untracked
 
@@ -24,26 +24,6 @@ _MAX_VALUES = 1000
 _MAX_OBJECTS_DEEP = 2
 _DICT_VALUES: type = type({}.values())
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Untracked)
-
-
-# By base class, the state that we know of and have no adapter for.
-_UNSAVABLE = dict.fromkeys(
-    [
-        *("tensorflow.Variable", "tensorflow.AutoTrackable", "tensorflow.OwnedIterator"),
-        *("tensorflow.Generator", "tf_keras.OptimizerV2", "keras.OptimizerV2"),
-        *("paddle.Layer", "paddle.Tensor", "paddle.Optimizer", "mxnet.Block", "mxnet.Parameter"),
-        *("mlx.Module", "mlx.Optimizer", "mlx.array", "mindspore.Cell", "mindspore.Parameter"),
-    ],
-    True,
-)
-# Those that we can save, and that are state wherever they are found.
-_MODELS = dict.fromkeys(
-    [
-        *("torch.Module", "torch.Parameter", "torch.Optimizer", "flax.Module", "flax.Variable"),
-        *("keras.Layer", "keras.Variable", "keras.BaseOptimizer"),
-    ],
-    True,
-)
 
 
 class HoldsNoState:
@@ -115,10 +95,10 @@ def _adapted_inside(
         if adapter is not None:
             # Any object may keep an array or a generator; that alone does not make it state.
             in_set = depth == 0 and not isinstance(adapter, ArrayAdapter)
-            if isinstance(item, Trackable) or in_set or by_class_name(_MODELS, type(item)):
+            if isinstance(item, Trackable) or in_set or adapter.must_be_saved(item):
                 yield item, depth
             continue
-        if by_class_name(_UNSAVABLE, type(item)):
+        if (known := by_class_name(UNSAVABLE, type(item))) and known.is_state:
             yield item, depth
             continue
         inside: Any = ()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +11,10 @@ import attrs
 
 from checkpoint.graph.form import Form, simple_text
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.negotiation import Negotiator
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors
 from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
+from checkpoint.tensor.tag import ARRAY
 from checkpoint.values.document import factory_name, metadata_of
 from checkpoint.values.refill import fields_of
 from checkpoint.values.tensor_tags import tag_of
@@ -45,7 +44,7 @@ def forms_of(
 def _needs_forms(walk: Walk) -> bool:
     """Tell whether the graph has something that TensorFlow has no word for."""
     adapters = dict(zip(map(id, walk.adapters), walk.adapters, strict=True)).values()
-    if any(isinstance(a, Negotiator) or getattr(a, "type_family", None) for a in adapters):
+    if any(a.has_own_rules or getattr(a, "type_family", None) for a in adapters):
         return True
     if any(a.value_kind is Kind.PYTHON_STATE for a in adapters) and _has_state_with_arrays(walk):
         return True
@@ -67,15 +66,14 @@ def _has_state_with_arrays(walk: Walk) -> bool:
         is_inside = walk.parents[node] in beneath
         if is_inside and isinstance(adapter, builtin.ArrayAdapter):
             return True
-        is_inner_container = is_inside and isinstance(adapter, builtin.ContainerAdapter)
+        is_inner_container = is_inside and adapter.is_container
         if is_inner_container or adapter.value_kind is Kind.PYTHON_STATE:
             beneath.add(node)
     return False
 
 
 def _holds_data(adapter: Adapter) -> bool:
-    is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
-    return is_handed and isinstance(adapter, builtin.ContainerAdapter)
+    return adapter.is_container and builtin.is_handed(adapter)
 
 
 def _has_trackables(walk: Walk, node: int) -> bool:
@@ -84,31 +82,42 @@ def _has_trackables(walk: Walk, node: int) -> bool:
 
 def _array_tag(array: Any, adapter: TensorAdapter) -> str | None:
     tag = tag_of(array, adapter)
-    return tag if tag != "array" or not array.ndim else None
+    return str(tag) if tag != ARRAY or not array.ndim else None
 
 
 def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
     """Plain values and ordinary numpy arrays need none."""
-    if isinstance(adapter, builtin.TrackableAdapter):
+    if adapter.is_trackable:
         return simple_text("trackable")
+    if adapter.is_plain:
+        return None
+    if adapter.is_container:
+        return _container_text(walk, node, obj, adapter)
+    if adapter.value_kind is Kind.TENSOR:
+        return _tensor_text(obj, adapter)
+    if metadata := adapter.metadata(obj):
+        entries = {path: dict(entry) for path, entry in metadata.items()}
+        return Form("object", adapter.type_tag(obj), metadata=entries).text()
+    return simple_text("object", adapter.type_tag(obj))
+
+
+def _tensor_text(obj: Any, adapter: Adapter) -> str | None:
     if isinstance(adapter, builtin.ArrayAdapter):
         tag = _array_tag(obj, adapter)
         return tag and simple_text("tensor", tag)
-    if isinstance(adapter, TensorAdapter):
-        with contextlib.suppress(TypeError):  # It cannot be rebuilt from its values alone.
-            return simple_text("tensor", adapter.type_tag(obj))
-    elif isinstance(adapter, Negotiator):
-        return adapter.form(obj)
-    elif isinstance(adapter, builtin.PlainAdapter):
-        return None
-    elif isinstance(adapter, builtin.ContainerAdapter):
-        if _has_trackables(walk, node):
-            return simple_text("trackable")
-        names = [name for name, _ in walk.edges[node] if node or name not in walk.attached]
-        if _holds_data(adapter) and (form := _container_form(obj, adapter, names)):
-            return form.text()
-        return simple_text("object", "container")
-    return simple_text("object")
+    try:
+        return simple_text("tensor", adapter.type_tag(obj))
+    except TypeError:  # It cannot be rebuilt from its values alone.
+        return simple_text("object")
+
+
+def _container_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str:
+    if _has_trackables(walk, node):
+        return simple_text("trackable")
+    names = [name for name, _ in walk.edges[node] if node or name not in walk.attached]
+    if _holds_data(adapter) and (form := _container_form(obj, adapter, names)):
+        return form.text()
+    return simple_text("object", "container")
 
 
 def _container_form(obj: Any, adapter: Adapter, saved_names: list[str]) -> Form | None:

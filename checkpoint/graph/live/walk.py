@@ -10,7 +10,6 @@ from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import VARIABLE, Refusal
 from checkpoint.graph.live.children import CONTAINERS, Child, Lister
-from checkpoint.graph.live.negotiation import Substitute
 from checkpoint.graph.nodes import Edges, SlotReference, node_paths
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.support.phrases import bullets
@@ -46,7 +45,7 @@ class Walk:
             if adapter is VARIABLE and type(obj) is Variable and not obj.__dict__ and node:
                 self.edges.append(())
                 continue
-            if OptimizerAdapter in type(adapter).__mro__:  # isinstance on an ABC is slow.
+            if adapter.is_optimizer:
                 optimizers.append(node)
             edges = []
             for name, child, found in list_children(obj, adapter):
@@ -99,8 +98,9 @@ class Walk:
 
     @functools.cached_property
     def _substitutes(self) -> dict[int, int]:
+        """By the `id` of a variable, the node that is saved in its place."""
         adapters = enumerate(self.adapters)
-        return {id(each.variable): node for node, each in adapters if isinstance(each, Substitute)}
+        return {id(a.stands_for): node for node, a in adapters if a.stands_for is not None}
 
     def path(self, node: int) -> str:
         """Return one node's path. The paths of all nodes of a deep chain take quadratic memory."""

@@ -1,4 +1,4 @@
-"""Choosing how a live object is restored, now that its saved node is known."""
+"""Choosing how a live container is restored, now that its saved node is known."""
 
 from __future__ import annotations
 
@@ -6,44 +6,19 @@ from typing import Any
 
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
-from checkpoint.graph.live.negotiation import Negotiator, Saved
 from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
 from checkpoint.protocol.adapter import Adapter
 from checkpoint.values import document
 from checkpoint.values.config_types import record_of
 
 
-class Translator(Negotiator):
-    """For objects whose framework writes files of its own, with other names for their values."""
-
-    def translate(self, obj: Any, graph: SavedGraph, node: int) -> Adapter:
-        """Return the adapter that restores `obj`, and give `node` edges for what that lists."""
-        raise NotImplementedError
-
-
-def adapter_for(
-    obj: Any, adapter: Adapter, graph: SavedGraph, node: int, lister: Lister
-) -> Adapter:
-    if node == NOWHERE:
-        return adapter
-    if isinstance(adapter, Translator):
-        return adapter.translate(obj, graph, node)
-    if isinstance(adapter, Negotiator):
-        is_plain = document.ATTRIBUTE in graph.attributes.get(node, ()) or graph.is_data(node)
-        predates_forms = graph.has_objects and not graph.has_forms
-        return adapter.for_saved(obj, Saved(graph.forms.get(node), is_plain, predates_forms))
-    is_handed = adapter.keeps_plain_values or adapter.warns_of_plain_values
-    if isinstance(adapter, builtin.PlainAdapter) or (
-        is_handed and isinstance(adapter, builtin.ContainerAdapter)
-    ):
-        return _for_container(obj, adapter, graph, node, lister)
-    return adapter
-
-
-def _for_container(
+def container_adapter_for(
     obj: Any, adapter: Adapter, graph: SavedGraph, node: int, lister: Lister
 ) -> Adapter:
     """A container with no tensors in it may have been saved as plain data or item by item."""
+    is_data = adapter.is_plain or (adapter.is_container and builtin.is_handed(adapter))
+    if not is_data or node == NOWHERE:
+        return adapter
     record = record_of(type(obj))
     if not (record or isinstance(obj, list | dict | tuple)):
         return adapter

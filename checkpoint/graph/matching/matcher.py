@@ -1,4 +1,4 @@
-"""The one matcher: it pairs live objects with the nodes that the saved graph offers for them."""
+"""The one matcher: it pairs live objects with saved nodes. It only reads the saved graph."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ import weakref
 from operator import itemgetter
 from typing import Any
 
-from checkpoint.errors import UnsavableError
+from checkpoint.errors import CheckpointError, MismatchError, UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.builtin import VARIABLE, ContainerAdapter, Refusal
-from checkpoint.graph.live.children import Child, Handed, Lister
-from checkpoint.graph.live.negotiation import Negotiator, Substitute
-from checkpoint.graph.matching.choice import adapter_for
+from checkpoint.graph.live.builtin import VARIABLE, Refusal
+from checkpoint.graph.live.children import Child, Lister
+from checkpoint.graph.matching.awaited import Awaited, awaited_by
+from checkpoint.graph.matching.choice import container_adapter_for
 from checkpoint.graph.matching.pairs import GONE, Match, Pair, RootPair, WeakPair, weaken
-from checkpoint.graph.saved.dotted_names import align
-from checkpoint.graph.saved.saved_graph import NOWHERE, Awaited, SavedGraph
-from checkpoint.protocol.adapter import Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.graph.nodes import SlotReference
+from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter, Translation
 from checkpoint.values import document
 from trackable import Variable
+from trackable.variable import DEFAULT_NAME
 
 # A saved slot whose variable has been matched: the variable's pair, the slot's name and its node.
 _DueSlot = tuple[Pair, str, int]
@@ -42,6 +44,8 @@ class Matcher:
         self.first_pair: dict[int, Pair] = {}  # By the `id` of the live object.
         self._later_pairs: dict[tuple[int, int], Pair] = {}  # By that and the node.
         self._pairs_of_node: dict[int, list[Pair]] = collections.defaultdict(list)  # For slots.
+        self._slots = dict(graph.slots)  # A `Translation` may list other slots than the file does.
+        self._translations: dict[Pair, Translation] = {}  # Until the pair's children are matched.
         self._count = 0
         # The references to objects that have died. Their `id`s may since belong to others.
         self._dead: list[_Reference] = []
@@ -49,7 +53,7 @@ class Matcher:
     @functools.cached_property
     def _slots_of_variable(self) -> dict[int, list[tuple[int, str, int]]]:
         found: dict[int, list[tuple[int, str, int]]] = {}
-        for optimizer, references in self.graph.slots.items():
+        for optimizer, references in self._slots.items():
             for variable, name, slot in references:
                 found.setdefault(variable, []).append((optimizer, name, slot))
         return found
@@ -74,31 +78,28 @@ class Matcher:
                 match.waiting |= {} if ours.is_over else dict.fromkeys(roots, ours)
         return match
 
-    def match_child(
-        self, parent: Pair, awaited: Awaited, name: str, value: Any, keep: bool, lister: Lister
-    ) -> Match:
-        """Pair an object that is being attached to `parent`. With `keep`, plain values count."""
+    def match_child(self, parent: Pair, awaited: Awaited, child: Child, lister: Lister) -> Match:
+        """Pair an object that is being attached to `parent`."""
         while self._dead:
             dead = self._dead.pop()
             self.first_pair.pop(dead.identity, None)
             self._later_pairs.pop((dead.identity, dead.node), None)
         match = Match(self._count, lister)
-        value, adapter = lister.classify(Handed(value) if keep else value, "ignore")
-        if adapter is not None:
-            [node] = self._counterparts(awaited.edges, [(name, value, adapter)])
-            assert node is not None
-            try:
-                self._pair(match, (name, value, adapter), node, parent)
-                self._spread(match, 0)
-            except BaseException:
-                self.retract(match)
-                raise
+        [node] = self._nodes_for(awaited.edges, [child])
+        assert node is not None
+        try:
+            self._pair(match, child, node, parent)
+            self._spread(match, 0)
+        except BaseException:
+            self.retract(match)
+            raise
         return match
 
     def retract(self, match: Match) -> None:
         """Forget a match whose values could not be restored."""
         for pair in match.pairs:
             self.release(pair)
+            self._translations.pop(pair, None)
             if pair in self._pairs_of_node.get(pair.node, ()):
                 self._pairs_of_node[pair.node].remove(pair)
 
@@ -111,7 +112,7 @@ class Matcher:
 
     def loosen(self, pair: Pair) -> None:
         """Go on knowing a pair's object, but only while something else keeps it alive."""
-        if isinstance(pair.adapter, ContainerAdapter):  # No weak reference can lead to one.
+        if pair.adapter.is_container:  # No weak reference can lead to one.
             self.release(pair)
         elif not isinstance(pair, WeakPair):
             with contextlib.suppress(TypeError):
@@ -129,25 +130,33 @@ class Matcher:
                 self._match_edges(match, pair, list_children(obj, adapter))
         self._match_slots(match)
 
-    def _counterparts(self, edges: dict[str, int], children: list[Child]) -> list[int | None]:
-        return self.graph.counterparts(
-            edges, map(itemgetter(0), children), map(_variable_name, children)
-        )
+    def _nodes_for(self, edges: dict[str, int], children: list[Child]) -> list[int | None]:
+        """Return the saved node of each live child. None: there is none, and none beneath it."""
+        if self.graph.dialect.has_objects:
+            return list(map(edges.get, map(itemgetter(0), children)))
+        return [self._node_by_name(edges.get(child[0], NOWHERE), child) for child in children]
+
+    def _node_by_name(self, by_path: int, child: Child) -> int:
+        """Among named tensors, a variable takes the one of its own name before that of its path."""
+        _, obj, adapter = child
+        own_name = adapter.variable_name(obj) if isinstance(adapter, TensorAdapter) else None
+        # The user chose the path, but not the default name.
+        if own_name is None or (own_name == DEFAULT_NAME and by_path in self.graph.attributes):
+            return by_path
+        return self.graph.nodes_by_name.get(own_name, by_path)
 
     def _match_edges(self, match: Match, parent: Pair, children: list[Child]) -> None:
-        first_pair, add = self.first_pair, match.pairs.append
-        edges, names = self.graph.edges_of(parent.node), set(map(itemgetter(0), children))
-        has_them_all = names.issuperset(edges)
-        if not has_them_all:
-            align(self.graph, parent.node, names)
-        nodes = self._counterparts(edges, children) if children else []
-        for child, node in zip(children, nodes, strict=True):
+        graph, first_pair, add = self.graph, self.first_pair, match.pairs.append
+        edges, optional = graph.edges_of(parent.node), graph.optional.get(parent.node, ())
+        if self._translations and (translation := self._translations.pop(parent, None)):
+            edges, optional = _translated(edges, translation), {*optional, *translation.optional}
+        for child, node in zip(children, self._nodes_for(edges, children), strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:
                 match.incomplete = True
-                if name in self.graph.unstored.get(parent.node, ()):
-                    match.unstored.append(keys.join_path(parent.path, name))
-                if node is None and not isinstance(adapter, Refusal):
+                if name in optional:
+                    match.optional.append(keys.join_path(parent.path, name))
+                if node is None and adapter.value_kind is not Kind.REFUSED:
                     continue
                 node = NOWHERE
             if adapter is VARIABLE and id(obj) not in first_pair:
@@ -157,22 +166,33 @@ class Matcher:
                 self._count += 1
             else:
                 self._pair(match, child, node, parent)
-        if has_them_all and self.graph.has_objects:
+        names = set(map(itemgetter(0), children))
+        if names.issuperset(edges) and graph.dialect.has_objects:
             return
-        if awaited := self.graph.awaited(parent.node, names):
+        if awaited := awaited_by(graph, edges, names):
             match.waiting[parent] = awaited
-            if isinstance(parent.adapter, Negotiator):
-                self._fill_vacancies(match, parent, parent.adapter, awaited.edges)
 
-    def _fill_vacancies(
-        self, match: Match, parent: Pair, adapter: Negotiator, edges: dict[str, int]
-    ) -> None:
-        for name, node in list(edges.items()):
-            is_tensor = keys.VARIABLE_VALUE in self.graph.attributes.get(node, ())
-            if is_tensor and (
-                found := adapter.vacancy(parent.obj, name, self.graph.forms.get(node))
-            ):
-                self._pair(match, (name, None, found), edges.pop(name), parent)
+    def _ask_adapter(self, match: Match, pair: Pair) -> Translation | None:
+        """Give the pair the adapter that its own chooses for the saved node."""
+        try:
+            chosen = pair.adapter.for_saved(pair.obj, SavedNode(self.graph, pair.node))
+        except Exception as error:
+            is_refusal = isinstance(error, MismatchError)
+            if not is_refusal and isinstance(error, CheckpointError | MemoryError):
+                raise
+            cause = str(error) if is_refusal else f"{type(error).__name__}: {error}"
+            raise MismatchError(f"{keys.shown(pair.path)}: {cause}") from error
+        match.incomplete |= chosen is not pair.adapter  # It may list other children.
+        if isinstance(chosen, Adapter):
+            pair.adapter = chosen
+            return None
+        pair.adapter = chosen.adapter
+        match.ignored.update(each.number for each in chosen.ignored)
+        if chosen.slots is not None:
+            slots = (SlotReference(v.number, name, s.number) for v, name, s in chosen.slots)
+            self._slots[pair.node] = list(slots)
+            vars(self).pop("_slots_of_variable", None)
+        return chosen
 
     def _pair(
         self,
@@ -185,13 +205,15 @@ class Matcher:
     ) -> Pair | None:
         """Add a pair, unless the object has been met in a way that settles this edge too."""
         name, obj, adapter = child
-        if type(adapter) is not builtin.TrackableAdapter:
-            adapter = adapter_for(obj, adapter, self.graph, node, match.lister)
-            if isinstance(child[2], Negotiator):
-                match.negotiated = True
-                match.incomplete |= adapter is not child[2]  # It may list other children.
-            obj = adapter.variable if isinstance(adapter, Substitute) else obj
-        pair = kind(self._count, obj, adapter, node, parent, name, variable)
+        pair, translation = kind(self._count, obj, adapter, node, parent, name, variable), None
+        if adapter.has_own_rules:
+            match.has_own_rules = True
+            translation = None if node == NOWHERE else self._ask_adapter(match, pair)
+        elif adapter.is_plain or adapter.is_container:
+            pair.adapter = container_adapter_for(obj, adapter, self.graph, node, match.lister)
+        if adapter.stands_for is not None:
+            obj = pair.obj = adapter.stands_for
+        adapter = pair.adapter
         first = self.first_pair.setdefault(id(obj), pair) if adapter.has_identity else pair
         if first is not pair:
             assert parent is not None
@@ -205,28 +227,27 @@ class Matcher:
                 match.tied.append((first, node))
                 return None
             self._later_pairs[id(obj), node] = pair
-            if isinstance(adapter, ContainerAdapter) and adapter is first.adapter:
+            if adapter.is_container and adapter is first.adapter:
                 match.copies.add(pair)
+        if translation:
+            self._translations[pair] = translation
         match.pairs.append(pair)
         self._count += 1
         return pair
 
     def _match_slots(self, match: Match) -> None:
         """Pair each slot whose variable and optimizer have now both been met."""
-        graph = self.graph
-        kinds = {type(pair.adapter) for pair in match.pairs}  # isinstance on an ABC is slow.
-        optimizer_kinds = {kind for kind in kinds if issubclass(kind, OptimizerAdapter)}
-        optimizers = [pair for pair in match.pairs if type(pair.adapter) in optimizer_kinds]
+        optimizers = [pair for pair in match.pairs if pair.adapter.is_optimizer]
         due: dict[Pair, list[_DueSlot]] = collections.defaultdict(list)
-        for pair in match.pairs if graph.slots else ():
+        for pair in match.pairs if self._slots else ():
             for optimizer_node, name, slot in self._slots_of_variable.get(pair.node, ()):
                 for optimizer in self._pairs_of_node[optimizer_node]:
                     if not match.includes(optimizer):
                         due[optimizer].append((pair, name, slot))
-            if pair.node in self._slots_of_variable or pair.node in graph.slots:
+            if pair.node in self._slots_of_variable or pair.node in self._slots:
                 self._pairs_of_node[pair.node].append(pair)
         for optimizer in optimizers:
-            for variable_node, name, slot in graph.slots.get(optimizer.node, ()):
+            for variable_node, name, slot in self._slots.get(optimizer.node, ()):
                 due[optimizer] += ((v, name, slot) for v in self._pairs_of_node[variable_node])
         for optimizer, slots in due.items():
             self._pair_saved_slots(match, optimizer, slots)
@@ -262,11 +283,17 @@ class Matcher:
             if (id(variable), name) not in saved:
                 match.incomplete = True
                 child = name, slot, match.lister.slot_adapter(slot)
-                [node] = self._counterparts({}, [child])
+                [node] = self._nodes_for({}, [child])
                 if node is not None and id(variable) in self.first_pair:
                     self._pair(match, child, node, optimizer, self.first_pair[id(variable)])
 
 
-def _variable_name(child: Child) -> str | None:
-    _, obj, adapter = child
-    return adapter.variable_name(obj) if isinstance(adapter, TensorAdapter) else None
+def _translated(edges: dict[str, int], translation: Translation) -> dict[str, int]:
+    """Return a node's edges as the translation has them."""
+    edges = dict(edges)
+    for name, saved in translation.children.items():
+        if name in edges and (saved is None or saved.number != edges[name]):
+            edges[f"{name} (saved)"] = edges.pop(name)  # It must still be reported as unused.
+        if saved is not None:
+            edges[name] = saved.number
+    return edges

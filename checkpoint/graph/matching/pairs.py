@@ -7,7 +7,7 @@ from typing import Any
 
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
-from checkpoint.graph.saved.saved_graph import Awaited
+from checkpoint.graph.matching.awaited import Awaited
 from checkpoint.protocol.adapter import Adapter
 
 
@@ -93,8 +93,9 @@ class Match:
         self.lister = lister
         self.pairs: list[Pair] = []  # Parents come before their children.
         self.incomplete = False  # Some live object or slot has no saved counterpart.
-        self.negotiated = False  # Some pair's adapter is a `Negotiator`.
-        self.unstored: list[str] = []  # The paths of live values that no such file has.
+        self.has_own_rules = False  # That is true of some pair's adapter.
+        self.optional: list[str] = []  # The paths of live values that such a file need not have.
+        self.ignored: set[int] = set()  # The saved values that an adapter says nothing needs.
         self.waiting: dict[Pair, Awaited] = {}
         self.other_parents: dict[Pair, list[tuple[Pair, str]]] = {}
         self.new_slots: set[Pair] = set()  # Those that their optimizer does not have yet.

@@ -4,73 +4,65 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from typing import Self
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats.keras.layer_notes import LayerNote
 from checkpoint.graph import form, keys
 from checkpoint.graph.form import Form, parse_form
 from checkpoint.graph.nodes import SlotReference, ancestors
+from checkpoint.graph.saved.dialect import OBJECTS, TYPED_OBJECTS, Dialect
 
-# Early Keras stored each layer's configuration, for information only.
+# Early versions of TensorFlow stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"
 NO_CHILDREN: dict[str, int] = {}
 NOWHERE = -1  # Stands for the node of a live object that has none, but may hold named variables.
 
 
-class Awaited:
-    """The saved children of one node for which the live object has no counterpart yet."""
-
-    takes_any_name = False
-
-    def __init__(self, graph: SavedGraph, edges: dict[str, int]) -> None:
-        self.graph = graph
-        self.edges = edges
-
-    @property
-    def is_over(self) -> bool:
-        return not self.edges
-
-    def wants(self, name: str) -> bool:
-        """Tell whether a new child of this name is worth matching."""
-        return name in self.edges
-
-    def yield_to(self, newer: Awaited) -> None:
-        """Give up what a later restore would overwrite anyway, so that our files can close."""
-        for name in self.edges.keys() & newer.edges.keys():
-            if newer.graph.covers(newer.edges[name], self.graph, self.edges[name]):
-                del self.edges[name]
-
-
 class SavedGraph:
     """Nodes are numbers. A live object matches the node that the same edge names lead to."""
 
-    has_objects = True  # False if the nodes are only a grouping of the tensors' names.
-    values_have_one_taker = False  # Whether two live variables that match one value are an error.
-    tied: frozenset[int] = frozenset()  # The values that several may take even so.
-    may_have_save_counter = True  # False if `Checkpoint.save` cannot have written it.
-    may_have_spare_values = False  # Whether `assert_consumed` accepts values that nothing took.
-
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect = OBJECTS) -> None:
+        self.dialect = dialect
         self.children: list[dict[str, int]] = []  # By node id. Leaves share one empty dict.
         self.attributes: dict[int, dict[str, str]] = {}  # Node -> attribute name -> key.
         self.slots: dict[int, list[SlotReference]] = {}
         self.savers: dict[int, tuple[str, str]] = {}  # Node -> saver name, object name.
         self.root = 0
-        # False for TensorFlow's files, ours that it could have written, and those of version 0.1.
-        self.has_forms = False
         self.forms: dict[int, Form] = {}
-        self.keras_notes: Mapping[int, LayerNote] = {}
-        # By node, the names of TensorFlow's variables, if the graph has a Keras optimizer.
-        self.full_names: Mapping[int, str] = {}
+        # What a format says of a node besides its tensors, for the adapters that know the format.
+        self.annotations: Mapping[int, Any] = {}
         # By node, the live children that a file from another framework is known not to store.
-        self.unstored: dict[int, set[str]] = {}
+        self.optional: dict[int, set[str]] = {}
+        # Only without objects: each value by its name, and the values that have several names.
+        self.nodes_by_name: dict[str, int] = {}
+        self.tied: frozenset[int] = frozenset()
+        self._proto = TrackableObjectGraph()
+
+    @classmethod
+    def from_names(
+        cls, names: Iterable[str], separator: str, dialect: Dialect, ties: Mapping[str, str]
+    ) -> SavedGraph:
+        """Group names into a tree. `ties` has further names, each with the name that is stored."""
+        graph = cls(dialect)
+        graph.children.append({})
+        for name in names:
+            node = graph.nodes_by_name[name] = graph.make_path(name.split(separator))
+            graph.attributes[node] = {keys.VARIABLE_VALUE: name}
+        for name, stored in ties.items():
+            *steps, last = name.split(separator)
+            parent, node = graph.make_path(steps), graph.nodes_by_name[stored]
+            if last not in graph.children[parent]:
+                graph.link(parent, last, node)
+                graph.tied |= {node}
+        return graph
 
     @classmethod
     def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
-        graph = cls()
+        graph = cls(TYPED_OBJECTS if proto.forms_version else OBJECTS)
+        graph._proto = proto
         children, attributes = graph.children, graph.attributes
         form_texts = {}
         for node_id, node in enumerate(proto.nodes):
@@ -104,41 +96,24 @@ class SavedGraph:
                 f"{subject}: its object graph is damaged: it has {len(children)} nodes "
                 f"but refers to node {min(used) if min(used) < 0 else max(used)}"
             )
-        if any("_iterations" in edges for edges in children):
-            graph.full_names = full_names_in(proto)
         if proto.forms_version:
-            graph.has_forms = True
             graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
         return graph
 
-    def counterparts(
-        self, edges: dict[str, int], names: Iterable[str], variable_names: Iterable[str | None]
-    ) -> list[int | None]:
-        """Return the node that `edges` have for each live child. None: do not follow it.
-
-        `variable_names` has the name of each child that is a variable with a name of its own.
-        """
-        return list(map(edges.get, names))
+    @functools.cached_property
+    def variable_names(self) -> Mapping[int, str]:
+        """By node, the name that each variable had. Unlike a key, it is not a path."""
+        nodes = enumerate(self._proto.nodes)
+        return {number: each.full_name for number, node in nodes for each in node.attributes}
 
     def edges_of(self, node: int) -> dict[str, int]:
         return NO_CHILDREN if node == NOWHERE else self.children[node]
-
-    def awaited(self, node: int, live_names: Collection[str]) -> Awaited | None:
-        """Return what the object at `node` may yet be given, if anything."""
-        edges = self.edges_of(node)
-        waiting = {
-            name: edges[name]
-            for name in edges
-            if name not in live_names and edges[name] != self.root
-            if self.has_values[edges[name]] or self.is_frozen(edges[name])
-        }
-        return Awaited(self, waiting) if waiting else None
 
     def copy(self) -> Self:
         graph = copy.copy(self)
         graph.children = [dict(edges) if edges else NO_CHILDREN for edges in self.children]
         graph.attributes, graph.savers = dict(self.attributes), dict(self.savers)
-        graph.forms, graph.unstored = dict(self.forms), dict(self.unstored)
+        graph.forms, graph.optional = dict(self.forms), dict(self.optional)
         graph.__dict__.pop("has_values", None)  # It grows with the graph, so it cannot be shared.
         graph.slots = {node: list(references) for node, references in self.slots.items()}
         return graph
@@ -147,6 +122,8 @@ class SavedGraph:
         """Call this after editing edges."""
         self.__dict__.pop("has_values", None)
         self.forget_paths()
+        if not self.dialect.has_objects:
+            self.nodes_by_name = {self.path(n): n for n in self.attributes if n in self.origins}
 
     def forget_paths(self) -> None:
         for cached in "origins", "slot_origins", "has_compound_names":
@@ -162,11 +139,6 @@ class SavedGraph:
         self.slots = {node: each for node, each in slots.items() if each and node not in nodes}
         self.changed()
 
-    def deselect(self, nodes: set[int]) -> set[int]:
-        """Keep a restore from using `nodes`. Returns those that no longer count as unused."""
-        self.leave_out(nodes)
-        return nodes
-
     def remove(self, nodes: set[int]) -> None:
         """Forget `nodes`, the edges to them, and their slots as variables or optimizers."""
         for edges in self.children:
@@ -179,7 +151,8 @@ class SavedGraph:
 
     @functools.cached_property
     def has_compound_names(self) -> bool:
-        return any("/" in name or "." in name for edges in self.children for name in edges)
+        names = "".join(itertools.chain.from_iterable(self.children))
+        return "/" in names or "." in names
 
     def add_node(self) -> int:
         self.children.append(NO_CHILDREN)
@@ -274,6 +247,13 @@ class SavedGraph:
         form = self.forms.get(node)
         return form.kind if form else None
 
+    def tensor_key(self, node: int) -> str | None:
+        """Return the key of a node's value, if that is one tensor."""
+        return self.attributes.get(node, {}).get(keys.VARIABLE_VALUE)
+
+    def save_counter(self) -> int | None:
+        return self.children[self.root].get(keys.SAVE_COUNTER)
+
     def is_frozen(self, node: int) -> bool:
         """Tell whether `trainable_only` left the node's value out."""
         return node in self.forms and bool(self.forms[node].frozen)
@@ -292,7 +272,7 @@ class SavedGraph:
 
     def is_data(self, node: int) -> bool:
         """Tell whether a node is known to be a container of nothing but tensors and plain data."""
-        if not self.has_forms or node == NOWHERE or node in self.attributes:
+        if not self.dialect.has_forms or node == NOWHERE or node in self.attributes:
             return False
         # A node that a rename made up has no form.
         if node not in self.forms and not self.has_values[node]:
@@ -305,17 +285,6 @@ class SavedGraph:
             queue += children
             seen |= children
         return True
-
-    def is_loose_data(self, node: int) -> bool:
-        """Tell whether a node is torch tensors, bare or in lists, that are nobody's parameters.
-
-        On a `Trackable` those are a history or a best result, and no weights to be built later.
-        """
-        if self.kind_of(node) in (None, "trackable"):
-            return False
-        forms = [self.forms.get(each) for each in self.reach([node], {self.root})]
-        types = {form.type if form else "" for form in forms} - {"container"}
-        return bool(types) and all(t.startswith("torch") and "parameter" not in t for t in types)
 
     def covers(self, node: int, other: SavedGraph, other_node: int) -> bool:
         """Tell whether we have a value at each path under `node` where `other` has one."""
@@ -333,11 +302,6 @@ class SavedGraph:
                     seen.add(child)
                     pairs.append((self.children[ours][name], child))
         return True
-
-
-def full_names_in(proto: TrackableObjectGraph) -> dict[int, str]:
-    nodes = enumerate(proto.nodes)
-    return {number: each.full_name for number, node in nodes for each in node.attributes}
 
 
 def _parsed_forms(version: int, texts: dict[int, str], subject: str) -> dict[int, Form]:

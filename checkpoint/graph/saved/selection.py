@@ -73,7 +73,7 @@ def not_excluded(graph: SavedGraph, excluded: Sequence[Found]) -> set[int]:
     """Return the nodes that remain without the edges `excluded`.
 
     An object goes under all its names. A value stays while an object that holds it by name does;
-    a list of variables, as an optimizer or a Keras model keeps, only refers to it.
+    a list of variables, as an optimizer or a model may keep, only refers to it.
     """
     if any(found.parent is None for found in excluded):
         return set()

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from checkpoint.catalog.stored_values import Attributes, expect
+from checkpoint.errors import Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.live.hooks import Hooks, hooks_of
 from checkpoint.graph.live.registered_savers import SAVERS
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.opener import OpenPrefix
-from checkpoint.restoring.steps.step import Attributes, Conflict, Stage, Step, expect, remembering
+from checkpoint.restoring.steps.step import Stage, Step, remembering
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
@@ -33,7 +35,7 @@ def hook_step(source: Source, pair: Pair, saved: Attributes) -> Step | None:
         return None
     if lacking := [k for k in absent if not _is_lazy(hooks.values[k])]:
         names = [key.rpartition(keys.ATTRIBUTES)[2] for key in lacking]
-        raise Conflict(f"expected the values {names} as well, found only {list(saved)}")
+        raise Misfit(f"expected the values {names} as well, found only {list(saved)}")
     wanted: list[tuple[str, Any]] = []  # Key, and slice spec if it goes into a dict of slices.
     reads = []
     for key in (key for key in stored if key not in absent):

@@ -12,73 +12,65 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint.catalog.stored_values import expect, key_of
+from checkpoint.errors import Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
-from checkpoint.graph.live.builtin import ContainerAdapter, TrackableAdapter
 from checkpoint.graph.live.children import Lister
-from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.pairs import Pair
-from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
-from checkpoint.restoring.report import Report
-from checkpoint.restoring.steps import step as steps
-from checkpoint.restoring.steps.step import Conflict, Stage, Step, Undo
+from checkpoint.restoring.ledger import Fate, Ledger
+from checkpoint.restoring.steps.step import Stage, Step, Undo
+from checkpoint.restoring.steps.tensors import tensor_step
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 
 
 def is_bare_tensor(adapter: Adapter) -> bool:
-    return adapter.value_kind is Kind.TENSOR and not isinstance(adapter, TrackableAdapter)
+    return adapter.value_kind is Kind.TENSOR and not adapter.is_trackable
 
 
 def state_holding(pair: Pair | None) -> Pair | None:
     """Return the `PythonState` that `pair` is, or of which it is a container."""
-    while pair and isinstance(pair.adapter, ContainerAdapter):
+    while pair and pair.adapter.is_container:
         pair = pair.parent
     return pair if pair and pair.adapter.value_kind is Kind.PYTHON_STATE else None
-
-
-def is_own_data(walk: Walk, node: int) -> bool:
-    """Tell whether a live value is an array of a `PythonState`."""
-    holder = walk.parents[node]
-    while holder > 0 and isinstance(walk.adapters[holder], ContainerAdapter):
-        holder = walk.parents[holder]
-    is_held = holder >= 0 and walk.adapters[holder].value_kind is Kind.PYTHON_STATE
-    return is_held and is_bare_tensor(walk.adapters[node])
 
 
 class StateRestorer:
     """Makes the step of one `PythonState`. Its arrays are added as the plan meets them."""
 
-    def __init__(self, source: Source, graph: SavedGraph, pair: Pair, key: str) -> None:
-        steps.expect(source, key, dtypes.STRING, ())
-        self._source, self._graph, self._pair = source, graph, pair
+    def __init__(self, source: Source, ledger: Ledger, pair: Pair, key: str) -> None:
+        expect(source, key, dtypes.STRING, ())
+        self._source, self._ledger, self._pair = source, ledger, pair
+        self._graph = graph = ledger.graph
         self._arrays: list[Pair] = []
         self._reads: list[tuple[str, Box | None]] = [(key, None)]
         self._nodes: set[int] = set()
-        if graph.has_forms:
+        if graph.dialect.has_forms:
             for child in graph.children[pair.node].values():
                 if graph.kind_of(child) not in ("trackable", "object") or self._is_list(child):
                     self._nodes.update(graph.descendants([child]))
+        ledger.enter_whole(pair, self._nodes)
 
     def _is_list(self, node: int) -> bool:
         forms = (self._graph.forms.get(each) for each in self._graph.descendants([node]))
         return all(not f or f.kind == "tensor" or f.type == "container" for f in forms)
 
     def step(self) -> Step:
-        report = Report(self._pair, self._nodes, is_known=True)
-        return Step(self._pair, Stage.HOOK, self._reads, self._apply, self._remember, report)
+        return Step(self._pair, Stage.HOOK, self._reads, self._apply, self._remember)
 
     def add_array(self, pair: Pair) -> None:
         self._nodes.add(pair.node)
+        self._ledger.enter_saved(Fate.RESTORED, [pair.node])
         adapter = pair.adapter
         assert isinstance(adapter, TensorAdapter) and pair.parent
         if adapter.immutable and pair.parent.adapter.immutable:
             return
-        with contextlib.suppress(Conflict):
-            key = steps.key_of(self._graph.attributes.get(pair.node, {}), keys.VARIABLE_VALUE)
-            steps.tensor_step(self._source, pair, adapter, key, self._graph.forms.get(pair.node))
+        with contextlib.suppress(Misfit):
+            key = key_of(self._graph.attributes.get(pair.node, {}), keys.VARIABLE_VALUE)
+            tensor_step(self._source, pair, adapter, key, self._graph.forms.get(pair.node))
             self._arrays.append(pair)
             self._reads.append((key, None))
 
@@ -88,11 +80,14 @@ class StateRestorer:
                 _give(pair, value)
         obj, state = self._pair.obj, values[0].item()
         obj.deserialize(state.encode() if isinstance(state, str) else state)
-        if not self._graph.has_forms:  # Only the live object can tell arrays from variables.
+        if (
+            not self._graph.dialect.has_forms
+        ):  # Only the live object can tell arrays from variables.
             lister, edges = Lister(), self._graph.children[self._pair.node]
             for name, child in obj._trackable_children().items():
                 if name in edges and child is not None and lister.has_only_data(child):
                     self._nodes.update(self._graph.descendants([edges[name]]))
+            self._ledger.enter_whole(self._pair, self._nodes)
         return obj
 
     def _remember(self) -> Undo:

@@ -9,11 +9,12 @@ import numpy as np
 from checkpoint.graph.live.children import CONTAINERS, Lister
 from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.tensor import tensors
+from checkpoint.tensor.tag import Tag
 from checkpoint.values.config_types import record_of
 
 
-def is_blank(value: Any, lister: Lister) -> bool:
-    """None, zeros and empty things are blank. So are parameters and records, which are objects."""
+def is_placeholder(value: Any, lister: Lister) -> bool:
+    """None, zeros and empty things are. So are parameters and records, which are objects."""
     return not lister.holds(value, _means_something)
 
 
@@ -22,7 +23,7 @@ def _means_something(lister: Lister, value: Any) -> bool:
     if not isinstance(adapter, TensorAdapter):
         return not (isinstance(value, CONTAINERS) or record_of(type(value))) and bool(value)
     try:
-        if "parameter" in adapter.type_tag(value):
+        if Tag.parse(adapter.type_tag(value)).is_parameter:
             return False
         array = tensors.load(tensors.as_tensor(adapter.value(value), ""), "")  # type: ignore[arg-type]
     except (TypeError, ValueError):  # It has only a shape, or is spread over processes.

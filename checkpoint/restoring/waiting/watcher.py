@@ -8,13 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from checkpoint.graph.live.builtin import (
-    ContainerAdapter,
     DictAdapter,
     ListAdapter,
-    TrackableAdapter,
 )
+from checkpoint.graph.matching.awaited import Awaited
 from checkpoint.graph.matching.pairs import GONE, Match, Pair
-from checkpoint.graph.saved.saved_graph import Awaited
 from checkpoint.protocol.adapter import Adapter, Kind
 from checkpoint.restoring.replacements import Replacements
 from trackable import Trackable, Variable
@@ -112,12 +110,12 @@ def watch(
 
 
 def _holders_of_replaced_tensors(match: Match, replaced: Replacements) -> set[Pair]:
-    """A container of JAX arrays must stay a real dict or list, or it is no longer a pytree."""
+    """A container of immutable tensors must stay a real dict or list, to remain a pytree."""
     holders: set[Pair] = set()
     for pair in replaced:
         at = pair.parent if pair.adapter.value_kind is Kind.TENSOR else None
         while at and match.includes(at) and at not in holders:
-            if not isinstance(at.adapter, ContainerAdapter):
+            if not at.adapter.is_container:
                 break
             holders.add(at)
             at = at.parent
@@ -126,9 +124,9 @@ def _holders_of_replaced_tensors(match: Match, replaced: Replacements) -> set[Pa
 
 def _child(holder: Any, adapter: Adapter, name: str) -> Any:
     """Return what is really stored at an edge, which is the only place a stand-in can go."""
-    if isinstance(adapter, TrackableAdapter):
+    if adapter.is_trackable:
         return stored_child(holder, name)
-    if not isinstance(adapter, ContainerAdapter):
+    if not adapter.is_container:
         return None
     if isinstance(holder, dict):
         return holder.get(name)

@@ -1,0 +1,65 @@
+"""Restoring an object whose adapter sets `loads_itself`: it takes all beneath it in one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from checkpoint.catalog.catalog import Catalog
+from checkpoint.catalog.subtree import Builder, Subtree
+from checkpoint.graph import keys
+from checkpoint.graph.matching.pairs import Pair
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Kind, SavedValues
+from checkpoint.restoring.ledger import Ledger
+from checkpoint.restoring.steps.step import Stage, Step
+from checkpoint.tensor.tensors import Array
+
+
+def loaders_among(pairs: Sequence[Pair]) -> dict[Pair, list[Pair]]:
+    """Return the outermost pairs that load themselves, each with the pairs beneath it.
+
+    A `Trackable` is nothing that a loader knows of. It is listed, but is restored as anywhere else.
+    """
+    loaders: dict[Pair, list[Pair]] = {}
+    loader_of: dict[Pair | None, Pair] = {}
+    for pair in pairs:
+        loader = None if pair.variable else loader_of.get(pair.parent)
+        if loader:
+            loaders[loader].append(pair)
+            if not pair.adapter.is_trackable:
+                loader_of[pair] = loader
+        elif pair.adapter.loads_itself:
+            loaders[pair], loader_of[pair] = [], pair
+    return loaders
+
+
+def loader_step(
+    catalog: Catalog, ledger: Ledger, pair: Pair, beneath: Sequence[Pair], kept: Sequence[Pair]
+) -> Step | None:
+    """Return None if there is nothing to load. The pairs in `kept` are excluded or skipped."""
+    obj, adapter, graph = pair.obj, pair.adapter, catalog.graph
+    skip = {each.node for each in beneath if each.adapter.is_trackable} | {p.node for p in kept}
+    skip |= {node for node in graph.reach([pair.node], skip) if graph.kind_of(node) == "trackable"}
+    if pair.is_root and not graph.dialect.has_forms:  # Such a file does not say what was attached.
+        beside = graph.children[pair.node].items()
+        skip |= {n for name, n in beside if n in graph.slots or name in ("root", keys.SAVE_COUNTER)}
+    subtree = Subtree(catalog.source, graph, pair.node, skip)
+    if not subtree.values:
+        return None
+    whole = {each.node for each in beneath if each.adapter.value_kind is Kind.STATE}
+    nodes, above = subtree.flattened(whole)
+    holders = {path: SavedNode(graph, node) for path, node in above.items()}
+    start = len(pair.path) + bool(pair.path)
+    kept_paths = [each.path[start:].replace("/", ".") for each in kept]
+
+    def apply(arrays: list[Array]) -> Any:
+        build = Builder(subtree, arrays, {}).build
+        values = {path: functools.partial(build, node) for path, node in nodes.items()}
+        if (gaps := adapter.load(obj, SavedValues(values, holders, kept_paths))) is not None:
+            missing, unused = ([path.replace(".", "/") for path in each] for each in gaps)
+            ledger.enter_whole(pair, subtree.values, missing, unused)
+        return obj
+
+    return Step(pair, Stage.HOOK, subtree.reads, apply, functools.partial(adapter.snapshot, obj))
