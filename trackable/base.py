@@ -51,7 +51,7 @@ class Trackable:
                 self.__dict__[_UNTRACKED] -= {name}
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        """Return the candidates for edges by name, in order. Plain values are passed over."""
+        """Return the attributes that may become edges, in order. The walk skips plain values."""
         held = self.__dict__
         children = _slot_values(self)
         for name, value in held.items():
@@ -83,11 +83,11 @@ class Trackable:
         return trackable
 
     def _serialize_to_tensors(self) -> Mapping[str, Any]:
-        """Override to save values of the object's own: arrays, `SaveSpec`s or dicts of slices."""
+        """Override to save the object's own values: arrays, `SaveSpec`s or dicts of slices."""
         return {}
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> object:
-        """Override to take back what `_serialize_to_tensors` gave, as numpy arrays."""
+        """Override to restore the values of `_serialize_to_tensors`, given as numpy arrays."""
         raise TypeError(f"{type(self).__name__} does not define _restore_from_tensors")
 
     def _gather_saveables_for_checkpoint(self) -> Mapping[str, Any]:
@@ -102,7 +102,7 @@ class Trackable:
                 member.func = _then_notify(member.func, name)
 
     def __post_init__(self, *init_vars: object) -> None:
-        # A frozen dataclass sets its fields behind __setattr__'s back.
+        # A frozen dataclass sets its fields without calling __setattr__.
         _unwrap_untracked(self)
 
     @classmethod
@@ -129,13 +129,13 @@ def watchers_of(owner: Trackable) -> Watchers:
 
 
 def stored_child(owner: Trackable, name: str) -> object:
-    """Return what is stored for an edge, or None if `_trackable_children` makes it up."""
+    """Return the value stored for an edge, or None if `_trackable_children` computes it."""
     held = owner.__dict__
     return held.get(_EDGE + name, held[name] if name in held else _slot_values(owner).get(name))
 
 
 def replace_child(owner: Trackable, name: str, value: object) -> None:
-    """Point an existing edge at `value`, even on a frozen class, and tell no watcher."""
+    """Point an existing edge at `value`, even on a frozen class, without notifying watchers."""
     held = owner.__dict__
     if _EDGE + name in held:
         if held.get(name) is held[_EDGE + name]:
@@ -152,7 +152,8 @@ def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any],
         held[_UNTRACKED] = held.get(_UNTRACKED, frozenset()) | {name}
         return
     if name in held.get(_UNTRACKED, ()):
-        # The mark outlasts `self.x += 1` on an array, and a copy that is filling in its slots.
+        # Storing the same object again keeps the attribute untracked. That happens in `self.x += 1`
+        # on an array, and when a copy fills in its `__slots__`.
         if getattr(owner, name, value) is value:
             store(name, value)
             return
@@ -176,7 +177,7 @@ def _slot_values(owner: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _slots(cls: type) -> tuple[str, ...]:
-    """Return the slots of `cls` in the order declared, base classes first."""
+    """Return the `__slots__` of `cls` in the order declared, base classes first."""
     names = []
     for base in reversed(cls.__mro__):
         own = vars(base)

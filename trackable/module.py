@@ -14,7 +14,10 @@ _WORD_BOUNDARY = re.compile("(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
 class Module(Trackable):
-    """Its lists are in TensorFlow's order: attributes by name, and then each submodule's."""
+    """A `Trackable` that lists its variables and submodules.
+
+    The lists are in TensorFlow's order: its own attributes by name, and then each submodule's.
+    """
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
@@ -22,23 +25,27 @@ class Module(Trackable):
 
     @property
     def name(self) -> str:
-        """The name that was given, or else that of the class in snake case."""
+        """The name that was given, or else the name of the class in snake case."""
         return vars(self).get("_name") or _WORD_BOUNDARY.sub("_", type(self).__name__).lower()
 
     @property
     def variables(self) -> tuple[Variable, ...]:
+        """The variables of this module and its submodules, each listed once."""
         return tuple(each for each in _members(self) if isinstance(each, Variable))
 
     @property
     def trainable_variables(self) -> tuple[Variable, ...]:
+        """The `variables` whose `trainable` is true."""
         return tuple(each for each in self.variables if each.trainable)
 
     @property
     def non_trainable_variables(self) -> tuple[Variable, ...]:
+        """The `variables` whose `trainable` is false."""
         return tuple(each for each in self.variables if not each.trainable)
 
     @property
     def submodules(self) -> tuple[Module, ...]:
+        """The modules beneath this one at any depth, each listed once."""
         return tuple(each for each in _members(self) if isinstance(each, Module))
 
 

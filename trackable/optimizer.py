@@ -29,7 +29,7 @@ class SlotTable(dict[str, dict[int, tuple[Any, Variable]]]):
 
 
 class Optimizer(Trackable):
-    """Base class for optimizers. It keeps the slots; the update rule is the subclass's."""
+    """Base class for optimizers. It keeps the slots, and a subclass supplies the update rule."""
 
     def add_slot(
         self, var: Any, name: str, initializer: Any = 0, shape: tuple[int, ...] | None = None
@@ -49,12 +49,14 @@ class Optimizer(Trackable):
         return table[name][id(var)][1]
 
     def get_slot(self, var: Any, name: str) -> Variable:
+        """Return the slot `name` of `var`, or raise `KeyError` if there is none."""
         try:
             return slot_table(self)[name][id(var)][1]
         except KeyError:
             raise KeyError(f"no slot {slot_name(var, name)!r}; add_slot creates it") from None
 
     def get_slot_names(self) -> list[str]:
+        """Return the name of each slot that at least one variable has."""
         return [name for name, pairs in slot_table(self).items() if pairs]
 
 

@@ -23,7 +23,7 @@ class PythonState(Trackable, abc.ABC):
 
     @abc.abstractmethod
     def deserialize(self, string_value: bytes) -> None:
-        """Take back what `serialize` returned, always as bytes."""
+        """Restore the state from what `serialize` returned, which always arrives as bytes."""
 
 
 class SaveSpec:
@@ -50,6 +50,7 @@ class SaveSpec:
 
     @property
     def tensor(self) -> Any:
+        """The value to save. If a function was given, each access calls it."""
         return self._tensor() if callable(self._tensor) else self._tensor
 
 
@@ -66,7 +67,7 @@ class SaveableObject:
         self.name = name
 
     def restore(self, restored_tensors: Sequence[Any], restored_shapes: Any) -> object:
-        """Override to take back one array for each of `specs`. `restored_shapes` is None."""
+        """Override to restore from one array for each of `specs`. `restored_shapes` is None."""
         raise TypeError(f"{type(self).__name__} does not define restore")
 
 

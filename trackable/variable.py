@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 Array = np.ndarray[Any, Any]
 
-DEFAULT_NAME = "Variable"  # TensorFlow's, for a variable that was given none.
+DEFAULT_NAME = "Variable"  # TensorFlow's name for a variable that was given none.
 
 
 _NOT_GIVEN: Any = object()
 
 
 class Shape(tuple[int, ...]):
-    """A tuple that also has the method by which TensorFlow's users make a list of one."""
+    """A tuple that also has `as_list`, like TensorFlow's `TensorShape`."""
 
     __slots__ = ()
 
@@ -31,7 +31,7 @@ class Shape(tuple[int, ...]):
         return list(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)  # Whoever loads a pickle of it need not have this package.
+        return tuple, (tuple(self),)  # Pickled as a plain tuple, to load without this package.
 
 
 class Variable(Trackable, NDArrayOperatorsMixin):
@@ -41,7 +41,7 @@ class Variable(Trackable, NDArrayOperatorsMixin):
     TensorFlow's name for `value`, and `shape` is only checked.
     """
 
-    # Slots leave the instance dict empty, which tells a walk at once that there are no children.
+    # `__slots__` leaves the instance dict empty, so a walk sees at once that there are no children.
     __slots__ = ("_value", "name", "trainable")
     _value: Array
     name: str
@@ -72,10 +72,12 @@ class Variable(Trackable, NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> Shape:
+        """The shape, as a tuple that also has `as_list()`."""
         return Shape(self._value.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The numpy dtype, which is `object` for strings."""
         return np.dtype(self._value.dtype)
 
     def numpy(self) -> Any:
@@ -87,14 +89,21 @@ class Variable(Trackable, NDArrayOperatorsMixin):
         return variable_over(self._value.copy(), self.name, trainable=False)
 
     def assign(self, value: Any) -> Self:
+        """Overwrite the value in place, and return this variable.
+
+        `value` must have the variable's shape, and is cast to its dtype. An integer or bool
+        variable refuses floats and numbers that do not fit, and a real one refuses complex numbers.
+        """
         self._value[...] = self._operand(value)
         return self
 
     def assign_add(self, delta: Any) -> Self:
+        """Add `delta` in place, and return this variable. `delta` is checked as in `assign`."""
         np.add(self._value, self._operand(delta), out=self._value)
         return self
 
     def assign_sub(self, delta: Any) -> Self:
+        """Subtract `delta` in place, and return this variable. It is checked as in `assign`."""
         np.subtract(self._value, self._operand(delta), out=self._value)
         return self
 
@@ -115,7 +124,7 @@ class Variable(Trackable, NDArrayOperatorsMixin):
         return {name: child for name, child in children.items() if name not in Variable.__slots__}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if copy is None:  # numpy 1 does not take that.
+        if copy is None:  # numpy 1 does not accept copy=None.
             return np.asarray(self._value, dtype)
         return np.array(self._value, dtype=dtype, copy=copy)
 

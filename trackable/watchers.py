@@ -1,4 +1,4 @@
-"""Noticing new children, so that a restore can fill objects that are created after it."""
+"""Callbacks for newly attached children, so that a restore can fill objects created after it."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ class Watchers(list[Watcher]):
 
 
 class StandIn:
-    """Takes the place of a list or dict whose saved items are still waiting.
+    """A proxy for a list or dict whose saved items a restore has yet to deliver.
 
-    The contents stay in the real container, so an alias of it sees them.
+    It notifies watchers of new items, which a plain container cannot do. The contents stay in the
+    real container, so other references to that container see them.
     """
 
     def __init__(self, container: Any) -> None:
