@@ -1,8 +1,8 @@
 """Cleanup that still happens when Ctrl-C strikes inside a `finally` block or before an `__exit__`.
 
-Python raises KeyboardInterrupt between any two steps, so a `with` block alone can leak a lock. Each
-of the library's calls therefore runs under `guarded`, and what it is about to acquire it first
-registers with `always`. The usual `with` blocks stay, and release things on time.
+Python can raise KeyboardInterrupt between any two steps, so a `with` block alone can leak a lock.
+Each of the library's calls therefore runs under `guarded`, and registers a resource's release with
+`always` before acquiring it. The usual `with` blocks stay, and release things on time.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ _state = _State()
 
 
 def current_call() -> object:
-    """Return what stands for the innermost guarded call on this thread, if there is one."""
+    """Return a token for the innermost `guarded` call on this thread, or None outside one."""
     return _state.call
 
 
 def always(action: Callable[[], object]) -> None:
-    """Run `action` when the call ends. It must do no harm if it runs twice, or is not needed."""
+    """Run `action` when the `guarded` call ends. It must be safe to run twice, or needlessly."""
     if _state.call is not None:
         _state.call.append(action)
 
@@ -52,7 +52,11 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def outlasting(function: Callable[[], T], is_handed_over: Callable[[], bool]) -> T:
-    """Run `function`, whose cleanup falls to another thread if `is_handed_over` in the end."""
+    """Run `function`, whose resources may outlive the current `guarded` call.
+
+    Their cleanup is skipped if, when the call ends, `is_handed_over` says that another thread has
+    taken them over.
+    """
     outer, actions = _state.call, cast("list[Callable[[], object]]", [])
 
     def end() -> None:
@@ -70,7 +74,8 @@ def outlasting(function: Callable[[], T], is_handed_over: Callable[[], bool]) ->
 def _end(actions: list[Callable[[], object]], outer: list[Callable[[], object]] | None) -> None:
     while actions:
         count = len(actions)
-        # The call's own result or error matters more. Any other error is a signal handler's.
+        # The call's own result or error matters more than a failed cleanup. An error of any other
+        # type comes from a signal handler, and must propagate.
         with contextlib.suppress(OSError, ValueError):
             actions[count - 1]()
         del actions[count - 1]  # The action may have registered more.
@@ -80,9 +85,9 @@ def _end(actions: list[Callable[[], object]], outer: list[Callable[[], object]] 
 def guarded_context(
     function: Callable[P, Iterator[T]],
 ) -> Callable[P, contextlib.AbstractContextManager[T]]:
-    """Like `contextmanager`. If its `__exit__` is skipped, it ends with the call.
+    """Like `contextmanager`, but closed when the `guarded` call ends if `__exit__` was skipped.
 
-    Left alone it would end whenever it is collected, perhaps in the middle of the next save.
+    Otherwise the generator would be closed whenever it is collected, perhaps during the next save.
     """
 
     @functools.wraps(function)

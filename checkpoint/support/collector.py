@@ -1,7 +1,7 @@
 """Pausing the cycle collector, which would rescan every live object while we make many records.
 
-Pause it only around work in memory, such as a walk or a plan. During I/O other threads make
-garbage for as long as the disk takes.
+Pause it only around work in memory, such as a walk or a plan. A pause during I/O would let other
+threads' garbage pile up for as long as the disk takes.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ _pauses: set[object] = set()  # One token for each block that has turned the col
 
 @guarded_context
 def collector_paused() -> Iterator[None]:
-    # Only a block that finds the collector on may touch it. If a block that found it off turned it
-    # off again, it could do so just after another thread had ended its pause, and for good.
+    # Only a block that finds the collector on may touch it. A block that found it off and restored
+    # that state could do so just after another thread's pause ended, and leave it off for good.
     if not gc.isenabled():
         yield
         return
@@ -39,7 +39,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _resume_in_child() -> None:
-    """A forked child, such as a data loader's worker, lacks the thread that would end a pause."""
+    """End all pauses in a forked child, such as a data loader's worker, where no thread would."""
     if _pauses:
         _pauses.clear()
         gc.enable()

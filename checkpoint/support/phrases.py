@@ -5,21 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-MAX_MESSAGE = 2000  # Characters. A status has the whole lists.
+MAX_MESSAGE = 2000  # Characters. A restore's status has the lists in full.
 _MAX_NAME = 160
 
 
 class Lines(str):
-    """Text whose line breaks are ours. In any other message they are spelled out."""
+    """Message text whose line breaks are intended. In any other message they are escaped."""
 
 
 def is_text(text: str) -> bool:
-    """Tell whether UTF-8 can hold a string, which it cannot if that has lone surrogates."""
+    """Tell whether a string can be encoded as UTF-8, which fails if it has lone surrogates."""
     return text.encode(errors="replace").decode() == text
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot drive a terminal."""
+    """Escape control characters, so that a name from a file cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -33,7 +33,7 @@ def clipped(text: str, limit: int = _MAX_NAME) -> str:
 
 
 def as_message(text: object) -> Lines:
-    """Return the text of an error or warning as it may be shown."""
+    """Return the text of an error or warning, escaped and shortened for display."""
     return Lines(clipped(text if isinstance(text, Lines) else printable(str(text)), MAX_MESSAGE))
 
 

@@ -1,4 +1,4 @@
-"""`Turns`: a lock for threads that no interruption can leave locked."""
+"""`Turns`: a first-come, first-served thread lock that no interruption can leave locked."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ class _Ticket:
 
 
 class Turns:
-    """Threads queue, and the first has its turn. Joining and leaving are one atomic step each."""
+    """A lock held by the first thread in a queue. Joining and leaving are each one atomic step."""
 
     def __init__(self) -> None:
         self._queue: list[_Ticket] = []
 
     def _tickets(self) -> list[_Ticket]:
-        # A forked child lacks the threads whose tickets it has copies of.
+        # A forked child inherits the tickets of its parent's threads, but not the threads.
         return [ticket for ticket in self._queue.copy() if ticket.process == os.getpid()]
 
     def _own(self) -> _Ticket | None:
         return next((t for t in self._tickets() if t.thread == threading.get_ident()), None)
 
     def is_joined(self) -> bool:
-        """Tell whether this thread has its turn or waits for it, so that it cannot queue again."""
+        """Tell whether this thread holds the lock or waits for it, and so must not queue again."""
         return self._own() is not None
 
     def holds_up(self, thread: int | None) -> bool:
-        """Tell whether that thread waits behind this one."""
+        """Tell whether `thread` is queued behind the current thread."""
         threads, own = [ticket.thread for ticket in self._tickets()], threading.get_ident()
         return own in threads and thread in threads[threads.index(own) + 1 :]
 

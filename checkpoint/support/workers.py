@@ -17,7 +17,7 @@ from checkpoint.support.cleanup import always, guarded
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
-# The bytes a job moves, and the job.
+# The number of bytes that a job moves, and the function that does it.
 Job = tuple[int, Callable[[], Any]]
 
 _MAX_DEFAULT_THREADS = 6  # Each has up to 8 MB in memory, and memory bandwidth runs out.
@@ -26,19 +26,20 @@ _WORTH_A_THREAD = 1 << 20
 
 
 class Background:
-    """A thread that can be started and waited for whenever Ctrl-C may come.
+    """A thread that is safe to start and to wait for, even if Ctrl-C interrupts either.
 
-    `threading.Thread` cannot. Its `start`, `join` and `is_alive` take locks in Python code, and
-    once interrupted they may take a running thread, even the main one, for ended. The interpreter
-    does not wait for this one at exit.
+    `threading.Thread` is not. Its `start`, `join` and `is_alive` take locks in Python code, and
+    once interrupted they may report a running thread, even the main one, as ended. The interpreter
+    does not wait for a `Background` at exit.
     """
 
     def __init__(self, action: Callable[[], object]) -> None:
         self._action: Callable[[], object] | None = action
         self._process = os.getpid()
-        self._decision: dict[str, bool] = {}  # The thread and `cancel` race to set "runs".
+        self._decision: dict[str, bool] = {}  # `_run` and `settle_start` race to set "runs".
         self._is_started = self._has_ended = False
-        self._alarm = _thread.allocate_lock()  # It only wakes a waiter, who then checks the flag.
+        # Only wakes a waiter, which then checks `_has_ended`.
+        self._alarm = _thread.allocate_lock()
         self.thread: int | None = None
 
     def start(self) -> None:
@@ -47,7 +48,7 @@ class Background:
         self._is_started = True
 
     def wait_until_running(self) -> None:
-        """Also gives Python the chance to notice a signal that came while the thread was made."""
+        """Wait for the thread to begin, so that a signal sent during `start` is handled here."""
         while not self._decision:
             time.sleep(0.00005)
 
@@ -57,7 +58,7 @@ class Background:
             if self._decision.setdefault("runs", True) and self._action:
                 self._action()
         finally:
-            # Asking for the current thread, as logging does, leaves an entry that nothing removes.
+            # `threading.current_thread`, which logging calls, leaves an entry that nothing removes.
             vars(threading).get("_active", {}).pop(_thread.get_ident(), None)
             self._action = self.thread = None
             self._has_ended = True
@@ -73,7 +74,7 @@ class Background:
         return self._is_started
 
     def is_this_thread(self) -> bool:
-        # A forked child's threads may get the numbers that its parent's had.
+        # A forked child's threads may reuse the ids of its parent's threads.
         return self.thread == _thread.get_ident() and self._process == os.getpid()
 
     def wait(self, now_and_then: Callable[[], object] = lambda: None) -> None:
@@ -83,7 +84,7 @@ class Background:
 
 
 class Workers:
-    """Runs jobs and reports progress, always from the calling thread."""
+    """Runs jobs on several threads, and reports progress from the calling thread only."""
 
     def __init__(self, options: CheckpointOptions | None = None, threads: int | None = None):
         default = threads or min(os.cpu_count() or 1, _MAX_DEFAULT_THREADS)
@@ -100,7 +101,7 @@ class Workers:
 
     @contextlib.contextmanager
     def passes(self, count: int) -> Iterator[None]:
-        """Count what is expected in this block `count` times, so that progress ends only once."""
+        """Multiply sizes given to `expect` in this block by `count`, so progress ends only once."""
         self._passes = count
         try:
             yield
@@ -118,7 +119,7 @@ class Workers:
             self.advance(self._total - self._done)
 
     def outlast_progress_errors(self) -> None:
-        """From here on the work must not stop halfway, so a failing callback is only dropped."""
+        """From now on, log and drop a progress callback that raises: the work must not stop."""
         report = self._progress
 
         def guarded(done: int, total: int) -> None:
@@ -176,7 +177,8 @@ class Workers:
         try:
             for number in range(1, threads):
                 helpers.append(Background(functools.partial(work, number)))
-                with contextlib.suppress(RuntimeError):  # Fewer threads will do.
+                # If it cannot start, the other threads do its jobs.
+                with contextlib.suppress(RuntimeError):
                     helpers[-1].start()
             work(0)
         except BaseException as error:
@@ -186,7 +188,7 @@ class Workers:
             try:
                 raise failures[0]
             finally:
-                # Its traceback holds this list, and the cycle would keep files open.
+                # The error's traceback refers to this list, and that cycle would keep files open.
                 failures[:] = [InterruptedError()]
         if finished:
             self.advance(sum(finished))
