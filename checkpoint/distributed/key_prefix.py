@@ -1,8 +1,9 @@
-"""`KeyPrefix`: a name for the keys of this job's ranks that no earlier job has used.
+"""`KeyPrefix`: a prefix for this job's keys in the rendezvous store.
 
-A store can outlive a job, as torchrun's does, and still hold that job's keys. The count of restarts
-cannot tell two attempts apart, because each node counts its own. So rank 0 makes up a name, and
-tells it to each rank that greets it.
+The prefix must be unique to the job, because a store can outlive a restart, as torchrun's does, and
+still hold the old keys. The restart count will not do, because each node counts its own. So rank 0
+picks a random prefix, and sends it to each other rank in a handshake: the rank posts a random key
+as its greeting, rank 0 writes the prefix under that key, and the rank confirms that it has joined.
 """
 
 from __future__ import annotations
@@ -21,15 +22,15 @@ def random_key() -> str:
 
 class KeyPrefix:
     def __init__(self) -> None:
-        self.name = random_key()  # Rank 0's counts.
+        self.name = random_key()  # Only rank 0's becomes the prefix.
         self.rendezvous_numbers = itertools.count(1)
         self._has_joined = False
-        self._answered: dict[int, bytes] = {}  # By rank, the last greeting.
+        self._answered: dict[int, bytes] = {}  # By rank, the last greeting that rank 0 answered.
         self._admitted: set[int] = set()
         self._turns = Turns()
 
     def join(self, group: ProcessGroup, timeout: float) -> str:
-        """Return the name, on any rank but 0. Until it has joined, `name` is its greeting."""
+        """On any rank but 0, return the prefix. The first call sends `name` as the greeting."""
         with self._turns.taken():
             if not self._has_joined:
                 group.put(f"checkpoint/greeting/{group.rank}", self.name.encode())
@@ -39,7 +40,7 @@ class KeyPrefix:
         return self.name
 
     def admit(self, group: ProcessGroup, rank: int, deadline: float) -> None:
-        """On rank 0, answer a rank until it has joined. An old greeting may be there first."""
+        """On rank 0, answer each greeting of `rank` until it joins. The first may be stale."""
         greeting, pause = f"checkpoint/greeting/{rank}", 0.0002
         while rank not in self._admitted:
             if group.has(f"{self.name}/joined/{rank}"):

@@ -1,7 +1,8 @@
 """`ProcessGroup`: the processes that save or restore together, under torch or JAX.
 
-All they need is the key-value store that torch.distributed and jax.distributed each run anyway.
-Unlike a collective, it can be used beside training, and it tells which rank is absent.
+They communicate only through the key-value store that torch.distributed and jax.distributed each
+run anyway. Unlike a collective, the store can be used during training, and shows which rank is
+absent.
 """
 
 from __future__ import annotations
@@ -16,14 +17,14 @@ from typing import Any
 
 from checkpoint import errors
 
-# torch has no public way to the store of a group.
+# torch has no public API for a process group's store or backend.
 _store_lookup = operator.attrgetter("_get_process_group_store")
 _backend_lookup = operator.attrgetter("_get_backend")
 _device_lookup = operator.attrgetter("_device_types")
 
 
 def _timeout_of(group: Any) -> float | None:
-    """The group's timeout is not its store's, and it is not public either."""
+    """Return a torch process group's timeout, which is private and differs from its store's."""
     with contextlib.suppress(AttributeError, RuntimeError, IndexError):
         backend = _backend_lookup(group)(_device_lookup(group)[0])
         return float(operator.attrgetter("options._timeout")(backend).total_seconds())
@@ -31,7 +32,10 @@ def _timeout_of(group: Any) -> float | None:
 
 
 class ProcessGroup(abc.ABC):
-    """Rank 0 leads. `name` is the same for every object that stands for this group."""
+    """The ranks of a group, and the key-value store that they share. Rank 0 coordinates.
+
+    `name` identifies the group: it is the same in every `ProcessGroup` that wraps that group.
+    """
 
     name: object
     rank: int
@@ -46,7 +50,7 @@ class ProcessGroup(abc.ABC):
 
     @abc.abstractmethod
     def get(self, key: str, timeout: float) -> bytes:
-        """Wait for a key. Any exception means that it will not come."""
+        """Wait for a key and return its value. Any exception means that the key will not come."""
 
     @abc.abstractmethod
     def delete(self, key: str) -> None: ...
@@ -107,7 +111,7 @@ class JaxProcessGroup(ProcessGroup):
 
 
 def running_group() -> ProcessGroup | None:
-    """Return all the processes of whichever engine has been started."""
+    """Return the group of all processes, if torch.distributed or jax.distributed is running."""
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         return TorchProcessGroup()

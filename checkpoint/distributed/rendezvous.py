@@ -14,7 +14,8 @@ from checkpoint.distributed.process_groups import ProcessGroup
 from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import Lines, printable
 
-_KINDS = (
+# The error types that keep their class when they are sent to another rank.
+_ERROR_TYPES = (
     errors.CheckpointNotFoundError,
     errors.CorruptCheckpointError,
     errors.MismatchError,
@@ -24,13 +25,17 @@ _KINDS = (
 )
 
 
-# A rank that has already failed should not take the whole timeout to say so.
+# Seconds. A rank that has already failed should not wait the whole timeout to raise its error.
 _PATIENCE_AFTER_FAILURE = 30
 _key_prefixes: weakref.WeakKeyDictionary[object, KeyPrefix] = weakref.WeakKeyDictionary()
 
 
 class Rendezvous:
-    """One for each save or restore. All ranks make them, and run their rounds, in one order."""
+    """The exchange between ranks for one save or restore, as a series of rounds.
+
+    The store's keys are derived from the order of calls, so all ranks must create their
+    `Rendezvous` objects, and run their rounds, in the same order.
+    """
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
@@ -40,17 +45,18 @@ class Rendezvous:
         self.rounds = 0
 
     def round(self, work: Callable[[], bytes], decide: Callable[[list[bytes]], bytes]) -> bytes:
-        """Run `work` on every rank and `decide` on rank 0. All get its result or the first error.
+        """Run `work` on every rank, and then `decide` on rank 0 with all of their results.
 
-        Each rank asks for the verdict under a random key, and the verdict names a random key for
-        the next round. What a rank that gave up left in the store can then never decide one.
+        Every rank gets the verdict: the result of `decide`, or else the first error. Each rank asks
+        for it under a random key, and it comes with a random key prefix for the next round. So the
+        messages that a rank left in the store when it gave up can never decide a later round.
         """
         group, self.rounds = self.group, self.rounds + 1
         failure: BaseException | None = None
         try:
             message = b"+" + work()
         except BaseException as error:
-            message, failure = _report(group.rank, error), error
+            message, failure = _encode_error(group.rank, error), error
         try:
             message = self._follow(message) if group.rank else self._lead(message, decide)
         except errors.CheckpointError:
@@ -60,7 +66,7 @@ class Rendezvous:
             raise failure
         if message[:1] != b"+":
             kind, text = json.loads(message)
-            raise _KINDS[kind](Lines("\n".join(map(printable, text.split("\n")))))
+            raise _ERROR_TYPES[kind](Lines("\n".join(map(printable, text.split("\n")))))
         return message[1:]
 
     def _follow(self, message: bytes) -> bytes:
@@ -91,26 +97,27 @@ class Rendezvous:
                     group.delete(key)
                 listeners += [reply_to] if message[:1] == b"+" else []
             except errors.StorageError as error:
-                message = _report(None, error)
+                message = _encode_error(None, error)
             messages.append(message)
         verdict = next((message for message in messages if message[:1] != b"+"), b"")
         try:
             verdict = verdict or b"+" + decide([message[1:] for message in messages])
         except BaseException as error:
-            verdict = _report(0, error)
+            verdict = _encode_error(0, error)
             raise
         finally:
             self._name = random_key()
-            with contextlib.suppress(Exception):  # A rank that misses the verdict cannot change it.
+            with contextlib.suppress(Exception):  # The verdict stands even if a rank misses it.
                 for key in listeners:
                     group.put(key, self._name.encode() + verdict)
-                for key in listeners:  # The store may end with our process, so wait for them.
+                for key in listeners:  # Our exit may end the store, so wait until each has read it.
                     group.get(key + "/heard", min(group.timeout, 30))
                     group.delete(key + "/heard")
         return verdict
 
     @contextlib.contextmanager
     def reaching(self, rank: int) -> Iterator[None]:
+        """Turn a failure in the block into a `StorageError` that says `rank` did not take part."""
         try:
             yield
         except Exception as error:
@@ -123,7 +130,7 @@ class Rendezvous:
     def agree(
         self, what: str, work: Callable[[], bytes], then: Callable[[], bytes] = bytes
     ) -> bytes:
-        """A round in which every rank must get the same result."""
+        """Run a round that fails unless `work` gives the same result on every rank."""
 
         def decide(results: list[bytes]) -> bytes:
             if others := [rank for rank, result in enumerate(results) if result != results[0]]:
@@ -134,7 +141,7 @@ class Rendezvous:
 
     @guarded_context
     def reporting(self) -> Iterator[None]:
-        """Tell the others of a failure that comes before the first round."""
+        """Send the other ranks any error that the block raises before the first round."""
         try:
             yield
         except BaseException as error:
@@ -157,7 +164,9 @@ def _split(message: bytes) -> tuple[str, bytes]:
     return message[:_KEY_SIZE].decode(), message[_KEY_SIZE:]
 
 
-def _report(rank: int | None, error: BaseException) -> bytes:
-    kind = next((i for i, cls in enumerate(_KINDS) if isinstance(error, cls)), len(_KINDS) - 1)
+def _encode_error(rank: int | None, error: BaseException) -> bytes:
+    kind = next(
+        (i for i, cls in enumerate(_ERROR_TYPES) if isinstance(error, cls)), len(_ERROR_TYPES) - 1
+    )
     cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
     return json.dumps([kind, cause if rank is None else f"on rank {rank}: {cause}"]).encode()
