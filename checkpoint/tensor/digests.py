@@ -1,4 +1,4 @@
-"""Hashing tensors by the bytes that a file would have, whatever their layout in memory."""
+"""Hashing tensors by their bytes as stored in a file, whatever their layout in memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array, Lazy, stored_bytes
 
 T = TypeVar("T")
-# Threads take a slab each. Files record digests, so this size is part of their format.
+# The most bytes in a slab, the piece of a tensor that one thread hashes. Files record digests, so
+# this size is part of their format.
 _SLAB = 1 << 21
 _MAX_LOADED = 1 << 24
 
@@ -35,7 +36,7 @@ def slabs_of(shape: Shape, itemsize: int) -> list[Box]:
 def over_slabs(
     values: Iterable[tuple[str, Array | Lazy]], function: Callable[[Array], T], workers: Workers
 ) -> list[list[T]]:
-    """Call `function` with the bytes of each slab of each named tensor of numbers."""
+    """For each named numeric tensor, return the results of `function` on its slabs' bytes."""
     results: list[list[Any]] = []
     jobs: list[Job] = []
     loaded = 0

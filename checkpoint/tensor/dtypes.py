@@ -108,7 +108,7 @@ BY_NUMBER = {dtype.as_datatype_enum: dtype for dtype in ALL}
 
 
 def by_number(number: int) -> DType:
-    """Return the type with TensorFlow's enum `number`. An unknown one can be listed, not read."""
+    """Return the type with TensorFlow's enum `number`, or a placeholder that cannot be read."""
     return BY_NUMBER.get(number) or DType(number, f"unknown({number})", 0, "object")
 
 
@@ -125,14 +125,14 @@ def from_numpy(dtype: np.dtype[Any]) -> DType | None:
 
 @functools.lru_cache(maxsize=256)
 def stored_as_is(dtype: np.dtype[Any]) -> DType | None:
-    """Return the stored type of an array whose memory already has the bytes that a file has."""
+    """Return the stored type, if arrays of `dtype` have the same bytes in memory as in a file."""
     found = from_numpy(dtype)
     is_same = found and found.size and dtype.isnative and dtype == found.dtype.newbyteorder("<")
     return found if is_same else None
 
 
 def find_dtype(value: Any) -> DType | None:
-    """Return the type that a name, a numpy dtype or one of TensorFlow's stands for."""
+    """Return the type that a name, a numpy dtype or a TensorFlow dtype stands for."""
     if isinstance(value, str) and value in BY_NAME:
         return BY_NAME[value]
     if hasattr(value, "as_datatype_enum"):

@@ -19,8 +19,8 @@ Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 # (start, length) on each axis, as stored. WHOLE_AXIS and (0, size) are stored under different keys.
 Extents = tuple[tuple[int, int], ...]
 WHOLE_AXIS = (0, -1)
-MAX_RANK = 64  # numpy's
-MAX_ELEMENTS = 2**58  # Of the widest dtype, that is what numpy can still count in bytes.
+MAX_RANK = 64  # numpy's limit.
+MAX_ELEMENTS = 2**58  # With more, numpy could not count the bytes of the widest dtype.
 
 
 def whole(shape: Shape) -> Box:
@@ -59,7 +59,7 @@ def relative(box: Box, origin: Box) -> Box:
 
 
 def index_of(box: Box, origin: Box | None = None) -> tuple[Any, ...]:
-    """Return the index that views `box` in an array that holds `origin`, or the whole tensor."""
+    """Return the index of `box` in an array that holds the box `origin` (by default, all)."""
     return (*itertools.starmap(slice, relative(box, origin) if origin else box), ...)
 
 
@@ -164,7 +164,7 @@ def check_bounds(index: Any, shape: Shape) -> None:
 
 
 def split_index(index: Any, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
-    """Return the box that a numpy-style index touches, and the index that finishes the job."""
+    """Split a numpy-style index into the box that it touches, and an index into that box."""
     box: list[tuple[int, int]] = []
     rest: list[Any] = []
     for item, size in zip(_per_axis(index, shape), shape, strict=True):

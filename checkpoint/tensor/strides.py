@@ -14,7 +14,11 @@ SHARES_MEMORY = (
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
-    """Each axis must step over all that the finer ones span, as every slice or transpose does."""
+    """Tell whether two elements may share memory.
+
+    None do if each stride steps over all that the smaller strides span, as in any slice or
+    transpose of a contiguous array.
+    """
     span = item_size
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)) if all(shape) else ():
         if size > 1 and stride < span:

@@ -65,7 +65,7 @@ class Sliced(NamedTuple):
 
     shape: Shape
     parts: list[tuple[Extents, Array | Lazy]]
-    # If other processes hold the rest: for each part, which copy it is and how many there are.
+    # Set if other processes hold the rest: for each part, its replica number and replica count.
     replicas: list[tuple[int, int]] | None = None
 
 
@@ -76,7 +76,7 @@ class Read(NamedTuple):
     """A request to copy a stored tensor, or the `box` of it, into an array of that shape."""
 
     key: str
-    into: Array | None  # None only checks the stored bytes.
+    into: Array | None  # With None, the stored bytes are only checked.
     box: Box | None = None
 
 
@@ -141,7 +141,7 @@ def as_tensor(value: Any, label: str) -> Tensor:
 
 
 def load(tensor: Array | Lazy, label: str) -> Array | None:
-    """Return the array that `tensor` stands for, or None if it chose to save nothing."""
+    """Return the array that `tensor` stands for, or None if its function chose to save nothing."""
     if not isinstance(tensor, Lazy):
         return tensor
     try:
@@ -154,7 +154,7 @@ def load(tensor: Array | Lazy, label: str) -> Array | None:
         return None
     array = as_array(value, label)
     promised, found = tensor.dtype, dtype_of(array)
-    # numpy cannot tell a quantized type, or an empty variant tensor, from its plain twin.
+    # In numpy a quantized type looks like a plain integer, and an empty variant like a string.
     twin = promised and array.dtype == promised.dtype and (promised.size or not array.size)
     if (promised and found is not promised and not twin) or tensor.shape not in (None, array.shape):
         raise UnsavableError(
