@@ -1,4 +1,4 @@
-"""Where bytes live. This layer parses no format."""
+"""Access to local files, object stores and web servers. This layer parses no format."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _plain_url(url: str) -> str:
     # A local file must not go through fsspec, which neither syncs nor locks.
     if scheme in ("file", "local") and rest:
         return re.sub("^localhost/", "/", rest)
-    # To a store, a doubled slash names another object, which no listing of the folder shows.
+    # In an object store a doubled slash names another object, which no folder listing shows.
     return f"{scheme}://{rest if scheme in WEB_SCHEMES else re.sub('//+', '/', rest)}"
 
 

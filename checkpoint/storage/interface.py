@@ -18,24 +18,24 @@ Bytes = bytes | bytearray | memoryview
 
 
 class DanglingLink(OSError):
-    """What a link leads to is not there now, which does not mean that it never was."""
+    """A symbolic link's target is missing. It may only be unmounted, so this is not "not found"."""
 
 
 class Cache:
-    """One thread's way to a file's bytes in the page cache. This one has none."""
+    """One thread's access to a file's bytes in the page cache. This base class gives no access."""
 
-    has_read_the_disk = False  # For the last view.
+    has_read_the_disk = False  # Whether the last `view` had to read from the disk.
 
     def view(self, offset: int, size: int) -> AbstractContextManager[memoryview | None]:
-        """Give a range without copying it, or else None."""
+        """Yield a range of the file without copying it, or None if that is not possible."""
         return nullcontext()
 
     def is_unchanged(self) -> bool:
-        """Tell whether it is certain that nobody has written to the file since this was made."""
+        """Tell whether the file is certain not to have been written to since this was created."""
         return False
 
     def lacks(self, offset: int, size: int) -> bool:
-        """Tell whether a range is known to need reading from the disk."""
+        """Tell whether a range is known to be missing from the page cache."""
         return False
 
     def close(self) -> None:
@@ -43,15 +43,16 @@ class Cache:
 
 
 class ReadFile(abc.ABC):
-    """One version of one file. It never gives bytes of a file that later takes its name."""
+    """One version of one file. It never returns bytes of a file that later replaces it."""
 
     path: str
     size: int
-    version: Hashable = None  # Equal for two names of a file, and no longer once it is written to.
+    # The same for all names of a file. It changes when the file is written to.
+    version: Hashable = None
 
     @abc.abstractmethod
     def read(self, offset: int, size: int) -> bytes:
-        """Return exactly `size` bytes. Raises a `CheckpointError`. Safe on several threads."""
+        """Return exactly `size` bytes, or raise a `CheckpointError`. Safe on several threads."""
 
     @abc.abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -61,7 +62,7 @@ class ReadFile(abc.ABC):
         return Cache()
 
     def drop_from_cache(self) -> None:  # noqa: B027
-        """Have the next read come from the disk itself."""
+        """Evict the file from the page cache, so that the next read comes from the disk."""
 
     @abc.abstractmethod
     def replaced(self) -> bool:
@@ -123,9 +124,9 @@ class WriteFile(abc.ABC):
         """Write pieces one after the other."""
 
     def store(self, offset: int, pieces: Sequence[memoryview]) -> memoryview:
-        """Write pieces that may change meanwhile, and return the bytes that the file got.
+        """Write pieces that another thread may be changing, and return the bytes as written.
 
-        They stay valid until this thread's next call.
+        The returned view stays valid until this thread's next call.
         """
         size = sum(map(len, pieces))
         buffer = getattr(self._buffers, "bytes", None)
@@ -157,7 +158,7 @@ class WriteFile(abc.ABC):
 
 
 class Tuning(NamedTuple):
-    """How to use a storage well. Sizes are in bytes."""
+    """The read sizes and thread count that suit a storage. Sizes are in bytes."""
 
     read_gap: int  # Reads at most this far apart are cheaper as one,
     batch_size: int  # up to this size in all,
@@ -165,12 +166,12 @@ class Tuning(NamedTuple):
     read_step: int  # A large tensor is read and checksummed in steps of this size,
     scratch_size: int  # or of this size if it must pass through scratch memory.
     cheap_to_open: bool  # False if opening a file costs a request.
-    threads: int | None = None  # How many keep it busy, if not one for each core.
+    threads: int | None = None  # How many threads keep the storage busy, if not one for each core.
 
 
 class Storage(abc.ABC):
     tuning: Tuning
-    # False for a web server: every folder then looks empty, and `is_folder` knows of none.
+    # False for a web server, where every folder looks empty and `is_folder` is always false.
     lists_folders = True
     # True if a `put` that raised may still take effect later, as after a timeout.
     puts_can_arrive_late = False
@@ -178,7 +179,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
-        """Open a file. Without `hold` it takes no descriptor, and fails if it is replaced.
+        """Open a file. Without `hold` it keeps no descriptor, and reads fail once it is replaced.
 
         Where each read costs a request, a file of up to `fetch_whole` bytes is fetched in one.
         """
@@ -189,7 +190,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def put(self, path: str, scratch: str) -> AbstractContextManager[WriteFile]:
-        """Give a file that replaces `path` as a whole when the block ends.
+        """Yield a file that replaces `path` as a whole when the block ends.
 
         `scratch` comes from `scratch_folder(path)`.
         """
@@ -198,7 +199,7 @@ class Storage(abc.ABC):
     def scratch_folder(
         self, target: str, tidy: Callable[[str], None]
     ) -> AbstractContextManager[str]:
-        """Give an empty, private folder on this machine for work on `target`.
+        """Yield an empty, private folder on this machine for work on `target`.
 
         If the folder of a writer that died is found, `tidy` is called with that writer's target.
         """
@@ -226,7 +227,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def share(self, source: str, target: str) -> bool:
-        """Like `copy`, but only if no byte has to pass through this machine."""
+        """Like `copy`, but return False instead if the bytes would pass through this machine."""
 
     @abc.abstractmethod
     def make_folder(self, folder: str) -> None: ...
@@ -237,14 +238,14 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def lock(self, folder: str) -> AbstractContextManager[object]:
-        """Keep other writers' commits out of a folder. A thread may take it again."""
+        """Keep other writers' commits out of a folder. The lock is reentrant within one call."""
 
     @abc.abstractmethod
     def same_place(self, first: str, second: str) -> bool:
         """Tell whether two paths are spellings of one name."""
 
     def real_path(self, path: str) -> str:
-        """Return the path with symbolic links followed, where there are such."""
+        """Return the path with symbolic links resolved, if this storage has them."""
         return path
 
     def can_reach(self, folder: str) -> bool:
@@ -252,7 +253,7 @@ class Storage(abc.ABC):
         return True
 
     def confirm_absence(self, folder: str) -> None:  # noqa: B027
-        """Raise if files that seemed absent may only have been withheld."""
+        """Raise if files that seemed absent may exist, because the server denied access."""
 
     def holds_the_same_files(self, other: Storage) -> bool:
         return type(other) is type(self)
@@ -282,7 +283,7 @@ class RenamingStorage(Storage):
 
     @abc.abstractmethod
     def copy_mode(self, model: str, path: str) -> None:
-        """Give `path` the permissions of `model`, if that exists and `path` is not shared."""
+        """Give `path` the permissions of `model`, if that exists and `path` has no hard links."""
 
     @abc.abstractmethod
     def sync_file(self, path: str) -> None:

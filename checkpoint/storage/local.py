@@ -46,7 +46,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _check_absence(path: str) -> None:
-    """A link to an unmounted disk, or a drive that is not there, says nothing of its files."""
+    """Raise if `path` is behind a dangling link or on a missing drive, where it may yet exist."""
     try:
         is_link = stat.S_ISLNK(os.lstat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):
@@ -79,7 +79,7 @@ class LocalReadFile(ReadFile):
         opened = os.fstat(self._file.fileno())
         self.size, self.identity = opened.st_size, _identity(opened)
         self.version, self._modified = self.identity, opened.st_mtime_ns
-        # On some mounts a file has another number by its name than by its descriptor.
+        # On some mounts, `stat` and `fstat` give different inode numbers for the same file.
         self._identities = self.identity, _identity(named)
         if not hold:
             self.close()
@@ -123,18 +123,18 @@ class LocalReadFile(ReadFile):
     def replaced(self) -> bool:
         with storage_errors(f"read {self.path}"):
             status = _status(self._absolute)
-        # While we hold the file no other can get its number, so its time does not matter. On an
-        # rclone mount that time moves until the file has been uploaded.
+        # While we hold the file open no other can reuse its inode, so its mtime need not match. On
+        # an rclone mount the mtime keeps changing until the file has been uploaded.
         fields = slice(None if self._file.closed else -1)
         return not status or all(_identity(status)[fields] != x[fields] for x in self._identities)
 
     def check_unchanged(self) -> None:
-        # A file that we hold outlasts a rename, but `cp` and `torch.save` write into the old one.
+        # An open file survives a rename over it, but `cp` and `torch.save` overwrite it in place.
         if self._file.closed:
-            return  # Each read has opened it again, and compared it.
+            return  # Each read has reopened the file and checked its identity.
         with storage_errors(f"read {self.path}"):
             now = os.fstat(descriptor := self._file.fileno())
-            # On a mount of an object store, a file's time moves by itself until it is uploaded.
+            # On a mount of an object store, a file's mtime keeps changing until it is uploaded.
             is_newer = now.st_mtime_ns != self._modified and not system.is_on_fuse(descriptor)
             if is_newer or now.st_size != self.size:
                 raise OSError(errno.ESTALE, "it was written to after it was opened")
@@ -153,7 +153,7 @@ class LocalWriteFile(WriteFile):
         self._descriptor = self._file.fileno()
 
     def store(self, offset: int, pieces: Sequence[memoryview]) -> memoryview:
-        # The file's own pages are a copy that costs nothing more.
+        # The file's pages in the page cache are a stable copy of the pieces, at no extra cost.
         pages = system.mapped_pages(self._descriptor, offset, sum(map(len, pieces)))
         if pages is None:
             return super().store(offset, pieces)
@@ -195,7 +195,7 @@ class LocalStorage(RenamingStorage):
         read_gap=1 << 14,
         batch_size=1 << 20,
         small_read=1 << 16,
-        read_step=1 << 19,  # So that it is checksummed while it is still in the processor's cache.
+        read_step=1 << 19,  # Small, so a step is checksummed while it is in the CPU cache.
         scratch_size=1 << 21,
         cheap_to_open=True,
     )
@@ -231,7 +231,7 @@ class LocalStorage(RenamingStorage):
         with contextlib.suppress(DanglingLink):
             status = _status(model)
             own = os.stat(path) if status else None
-            # A file with another name is another save's too.
+            # A file with several hard links belongs to another save too, so its mode must stay.
             if status and own and own.st_nlink <= 1 and status.st_mode != own.st_mode:
                 try:
                     os.chmod(path, stat.S_IMODE(status.st_mode))
@@ -240,14 +240,14 @@ class LocalStorage(RenamingStorage):
                         raise
 
     def real_path(self, path: str) -> str:
-        # Without `strict`, a link that cannot be looked at just now would count as no link.
+        # Without `strict`, a link that cannot be examined just now would pass for a plain file.
         return os.path.realpath(path, strict=_status(path) is not None)
 
     def can_reach(self, folder: str) -> bool:
         return self.is_folder(folder)
 
     def remove_folder_if_empty(self, folder: str) -> None:
-        with contextlib.suppress(OSError):  # Other files are in it.
+        with contextlib.suppress(OSError):  # The folder is not empty.
             os.rmdir(folder)
 
     def names_in(self, folder: str) -> list[str]:
@@ -292,7 +292,7 @@ class LocalStorage(RenamingStorage):
         except FileNotFoundError:
             raise
         except OSError as error:
-            if error.errno == errno.EMLINK:  # The next save can link to the file that we write.
+            if error.errno == errno.EMLINK:  # Too many links. Later saves can link to a fresh copy.
                 raise FileNotFoundError(f"{source} can have no more names") from error
             return False
         self.sync_file(target)  # The save that wrote it may not have been durable.

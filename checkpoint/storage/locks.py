@@ -16,15 +16,15 @@ _last_held: dict[str, list[int]] = {}  # By folder.
 
 
 def _close(held: list[int]) -> None:
-    # Taking the number out and closing it are one call into C, which no signal handler can split.
+    # Popping the descriptor and closing it are one call into C, which no signal handler can split.
     list(map(os.close, map(list.pop, [held] * len(held))))
     _open.pop(id(held), None)
 
 
 def _close_copies() -> None:
-    """Close the copies that a forked child, such as a data loader's worker, has of our locks.
+    """Close the lock descriptors that a forked child, such as a data loader's worker, inherits.
 
-    They would keep the locks alive after the parent had let go or died.
+    They would keep the locks held after the parent had released them or died.
     """
     for held in list(_open.values()):
         _close(held)
@@ -41,7 +41,7 @@ def descriptor_of(path: str, flags: int, held: list[int] | None = None) -> Itera
     always(lambda: _close(held))
     try:
         _open[id(held)] = held
-        held.extend(map(os.open, [path], [flags], [0o666]))  # One call too, as in `_close`.
+        held.extend(map(os.open, [path], [flags], [0o666]))  # One call into C, as in `_close`.
         yield held[0]
     finally:
         _close(held)
@@ -65,7 +65,7 @@ def thread_lock(name: str) -> Iterator[bool]:
 
 
 def holds_up(thread: int | None) -> bool:
-    """Tell whether that thread waits for a lock that this one has."""
+    """Tell whether `thread` is waiting behind the current thread for one of these locks."""
     return any(turns.holds_up(thread) for turns in list(_turns.values()))
 
 

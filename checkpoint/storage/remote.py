@@ -30,7 +30,7 @@ from checkpoint.storage.staging_folder import remove_tree
 from checkpoint.storage.uploads import Upload, as_os_errors
 from checkpoint.support.cleanup import always, guarded_context
 
-# On Hugging Face's Hub this is no folder, and its client refuses to look at it.
+# On Hugging Face's Hub an owner's path is not a folder, and the client refuses to look at it.
 _HUB_OWNER = re.compile(r"hf://((datasets|spaces)/)?[^/]*/?")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "size", "mtime", "created", "modify")
 _TIME_FIELDS = ("mtime", "modify", "created")
@@ -39,16 +39,18 @@ _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
 _RETRY_PAUSES = (0.1, 0.2, 0.5, 1.0)
 
 _S3 = ("s3", "s3a")
-# These show an upload only once it is whole, need no folders, and finish a copy before they answer.
+# These stores show an upload only once it is whole, need no folders, and finish a copy before they
+# answer.
 _KNOWN_STORES = (*_S3, "gs", "gcs")
-_AZURE = ("az", "abfs", "abfss")  # It needs no folders either, but a copy or a move returns early.
+# Azure needs no folders either, but its copies and moves return before they are done.
+_AZURE = ("az", "abfs", "abfss")
 _warned: set[str] = set()
 
 T = TypeVar("T")
 
 
 class RemoteReadFile(ReadFile):
-    """A store cannot hold a version for us. Bytes of another one fail the index's checksums."""
+    """A remote file, which cannot be held open. Bytes of a newer version fail the checksums."""
 
     def __init__(self, storage: RemoteStorage, path: str, fetch_whole: int) -> None:
         self.path = path
@@ -60,7 +62,7 @@ class RemoteReadFile(ReadFile):
         if info["size"] is None:
             raise OSError("the server does not tell the file's size")
         self.size, self._version = info["size"], list(map(info.get, _VERSION_FIELDS))
-        # These two depend on the content alone, so they stay the same in a copy.
+        # ETag and md5Hash depend on the content alone, so a copy has the same version.
         content = info.get("ETag") or info.get("md5Hash")
         self.version = self.size, content or (path, repr(self._version))
         self._whole: bytes | None = None
@@ -137,10 +139,11 @@ class RemoteStorage(Storage):
                 f"cannot reach the server of {self._scheme}://: {error!r}"
             ) from error
         if not (self.fs.async_impl or self._scheme == "memory"):
-            self.tuning = self.tuning._replace(threads=1)  # It may have only one connection.
+            # A synchronous client may have only one connection.
+            self.tuning = self.tuning._replace(threads=1)
 
     def _name(self, path: str) -> str:
-        """Return what the file system calls a URL. Not all of its methods take the URL itself."""
+        """Return fsspec's name for a URL, because not all of its methods take the URL itself."""
         import fsspec
 
         if self._is_web():
@@ -148,12 +151,12 @@ class RemoteStorage(Storage):
         return str(fsspec.core.strip_protocol(path))
 
     def _retrying(self, request: Callable[[], T]) -> T:
-        """Other schemes' client libraries retry by themselves."""
+        """Run a request, with retries for a web server. Other schemes' clients do their own."""
         for pause in _RETRY_PAUSES if self._is_web() else ():
             try:
                 return request()
             except Exception as error:
-                if not _may_pass(
+                if not _is_transient(
                     error.__cause__ if isinstance(error, FileNotFoundError) else error
                 ):
                     raise
@@ -169,7 +172,7 @@ class RemoteStorage(Storage):
             try:
                 return dict(self._retrying(lambda: self.fs.info(self._name(path))))
             except FileNotFoundError as error:
-                # For a web server fsspec says this whatever went wrong, a refused connection too.
+                # For a web server fsspec raises this for any failure, even a refused connection.
                 cause, status = error.__cause__, getattr(error.__cause__, "status", 0)
                 if self._is_web() and cause and status not in _NOT_THERE:
                     raise OSError(f"{type(cause).__name__}: {cause}") from cause
@@ -198,7 +201,7 @@ class RemoteStorage(Storage):
 
     def read_bytes(self, path: str, limit: int) -> bytes:
         check_size(self.open(path), limit)
-        return self.fetch(path)  # One request gives one version, whatever its size is by now.
+        return self.fetch(path)  # One request reads one version, even if its size has changed.
 
     def create(self, path: str) -> WriteFile:
         self.make_folder(posixpath.dirname(path))
@@ -212,7 +215,7 @@ class RemoteStorage(Storage):
             with self.create(path) as file:
                 yield file
             return
-        # Elsewhere, opening the file may already destroy the old one. So ours is made here first.
+        # On other stores, opening the file may destroy the old one, so write it locally first.
         staged, name = os.path.join(scratch, os.urandom(8).hex()), self._name(path)
         self.make_folder(posixpath.dirname(path))
         with LocalWriteFile(staged, durable=False) as file:
@@ -232,7 +235,7 @@ class RemoteStorage(Storage):
     def _can_rename(self) -> bool:
         import fsspec
 
-        # What fsspec does by default is to copy and then delete.
+        # fsspec's default `mv` is a copy and then a delete, which is not atomic.
         return self._scheme not in _AZURE and type(self.fs).mv is not fsspec.AbstractFileSystem.mv
 
     @guarded_context
@@ -293,7 +296,7 @@ class RemoteStorage(Storage):
                 self.fs.put_file(source, self._name(target))
             elif self._scheme in _KNOWN_STORES:
                 self.fs.cp_file(self._name(source), self._name(target))
-            else:  # Its own copy may be missing, or may return before it is done.
+            else:  # The store's own copy may be unsupported, or may return before it is done.
                 with tempfile.TemporaryDirectory() as folder:
                     self.fs.get_file(self._name(source), os.path.join(folder, "file"))
                     self.fs.put_file(os.path.join(folder, "file"), self._name(target))
@@ -323,7 +326,7 @@ class RemoteStorage(Storage):
         return posixpath.normpath(self._name(first)) == posixpath.normpath(self._name(second))
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     """Tell whether asking a web server again may help."""
     import aiohttp
 

@@ -12,12 +12,12 @@ from checkpoint.support.cleanup import always
 from checkpoint.support.workers import Background
 
 _PART_SIZE = 1 << 23
-_MAX_IN_FLIGHT = 1 << 27  # Bytes. One part goes regardless.
+_MAX_IN_FLIGHT = 1 << 27  # Bytes. One part is sent even if it is larger.
 _CHANGED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
 class S3Upload(WriteFile):
-    """All parts but the last are one size. A file that is smaller than a part is one request."""
+    """A multipart upload in equal parts, but for the last. A file under one part is one request."""
 
     in_order = True
 
@@ -26,7 +26,7 @@ class S3Upload(WriteFile):
         self._fs, self._path, self._connections = fs, path, connections
         self._target = dict(zip(["Bucket", "Key"], fs.split_path(path), strict=False))
         self._part_size = _PART_SIZE
-        self._pieces: list[bytes] = []  # Those of the next part.
+        self._pieces: list[bytes] = []  # The bytes gathered for the next part.
         self._size = 0
         self._parts: list[dict[str, Any]] = []
         self._senders: list[Background] = []
@@ -105,7 +105,7 @@ class S3Upload(WriteFile):
             self.abandon()
 
     def abandon(self) -> None:
-        """A part that arrived after the abort would be kept, and paid for."""
+        """Abort the upload once all senders have ended. A later part would be kept, and billed."""
         self._pieces = []
         for sender in self._senders:
             sender.settle_start()
@@ -134,7 +134,8 @@ def _put_if_unchanged(fs: Any, path: str, data: bytes) -> None:
             cause: Any = error.__cause__ or error
             code = (getattr(cause, "response", None) or {}).get("Error", {}).get("Code")
             if code in ("NotImplemented", "501") or "ParamValidation" in type(cause).__name__:
-                break  # The server, or an old client, knows no conditions.
-            if code not in _CHANGED:  # Our own first request may be what changed it.
+                break  # The server, or an old client, does not support conditional puts.
+            # Retry on a change, which our own first request may have made.
+            if code not in _CHANGED:
                 raise
     fs.pipe_file(path, data)

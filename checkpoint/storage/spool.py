@@ -1,4 +1,4 @@
-"""Keeping what a restore downloads to check it, so that it need not download it again to use it."""
+"""A local copy of what a restore downloads to verify, so that it is not downloaded twice."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LEAVE_FREE = 1 << 30
 
 
 class Spool:
-    """One temporary file, with no name, for all the files of a checkpoint."""
+    """One unnamed temporary file that holds the downloaded ranges of all a checkpoint's files."""
 
     def __init__(self, tuning: Tuning) -> None:
         self.is_keeping = False
@@ -27,7 +27,7 @@ class Spool:
         return _SpooledFile(file, self) if self._is_needed else file
 
     def keep(self, data: Bytes) -> int | None:
-        """Return where the data lies now, or None if there is no room for it."""
+        """Append data and return its position in the spool, or None if there is no room for it."""
         import shutil
         import tempfile
 
@@ -80,7 +80,7 @@ class _SpooledFile(ReadFile):
     def _piece_at(self, offset: int) -> tuple[int, int, int] | None:
         with self._lock:
             place = bisect.bisect_left(self._kept, (offset + 1,))
-            # A batch of small tensors may reach over a later piece, so two are looked at.
+            # A batch of small tensors may extend past a later piece, so check the last two.
             return next((p for p in self._kept[max(place - 2, 0) : place] if p[1] > offset), None)
 
     def _recall(self, offset: int, buffer: memoryview) -> bool:

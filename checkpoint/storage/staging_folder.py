@@ -1,4 +1,4 @@
-"""Private folders in which a writer prepares files, and the removal of dead writers' ones."""
+"""Private folders in which a writer prepares files, and cleanup after writers that died."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from checkpoint.storage.locks import descriptor_of
 from checkpoint.support.cleanup import always, guarded_context
 
 _NAME = re.compile(r"\.ckpt-staging-[0-9a-f]{16}")
-_OWNER = "owner"  # Locked while the writer lives. It holds the name of what is being written.
-_WRITER = "writer"  # Says which process that is, for file systems whose locks prove nothing.
+_OWNER = "owner"  # A file that names the target, and is locked while the writer lives.
+_WRITER = "writer"  # A file that identifies the process, for file systems with unreliable locks.
 _SURELY_DEAD_AFTER = 3600  # Seconds without a change.
-# Listing a folder of many saves takes longer than a small save, so it is done only so often.
+# Listing a folder of many saves takes longer than a small save, so such a folder is swept for dead
+# writers only at intervals.
 _MANY_NAMES, _SWEEP_SECONDS = 100, 60
 
 _ours: set[str] = set()
@@ -50,7 +51,7 @@ def staging_folder(storage: Storage, target: str, tidy: Callable[[str], None]) -
     always(remove)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(remove)
-        with storage.lock(folder):  # Until our owner file is locked, we would look dead.
+        with storage.lock(folder):  # Until our owner file is locked, a sweep would think us dead.
             _sweep(storage, folder, tidy)
             _ours.add(place)
             os.mkdir(staging)
@@ -91,14 +92,17 @@ def _remove_if_dead(folder: str, staging: str, tidy: Callable[[str], None]) -> N
 
 
 def remove_tree(folder: str) -> None:
-    """`shutil.rmtree` closes a descriptor twice if it is interrupted, and then hides the Ctrl-C."""
+    """Like `shutil.rmtree`, which if interrupted closes a descriptor twice and hides the Ctrl-C."""
     for path in [os.path.join(folder, name) for name in os.listdir(folder)]:
         remove_tree(path) if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink(path)
     os.rmdir(folder)
 
 
 def _may_be_alive(staging: str) -> bool:
-    """On many shared file systems a lock holds on one machine only, so a free one says nothing."""
+    """Tell whether a folder's writer may be alive although its lock is free.
+
+    On many shared file systems a lock holds on one machine only.
+    """
     changes = [
         os.lstat(os.path.join(staging, name)).st_mtime for name in ["", *os.listdir(staging)]
     ]

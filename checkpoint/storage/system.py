@@ -1,4 +1,4 @@
-"""Every call that only some operating systems have, with what stands in for it elsewhere."""
+"""The calls that only some operating systems have, each with a fallback for the others."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ try:
 except ImportError:
     fcntl = None  # type: ignore[assignment]
 
-# None where a folder has no descriptor to sync or lock.
+# The flags that open a folder to sync or lock it, or None where folders cannot be opened.
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY if hasattr(os, "O_DIRECTORY") else None
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
@@ -75,7 +75,7 @@ def write_at(descriptor: int, pieces: Sequence[Bytes], offset: int) -> int:
 
 
 def preallocate(descriptor: int, offset: int, size: int) -> None:
-    """Reserve disk space: later writes are faster, and a full disk shows before any is made."""
+    """Reserve disk space, so that writes are faster and a full disk fails before the first one."""
     # Not os.posix_fallocate, which writes zeros where the file system cannot reserve.
     call = _linux_call("fallocate", "int", "int", "int64", "int64")
     if call and size and call(descriptor, 0, offset, size) != 0:
@@ -87,7 +87,7 @@ def preallocate(descriptor: int, offset: int, size: int) -> None:
 def mapped_pages(descriptor: int, offset: int, size: int) -> memoryview | None:
     """Put a reserved range in the page cache, and return a view of it that shows later writes.
 
-    Writes to one file take turns. This is the part of a write that threads can do side by side.
+    The kernel serializes writes to one file, but threads can allocate its pages in parallel here.
     """
     with contextlib.suppress(OSError, ValueError):
         on_a_local_disk = sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
@@ -101,7 +101,7 @@ def mapped_pages(descriptor: int, offset: int, size: int) -> memoryview | None:
 
 
 def _advise(address: int, size: int, advice: int) -> bool:
-    # mmap.madvise would hold the interpreter's lock, and with it the other threads.
+    # mmap.madvise would hold the GIL, and so block the other threads.
     call = _linux_call("madvise", "void_p", "size_t", "int")
     return bool(call and call(address, size, advice) == 0)
 
@@ -120,8 +120,8 @@ def start_write_back(descriptor: int, offset: int, size: int) -> None:
 class MappedCache(Cache):
     """Maps ranges of a file, which halves the cost of reading them.
 
-    Touching a mapping kills the process if the disk fails or the file shrinks. So the pages are put
-    in place by a call that reports failure, and we hold a lease, for which any writer must wait.
+    Touching a mapping kills the process if the disk fails or the file shrinks. So the pages are
+    loaded by `madvise`, which reports failure, and we hold a read lease, which blocks any writer.
     """
 
     def __init__(self, descriptor: int, size: int) -> None:
@@ -132,14 +132,14 @@ class MappedCache(Cache):
         if not self._in_core or _file_system(descriptor) not in _OWN_FILE_SYSTEMS:
             return
         try:
-            self._own = File(f"/proc/self/fd/{descriptor}")  # A lease is per open.
+            self._own = File(f"/proc/self/fd/{descriptor}")  # A lease belongs to one open file.
             self._held.callback(self._own.close)
-            # A waiting writer is announced by a signal. SIGURG is ignored, while the default kills.
+            # A waiting writer sends us a signal. The default, SIGIO, kills; SIGURG is ignored.
             fcntl.fcntl(self._own, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self._held.callback(_release_lease, self._own)
             mapping = mmap.mmap(self._own.fileno(), size, prot=mmap.PROT_READ)
-            # What comes from the disk then comes in long reads, and lands in huge pages.
+            # With this advice the kernel reads the disk in long runs, and into huge pages.
             for advice in mmap.MADV_HUGEPAGE, mmap.MADV_SEQUENTIAL:
                 with contextlib.suppress(OSError):
                     mapping.madvise(advice)
@@ -171,7 +171,7 @@ class MappedCache(Cache):
             return self._bytes is not None
 
     def lacks(self, offset: int, size: int) -> bool:
-        """A range's last page stands for it all, since reading ahead brings in the first ones."""
+        """Check only the range's last page, because read-ahead may have loaded its first ones."""
         if not self._bytes:
             return False
         last, state = offset + size - 1, ctypes.c_ubyte()
@@ -221,12 +221,12 @@ def drop_from_cache(descriptor: int) -> None:
 
 
 def needs_writes_in_order(folder: str) -> bool:
-    """Mounts of object stores upload a file as it is written, and may refuse to seek."""
+    """Tell whether a folder is on FUSE, where a mounted object store may refuse to seek."""
     return _file_system_at(folder or ".") == _FUSE
 
 
 def process_identity() -> tuple[str, int, int]:
-    """Return the running kernel, the namespace of process ids, and this process's id."""
+    """Return ids for the running kernel, the PID namespace and this process."""
     return *_machine(), os.getpid()
 
 
@@ -262,16 +262,16 @@ def _release_lease(descriptor: File) -> None:
 
 def sync(descriptor: int) -> None:
     os.fsync(descriptor)
-    if sys.platform == "darwin":  # There fsync stops at the drive's cache.
+    if sys.platform == "darwin":  # On macOS, fsync stops at the drive's cache.
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         except OSError as error:
-            if error.errno not in UNSUPPORTED | {errno.ENOTTY}:  # Network mounts answer that.
+            if error.errno not in UNSUPPORTED | {errno.ENOTTY}:  # ENOTTY is from network mounts.
                 raise
 
 
 def lock(descriptor: int, wait: bool = True) -> bool:
-    """Take a lock that the system drops when its holder dies. False: held, or no such locks."""
+    """Take a lock that ends when its holder dies. Returns False if it is held or unsupported."""
     if fcntl is None:
         return False
     try:

@@ -20,7 +20,7 @@ def part_size(least: int, size: int) -> int:
 
 @contextlib.contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each client library has errors of its own."""
+    """Turn the errors of any client library into `OSError`s, as the storage interface promises."""
     try:
         yield
     except OSError as error:
@@ -55,7 +55,7 @@ class Upload(WriteFile):
             if self._file is None:
                 self._file = self._fs.open(self._path, "wb", self._part_size)
             for piece in [memoryview(each) for each in pieces]:
-                while piece:  # fsspec sends all that it has once that is a part or more.
+                while piece:  # fsspec uploads its whole buffer once that reaches the part size.
                     size = min(len(piece), _STEP, self._part_size - self._size % self._part_size)
                     self._file.write(piece[:size])
                     piece, self._size = piece[size:], self._size + size
