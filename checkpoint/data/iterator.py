@@ -24,7 +24,7 @@ _VERSION = 1
 
 
 class DatasetIterator(Resumable, Iterator[Any]):
-    """Its state is the dataset's definition, the seeds, the epoch and the position."""
+    """An iterator over a `Dataset`. Its state is the definition, seeds, epoch and position."""
 
     def __init__(self, dataset: Pipeline, epoch: int = 0, external_state: Policy = "warn") -> None:
         if external_state not in ("warn", "ignore", "fail"):
@@ -47,6 +47,7 @@ class DatasetIterator(Resumable, Iterator[Any]):
         return element
 
     def save_state(self, writer: StateWriter) -> None:
+        """Write the state, and apply `external_state` to each `map` that has state of its own."""
         for number, stage in enumerate(self._dataset.stages):
             if stage.definition["stage"] == "map" and self._policy != "ignore":
                 self._apply_policy(
@@ -69,6 +70,7 @@ class DatasetIterator(Resumable, Iterator[Any]):
             warn(problem)
 
     def restore_state(self, reader: StateReader) -> None:
+        """Resume from saved state. Raises if the state is that of another pipeline."""
         if not reader.contains(_NAME, "version"):
             raise MismatchError(
                 "this is the position of a tf.data iterator or of another Resumable, which a "
@@ -107,7 +109,7 @@ def _referenced(function: Any) -> list[Any]:
         if ("numpy" in modules and "random" in names and "default_rng" not in names) or (
             "torch" in modules and any(name.startswith("rand") for name in names)
         ):
-            found.append(random)  # It draws from a global generator.
+            found.append(random)  # The function draws from a global generator.
     return found
 
 

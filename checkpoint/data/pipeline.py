@@ -24,7 +24,7 @@ _SAMPLED_ROWS = 256
 
 
 class Dataset(StorableDataset):
-    """Start with `Dataset.range` or `Dataset.from_arrays`. Each method returns a new dataset."""
+    """An input pipeline. Start with `range` or `from_arrays`; each stage returns a new dataset."""
 
     output_node = b"trackable_checkpoint.Dataset"
 
@@ -35,6 +35,7 @@ class Dataset(StorableDataset):
 
     @classmethod
     def range(cls, *arguments: int) -> Dataset:
+        """Yield the numbers of Python's `range(*arguments)`, as int64."""
         numbers = builtins.range(*arguments)
         stage = Stage({"stage": "range", "arguments": [numbers.start, numbers.stop, numbers.step]})
         return cls((stage,), len(numbers), lambda i, _: np.int64(numbers[i]))
@@ -72,16 +73,17 @@ class Dataset(StorableDataset):
         name: str | None = None,
         external_state: bool | None = None,
     ) -> Dataset:
-        """Apply `function` to each element. The definition records `name`, by default its own.
+        """Apply `function` to each element. The definition records `name`, or else the function's.
 
-        `external_state` says whether it depends on state that is not saved. By default it does if
-        it refers to a random generator or an iterator.
+        `external_state` says whether the function depends on state that is not saved. By default
+        that is assumed if it refers to a random generator or an iterator.
         """
         name = name or getattr(function, "__name__", type(function).__name__)
         stage = Stage({"stage": "map", "name": name}, (function, external_state))
         return Dataset((*self.stages, stage), self.length, lambda i, v: function(self._get(i, v)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
+        """Stack each `batch_size` consecutive elements. `drop_remainder` drops a short last one."""
         size = positive("batch_size", batch_size)
         length, get = self._runs(size, size, drop_remainder)
         return self._then(
@@ -140,6 +142,7 @@ class Dataset(StorableDataset):
         return {} if arrays is None else {"arrays": _outline(arrays, _fingerprint)}
 
     def element(self, position: int, seeds: Sequence[int], epoch: int) -> Any:
+        """Compute the element at `position`, given a seed for each shuffle and the epoch."""
         return self._get(position, Visit(seeds, (epoch,)))
 
     def _then(self, stage: str, length: int | None, get: Getter, **arguments: Any) -> Dataset:
@@ -171,6 +174,7 @@ class Dataset(StorableDataset):
 
     @staticmethod
     def from_stored_form(definition: Any, load: Callable[[int], Array]) -> Dataset:
+        """Rebuild a dataset from its `stored_form`. `load` gives an array by its number."""
         return _rebuild(definition, load)
 
 
@@ -227,11 +231,11 @@ def _outline(arrays: Any, leaf: Callable[[Array], str]) -> Any:
 
 
 def _fingerprint(array: Array) -> str:
-    """Dtype, shape and a checksum of some rows; all of them may be far larger than memory."""
+    """Return the dtype, the shape and a checksum of sampled rows, as all may not fit in memory."""
     crc = 0
     for row in builtins.range(0, len(array), len(array) // _SAMPLED_ROWS + 1):
         values = array[row : row + 1]
-        if array.dtype.hasobject:  # Other objects have no bytes that last between processes.
+        if array.dtype.hasobject:  # The bytes of other objects differ between processes.
             crc = crc32c(repr([v for v in values.flat if isinstance(v, str | bytes)]).encode(), crc)
         else:
             crc = crc32c(values.tobytes(), crc)

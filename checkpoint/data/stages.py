@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Visit(NamedTuple):
-    """What a stage needs besides a position."""
+    """The seeds and epochs that a stage needs, besides a position, to compute an element."""
 
     seeds: Sequence[int]  # One for each shuffle, in order.
     epochs: tuple[int, ...]  # The iterator's own, then one for each repeat downstream.

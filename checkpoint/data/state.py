@@ -16,7 +16,7 @@ from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array, describe
 from trackable import SaveSpec, Trackable, legacy_saveable_name
 
-_FULL_NAME = "60d899aa0d8ce4351e7c3b419e92d25b|"  # tf.data's marker
+_FULL_NAME = "60d899aa0d8ce4351e7c3b419e92d25b|"  # The prefix by which tf.data marks a full name.
 
 
 def full_name(name: str, key: str) -> str:
@@ -33,7 +33,7 @@ def _address(name: str, key: str | None) -> tuple[str, str]:
 
 
 class GraphDataset(NamedTuple):
-    """A dataset in tf.data's own state. It cannot run here, but is written back unchanged."""
+    """A dataset saved by tf.data itself. It cannot run here, but is written back unchanged."""
 
     output_node: bytes
     graph_def: bytes
@@ -135,6 +135,7 @@ class StateReader:
         return [(name, key) for name, values in self._groups.items() for key in values]
 
     def contains(self, name: str, key: str | None = None) -> bool:
+        """Tell whether the state has a value under this name and key."""
         return self._find(*_address(name, key)) is not None
 
     def _find(self, name: str, key: str) -> Array | None:
@@ -191,7 +192,7 @@ class StateReader:
             ) from None
 
     def read_elements(self, name: str) -> list[list[Any]]:
-        """Return a buffer. A position that tf.data does not use has no components."""
+        """Return a buffer's elements. A position that tf.data left unused has no components."""
         return [
             [
                 self.read_tensor(group, f"component[{j}]")
@@ -214,13 +215,15 @@ class Resumable(Trackable, abc.ABC):
     """Base class for an iterator that a `Checkpoint` saves through these two methods alone."""
 
     @abc.abstractmethod
-    def save_state(self, writer: StateWriter) -> None: ...
+    def save_state(self, writer: StateWriter) -> None:
+        """Write everything that is needed to resume from the current position."""
 
     @abc.abstractmethod
-    def restore_state(self, reader: StateReader) -> None: ...
+    def restore_state(self, reader: StateReader) -> None:
+        """Resume from the values that `save_state` wrote."""
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return {}  # Its attributes are the data that it reads, not state.
+        return {}  # An iterator's attributes are the data that it reads, not its state.
 
     def _serialize_to_tensors(self) -> Mapping[str, Any]:
         def state() -> Array:
