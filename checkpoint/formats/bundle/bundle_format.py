@@ -1,4 +1,4 @@
-"""The bundle's row in the registry."""
+"""The bundle's entry in the format registry."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def _has_index(candidate: Candidate) -> bool:
 
 
 def _check(export: Export) -> None:
-    """A bundle can hold every tensor that any format can."""
+    """Accept any export, because a bundle can hold every tensor that another format can."""
 
 
 def _write(export: Export) -> None:

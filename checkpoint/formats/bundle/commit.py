@@ -23,12 +23,13 @@ from checkpoint.storage import Storage, WriteFile, pathnames
 from checkpoint.storage.interface import RenamingStorage
 from checkpoint.support.cleanup import guarded_context
 
-# Surrounds the writing of the files, on the thread that writes them: the place for a state file.
+# A context manager around the writing of a save's files, entered on the thread that writes them. It
+# is where a state file gets updated.
 Bookkeeping = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class BundleCommit(abc.ABC):
-    """Write the files at `data_paths`, then `publish` them."""
+    """A bundle that is being written. Write the files at `data_paths`, then `publish` them."""
 
     data_paths: list[str]
 
@@ -42,9 +43,10 @@ class BundleCommit(abc.ABC):
 
 
 class _ByPutting(BundleCommit):
-    """On an object store. Data goes to names that are not live, and putting the index commits."""
+    """The commit for object stores: upload data under unused names, then put the index."""
 
-    in_doubt = False  # A put that seems to have failed may yet arrive, and then needs its data.
+    # Stays true if a put of the index raises, since it may yet arrive and then needs its data.
+    in_doubt = False
 
     def __init__(self, storage: Storage, prefix: str, shard_count: int, scratch: str) -> None:
         self._storage = storage
@@ -61,8 +63,9 @@ class _ByPutting(BundleCommit):
         storage, prefix, count = self._storage, self._prefix, len(self.data_paths)
         index = index_for(count)
         if self._count != count:
-            # A late copy of a put is harmless only because the index has changed since. If it would
-            # end as it began, the data is the same too, and nothing needs to switch.
+            # Switch through a bridge index with one more shard, unless the new index equals the
+            # live one. Then the data is the same too, and a bridge would do harm: a delayed
+            # duplicate of a put is harmless only if the index has changed since it was sent.
             if not _holds(storage, prefix + INDEX_SUFFIX, index):
                 storage.write_bytes(data_path(prefix, count, self._count), b"")
                 self._put_index(index_for(self._count))
@@ -79,6 +82,8 @@ class _ByPutting(BundleCommit):
 
 
 class _ByRenaming(BundleCommit):
+    """The commit for file systems: rename staged data into place, and the index last."""
+
     def __init__(self, storage: RenamingStorage, prefix: str, shard_count: int, staging: str):
         self._storage = storage
         self._prefix = prefix
@@ -108,11 +113,12 @@ class _ByRenaming(BundleCommit):
                 self._switch(self.data_paths, self._staged("index"))
             except BaseException:
                 with contextlib.suppress(OSError):
-                    # Whichever index is live must be on the disk before the other's data goes.
+                    # Sync the live index, whichever it is, before deleting the other one's data.
                     storage.sync_folder(pathnames.dirname(self._prefix))
                     remove_unnamed_data(storage, self._prefix)
                 raise
-            # Looking for old data takes a listing, which grows with every save that is kept.
+            # Finding old data takes a listing, which is slow among many saves, so skip it if no
+            # save was replaced.
             with contextlib.suppress(OSError):  # The save has succeeded; the next one tries again.
                 if replaced_count is not None:
                     remove_unnamed_data(storage, self._prefix)
@@ -200,9 +206,8 @@ def remove_unnamed_data(storage: Storage, prefix: str) -> None:
 
 
 def _tidy_after_dead_writer(storage: Storage, prefix: str) -> None:
-    storage.sync_folder(
-        pathnames.dirname(prefix)
-    )  # It may have died before its last rename's sync.
+    # The writer may have died between its last rename and the sync.
+    storage.sync_folder(pathnames.dirname(prefix))
     remove_unnamed_data(storage, prefix)
 
 

@@ -14,8 +14,9 @@ from checkpoint.storage import Storage, absolute, pathnames
 from checkpoint.storage.staging_folder import is_staging_folder
 from checkpoint.support.phrases import natural
 
-_MOST_ASKED = 4  # On an object store, asking for a file's time is a request.
-# By folder and name without numbers, the last prefix written. It spares listing the folder.
+_MAX_CANDIDATES = 4  # How many saves' times are compared. On an object store each is a request.
+# The last prefix written in each series: a folder, and a name without its numbers. Remembering it
+# saves listing the folder.
 _last_written: dict[tuple[str, str], str] = {}
 
 
@@ -24,7 +25,7 @@ def note_save(prefix: str) -> None:
 
 
 def earlier_save(storage: Storage, prefix: str) -> str | None:
-    """Look in the folder of `prefix`, and then in those beside it, as in run/step-100/model."""
+    """Search the folder of `prefix`, and then its sibling folders, as for run/step-100/model."""
     prefix = absolute(prefix)
     last = _last_written.get(_series(prefix))
     if last and storage.is_file(last + INDEX_SUFFIX):
@@ -34,7 +35,7 @@ def earlier_save(storage: Storage, prefix: str) -> str | None:
         n.removesuffix(INDEX_SUFFIX) for n in storage.names_in(folder) if n.endswith(INDEX_SUFFIX)
     ]
     alike = [each for each in names if _without_numbers(each) == _without_numbers(name)]
-    # A numbered save keeps to its own series, and so leaves a backup beside it independent.
+    # A numbered save looks only in its own series, so that a backup beside it stays independent.
     chosen = alike if alike or name != _without_numbers(name) else names
     found = [pathnames.join(folder, each) for each in sorted(chosen, key=natural)]
     return _newest(storage, found) or _newest(storage, _in_other_folders(storage, folder, name))
@@ -42,9 +43,10 @@ def earlier_save(storage: Storage, prefix: str) -> str | None:
 
 def _in_other_folders(storage: Storage, folder: str, name: str) -> list[str]:
     parent, own = pathnames.split(folder)
-    if is_staging_folder(pathnames.basename(parent)):  # The folder gets its name once it is whole.
+    # Once it is whole, a staged folder is moved to beside its staging folder.
+    if is_staging_folder(pathnames.basename(parent)):
         parent = pathnames.dirname(parent)
-    # Beside a folder of numbered saves lie other runs, which should stay independent of this one.
+    # The siblings of a folder of numbered saves are other runs, which should stay independent.
     if not own or name != _without_numbers(name) or parent.endswith(("://", ":/", ":")):
         return []
     others = [
@@ -57,7 +59,7 @@ def _in_other_folders(storage: Storage, folder: str, name: str) -> list[str]:
 
 def _newest(storage: Storage, prefixes: Sequence[str]) -> str | None:
     present = (each for each in reversed(prefixes) if storage.is_file(each + INDEX_SUFFIX))
-    asked = itertools.islice(present, _MOST_ASKED)
+    asked = itertools.islice(present, _MAX_CANDIDATES)
     return max(asked, key=lambda each: storage.modified(each + INDEX_SUFFIX), default=None)
 
 

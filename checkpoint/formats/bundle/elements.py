@@ -102,7 +102,7 @@ def decode_variants(stored: bytes, count: int, order: str) -> tuple[list[Variant
         crc = crc32c(proto, crc32c(struct.pack(order + "Q", size), crc))
         if check != struct.pack(order + "I", mask(crc)):
             raise Malformed("a variant fails its checksum")
-        VariantTensorDataProto.FromString(proto)  # So that the record's fields cannot fail later.
+        VariantTensorDataProto.FromString(proto)  # Parse now, so that access cannot fail later.
         variants.append(Variant(proto))
         crc, position = crc32c(check, crc), position + size + 4
     if position != len(stored):

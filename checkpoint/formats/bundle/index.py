@@ -20,7 +20,7 @@ from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Extents, Shape
 
 STATE_FILE = "checkpoint"
-TRAINERS_PREFIX = "state"  # That of the save in each folder that a trainer's integration makes.
+TRAINERS_PREFIX = "state"  # The prefix of the save in each folder that a trainer integration makes.
 INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 MAX_INDEX_SIZE = 1 << 30
@@ -37,7 +37,7 @@ def open_index(storage: Storage, prefix: str) -> ReadFile:
 
 
 class Entry(NamedTuple):
-    """Where a tensor is. One with `slices` has no bytes; each slice has an entry of its own."""
+    """Where a tensor is stored. An entry with `slices` has no bytes; each slice has an entry."""
 
     dtype: DType
     shape: Shape

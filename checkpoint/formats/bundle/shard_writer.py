@@ -20,12 +20,13 @@ from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tensors import Array, Lazy, stored_bytes
 
-_SMALL = 1 << 16  # Up to here, neighbours are written together.
+_SMALL = 1 << 16  # Tensors of up to this many bytes are gathered and written together.
 # A thread writes and checksums one window of the file at a time. Aligned windows let the kernel
 # use huge pages, which are also much faster to read back.
 _WINDOW = 1 << 22
-_SLAB = 1 << 21  # The copy made of an array that is not in the stored order.
-_MAX_HELD = 1 << 24  # Bytes that exist only for this save: gathered, encoded or lazily computed.
+_SLAB = 1 << 21  # The most bytes copied at once from an array that is not in the stored order.
+# Flush once this many bytes are held only for this save: gathered, encoded or lazily computed.
+_MAX_HELD = 1 << 24
 
 Span = list[int]  # The size of a piece of a tensor, and its checksum once it is written.
 Window = list[tuple[memoryview | Array, Span | None]]
@@ -53,7 +54,7 @@ def write_shard(
 
 
 class _ShardWriter:
-    """Offsets are handed out first, so that threads can then write the pieces in any order."""
+    """Assigns offsets first, so that threads can then write the pieces in any order."""
 
     def __init__(self, file: WriteFile, shard: int, index: Index, workers: Workers) -> None:
         self._file = file

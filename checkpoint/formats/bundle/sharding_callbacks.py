@@ -31,6 +31,7 @@ class ShardableTensor:
 
     @property
     def tensor(self) -> Array | None:
+        """The value as an array, or None if there is nothing to save."""
         return tensors.load(self._value, self.checkpoint_key)
 
     def __repr__(self) -> str:
@@ -57,7 +58,7 @@ class ShardByTaskPolicy(ShardingCallback):
 
 
 class MaxShardSizePolicy(ShardingCallback):
-    """The same as the option `max_shard_size`."""
+    """Data files of at most `max_shard_size` bytes, as with the option of that name."""
 
     description = "Data files of limited size."
 
@@ -71,11 +72,11 @@ class MaxShardSizePolicy(ShardingCallback):
 def shards_of(
     items: list[Item], options: CheckpointOptions, owners: Mapping[str, Any]
 ) -> list[list[Item]]:
-    """`owners` has the live objects by their escaped paths."""
+    """Divide `items` among data files. `owners` maps escaped paths to the live objects."""
     callback, limit = options.experimental_sharding_callback, options.max_shard_size
     if callback is not None and limit:
         raise UsageError("give max_shard_size or experimental_sharding_callback, not both")
-    # Ours are not called, because that would load every lazy tensor at once.
+    # The built-in policies are not called, because that would load every lazy tensor at once.
     if callback is None or type(callback) in (ShardByTaskPolicy, MaxShardSizePolicy):
         return split_into_shards(items, getattr(callback, "max_shard_size", limit))
     loaded = ((key, tensors.load(value, key), value, part) for key, value, part in items)
@@ -89,7 +90,7 @@ def shards_of(
 
 
 def _typed_like(array: Array, original: Array | Lazy) -> Array | Lazy:
-    """An array alone cannot say that it is of a quantized type."""
+    """Give `array` the quantized dtype of `original`, if any, which numpy alone cannot express."""
     dtype = tensors.dtype_of(original)
     if dtype and dtype is not tensors.dtype_of(array) and dtype.dtype == array.dtype:
         return Lazy(lambda: array, dtype, array.shape)
@@ -128,7 +129,7 @@ def _checked(shards: Sequence[Shard], given: list[Item]) -> list[list[Item]]:
 
 
 def _contents(items: list[Item]) -> dict[str, tuple[str, int]]:
-    """Return what each tensor is, and how many of its elements are there."""
+    """Return each tensor's dtype and shape as text, and how many of its elements `items` hold."""
     contents: dict[str, tuple[str, int]] = {}
     for key, value, part in items:
         assert value.shape is not None

@@ -14,7 +14,7 @@ from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Extents, Shape
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
 
-# What TensorFlow can put together from slices. Anything else we never cut of our own accord.
+# The dtypes that TensorFlow can reassemble from slices. We slice others only if the caller does.
 _JOINABLE = {
     *("float32", "float64", "bfloat16", "complex64", "complex128", "bool", "uint8"),
     *("int8", "int16", "int32", "int64", "int4", "uint4", "qint8", "quint8", "qint32"),

@@ -1,7 +1,7 @@
-"""Incremental saves: a data file of the last save becomes one of the next save's too.
+"""Incremental saves, which reuse data files of an earlier save instead of writing them again.
 
-The new index names only the tensors in it that have not changed. The others are dead bytes there,
-and are written to a new file. docs/runs.md describes what users can rely on.
+The new index names only the unchanged tensors in such a file. The changed ones remain there as dead
+bytes, and are written to a new file. docs/runs.md describes what users can rely on.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
 
 _WORTH_A_FILE = 1 << 12
-_WORTH_A_GLANCE = 1 << 20
+_WORTH_SAMPLING = 1 << 20
 _MOST_SHARED_FILES = 32
 _folders_without_links: set[str] = set()
 
@@ -70,7 +70,10 @@ def plan_shards(
     options: CheckpointOptions,
     held: contextlib.ExitStack,
 ) -> list[Shard]:
-    """`whole` has the shards of a save that shares nothing. `held` keeps the earlier save open."""
+    """Plan the data files of a save, sharing those of an earlier one where that pays.
+
+    `whole` has the shards to write if nothing is shared. `held` keeps the earlier save open.
+    """
     items = [item for shard in whole for item in shard] if options.incremental else []
     if not items or not storage.can_share or _folder(prefix) in _folders_without_links:
         return list(map(Shard, whole))
@@ -80,7 +83,7 @@ def plan_shards(
     try:
         earlier = earlier_save(storage, prefix)
         bundle = held.enter_context(Bundle(storage, earlier)) if earlier else None
-    except (CheckpointError, OSError):  # This save needs nothing of that one.
+    except (CheckpointError, OSError):  # The new save does not depend on the earlier one.
         bundle = None
     note_save(prefix)
     if bundle is None or bundle.index.big_endian:
@@ -107,11 +110,11 @@ def _compare(
     bundle: Bundle, items: Sequence[Item], limit: int | None, workers: Workers
 ) -> tuple[list[Shared], set[int]]:
     """Return the files to share, and the positions of all items that seem not to have changed."""
-    files = _counterparts(bundle, items)
+    files = _matching_entries(bundle, items)
     hashed: dict[int, bytes] = {}
 
     def keep_unchanged(chosen: Sequence[Shared]) -> None:
-        """The digest decides. It is asked wherever the file's is known."""
+        """Keep the entries whose digest matches, and those whose stored digest is not yet known."""
         known = {p: s.known.of(entry) for s in chosen for p, entry in s.entries.items()}
         new = [position for position in known if known[position] and position not in hashed]
         hashed.update(
@@ -127,7 +130,7 @@ def _compare(
             for position, entry in each.entries.items()
             if position in hashed or not _begins_differently(items[position][1], entry, each.file)
         }
-    # Another checksum proves a change, which spares reading the file. The same one proves nothing.
+    # A different CRC proves a change without reading the file. An equal one proves nothing.
     unknown = [(each, p) for each in files for p in each.entries if p not in hashed]
     crcs = digests.over_slabs((items[p][:2] for _, p in unknown), _crc_and_size, workers)
     for (each, position), pieces in zip(unknown, crcs, strict=True):
@@ -143,8 +146,11 @@ def _compare(
 
 
 def _begins_differently(value: Array | Lazy, entry: Entry, file: ReadFile) -> bool:
-    """Training changes nearly every element, so a glance at a large tensor spares a whole pass."""
-    if entry.size < _WORTH_A_GLANCE or isinstance(value, Lazy):
+    """Compare a large tensor's first elements with the file's.
+
+    Training changes nearly every element, so this usually saves a pass over the whole tensor.
+    """
+    if entry.size < _WORTH_SAMPLING or isinstance(value, Lazy):
         return False
     start = tensors.stored_bytes(np.asarray(value.flat[:64])).tobytes()
     with contextlib.suppress(CheckpointError):
@@ -156,7 +162,7 @@ def _crc_and_size(data: Array) -> tuple[int, int]:
     return crc32c(data.data), data.size
 
 
-def _counterparts(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
+def _matching_entries(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
     """Find the entries that have the name, the dtype and the shape of an item."""
     index = bundle.index
     files: dict[int, Shared | None] = {}
@@ -176,7 +182,10 @@ def _counterparts(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
 
 
 def _is_worth_sharing(shared: Shared, total: int, limit: int | None) -> bool:
-    """Dead bytes take room for as long as the file is shared, and go along in every copy."""
+    """Tell whether a file has enough live bytes, and few enough dead ones, to be shared.
+
+    Dead bytes take room for as long as the file is shared, and go along in every copy.
+    """
     live, dead = shared.live_size, shared.file.size - shared.live_size
     is_lean = dead <= live or dead <= min(total // 50, 16 * live)
     return live >= _WORTH_A_FILE and is_lean and shared.file.size <= (limit or math.inf)
@@ -191,7 +200,8 @@ def _is_sound(shared: Shared, bundle: Bundle, workers: Workers) -> bool:
     except CheckpointError as error:
         problem = f"cannot be read ({error})"
     if problem:
-        # A warning can be turned into an error, which would cost the only save that is whole.
+        # Log it: a Python warning can be turned into an error, which would abort the only intact
+        # save.
         logging.getLogger("checkpoint").warning(
             "%s %s, which affects every save that shares it. This save writes its tensors afresh",
             shared.file.path,
@@ -228,5 +238,6 @@ def _share(storage: Storage, prefix: str, shared: Shared, path: str) -> bool:
             with contextlib.closing(storage.open(path, fetch_whole=0)) as file:
                 remember(file, shared.known)
             return True
-    storage.remove(path)  # It must not be opened for writing while it is another save's file too.
+    # The path may be a link to another save's file, which a write would damage.
+    storage.remove(path)
     return False

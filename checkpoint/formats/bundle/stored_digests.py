@@ -1,7 +1,8 @@
-"""The digests of tensors that a data file holds, as this process has read them back.
+"""An in-memory cache of the digests of the tensors in data files.
 
-No digest is stored. Each comes from the file's own bytes, once those have passed their checksum. So
-a file is checked before it is first shared, after every restart, and whenever its time has changed.
+No digest is stored on disk. Each is computed from the file's own bytes, after they pass their
+checksum. So a file is checked before it is first shared, after every restart, and whenever its
+modification time has changed.
 """
 
 from __future__ import annotations
@@ -41,10 +42,10 @@ def _place(entry: Entry) -> tuple[int, int, int]:
 
 
 def digests_in(file: ReadFile) -> StoredDigests:
-    """Return what is known of a file. If it is due for a check, that is nothing."""
+    """Return the digests known for a file, or none if the file is due to be checked again."""
     found = _known.pop(file.version, None) or StoredDigests()
     if found.shares >= SHARES_BETWEEN_CHECKS:
-        file.drop_from_cache()  # The page cache would hide what has happened on the disk.
+        file.drop_from_cache()  # The page cache would hide damage on the disk.
         found = StoredDigests()
     remember(file, found)
     return found
@@ -90,7 +91,7 @@ def read_back(
 
 
 def masked_crc(pieces: Iterable[tuple[int, int]]) -> int:
-    """Return a tensor's checksum, given that of each piece and its size."""
+    """Return a tensor's masked checksum, given the CRC and the size of each piece."""
     return checksum.mask(functools.reduce(lambda crc, piece: checksum.join(crc, *piece), pieces, 0))
 
 

@@ -31,7 +31,7 @@ FOOTER_SIZE = 48
 _TRAILER_SIZE = 5
 _BLOCK_SIZE = 262144
 _RESTART_INTERVAL = 16
-# Shared prefixes let a small block spell huge keys. TensorFlow's grow by 16 times at most.
+# Shared prefixes let a small block expand into huge keys. TensorFlow's expand 16 times at most.
 _MAX_KEY_GROWTH = 256
 
 Record = tuple[bytes, bytes]
@@ -158,7 +158,7 @@ class Table:
         return records.get(key)
 
     def capacity(self) -> int:
-        """Return the most bytes that the records can hold, were every block compressed."""
+        """Return the most bytes that the records could hold if every block were compressed."""
         return self.file.size * MAX_SNAPPY_RATIO
 
     def _handle(self, data: bytes, position: int) -> tuple[int, int]:

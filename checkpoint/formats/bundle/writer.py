@@ -88,7 +88,7 @@ def _renumbered(bundle: Bundle, paths: list[str]) -> Index:
 
 
 def join_indexes(indexes: Sequence[tuple[str, Index]]) -> Index:
-    """Unite labelled indexes whose shard numbers are already distinct."""
+    """Merge labelled indexes whose shard numbers are already distinct."""
     joined = Index(0, any(index.big_endian for _, index in indexes), {}, {})
     origins: dict[str, str] = {}
     slices: dict[str, list[regions.Extents]] = {}
