@@ -25,7 +25,7 @@ class Archive:
         self.members = {member.filename: member for member in self._zip.infolist()}
         self.has_checksums = True
         self._blocks: dict[str, Block] = {}
-        # Several tensors may be views of one member.
+        # The last member inflated is cached, because several tensors may be views of it.
         self._inflate = functools.lru_cache(maxsize=1)(self._zip.read)
 
     def block(self, name: str) -> Block:
@@ -62,7 +62,7 @@ class Archive:
 
 
 class _Stored(Block):
-    """It is made with the offset of its header, which is read only once the data is wanted."""
+    """An uncompressed member. It is given its header's offset, and reads the header on demand."""
 
     @functools.cached_property
     def offset(self) -> int:
@@ -77,7 +77,7 @@ class _Stored(Block):
 
 
 class _Deflated(Block):
-    """`zipfile` checks its CRC whenever it unpacks it."""
+    """A compressed member. `zipfile` checks the CRC each time it inflates one."""
 
     is_stored_plainly = False
 

@@ -23,7 +23,8 @@ def join(first: int, second: int, second_size: int) -> int:
     """Return the CRC of two pieces in a row: the first's times x^(8 * size), plus the second's."""
     if not first:
         return second
-    # Running over zeros multiplies too. That leaves few powers to compute, and they are cached.
+    # Feeding zeros to the CRC also multiplies it. Doing so for the remainder leaves few distinct
+    # powers to compute, and they are cached.
     rest = second_size % len(_ZEROS)
     first = crc32c(_ZEROS[:rest], first ^ 0xFFFFFFFF, gil_release_mode=0) ^ 0xFFFFFFFF
     return _multiply(first, _x_to_the(8 * (second_size - rest))) ^ second
@@ -59,6 +60,6 @@ UNCHECKED = Scheme(lambda *_: 0, lambda *_: 0)
 
 
 def zip_scheme() -> Scheme:
-    from zlib_ng import zlib_ng  # It is four times as fast as zlib, and can join.
+    from zlib_ng import zlib_ng  # Four times as fast as zlib, and it can combine CRCs.
 
     return Scheme(zlib_ng.crc32, zlib_ng.crc32_combine)

@@ -33,7 +33,7 @@ def identify(file: ReadFile) -> str | None:
         return "a safetensors file"
     if head.startswith(b"PK\x03\x04"):
         names = head + file.read(max(file.size - 65536, 0), min(file.size, 65536))
-        if b"PK\x05\x06" not in names:  # How the record that ends every zip begins.
+        if b"PK\x05\x06" not in names:  # The signature of the record that ends every zip.
             return "a zip archive that was cut short, as by an unfinished download or copy"
         if b"data.pkl" in names:
             return "a torch.save file, perhaps with a damaged list of members"
@@ -53,7 +53,7 @@ def not_a_table(file: ReadFile, expected: str = "a TensorFlow checkpoint file") 
     what = identify(file)
     if what:
         return f"{file.path} is not {expected}: it is {what}"
-    if file.read(0, min(file.size, 2)) == b"\0\0":  # How the first record of a table begins.
+    if file.read(0, min(file.size, 2)) == b"\0\0":  # The first two bytes of every table.
         return (
             f"{file.path} ends after {file.size:,} bytes without its footer: it is damaged "
             "or was cut short, as by an unfinished download or copy"

@@ -67,14 +67,14 @@ def decode(elements: Iterable[Any], subject: str) -> Groups:
     return groups
 
 
-def _form(dtype: int, shape: Any) -> tuple[dtypes.DType, Shape]:
+def _dtype_and_shape(dtype: int, shape: Any) -> tuple[dtypes.DType, Shape]:
     if dtype not in dtypes.BY_NUMBER:
         raise wire.Malformed(f"a value has the unknown dtype {dtype}")
     return dtypes.BY_NUMBER[dtype], wire.parse_shape(shape)
 
 
 def _tensor(proto: TensorProto) -> Array:
-    dtype, shape = _form(proto.dtype, proto.tensor_shape)
+    dtype, shape = _dtype_and_shape(proto.dtype, proto.tensor_shape)
     if dtype.size or not proto.tensor_content:
         return decode_values(proto.SerializeToString(), dtype, shape)
     # All lengths as varints, then all elements.
@@ -95,7 +95,7 @@ def _uncompressed(element: CompressedElement) -> list[Array]:
     sizes = [sum(component.uncompressed_bytes) for component in components]
     values = []
     for component, data in zip(components, _split(wire.unsnappy(element.data), sizes), strict=True):
-        dtype, shape = _form(component.dtype, component.tensor_shape)
+        dtype, shape = _dtype_and_shape(component.dtype, component.tensor_shape)
         if dtype is dtypes.VARIANT:
             values.append(_tensor(TensorProto.FromString(data)))
         elif dtype.size:

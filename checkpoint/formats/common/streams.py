@@ -38,7 +38,7 @@ class _Stream(io.RawIOBase):
 
 
 class Window(ReadFile):
-    """A file that is stored inside another. Closing it leaves that one open."""
+    """A file that is stored inside another. Closing it leaves the outer file open."""
 
     def __init__(self, file: ReadFile, offset: int, size: int) -> None:
         self.path, self.size, self._file, self._offset = file.path, size, file, offset
@@ -72,13 +72,13 @@ class Writing(io.RawIOBase):
 
 
 def stream_of(file: ReadFile, storage: Storage) -> io.BufferedReader:
-    """Where each read costs a request, the stream reads ahead."""
+    """Return a file as a buffered stream, which reads far ahead where each read is a request."""
     return io.BufferedReader(_Stream(file), storage.tuning.read_gap)
 
 
 @contextlib.contextmanager
 def blaming(path: str, part: str) -> Iterator[None]:
-    """Parsers of other libraries raise all kinds of errors for a damaged file."""
+    """Report whatever another library's parser raises in the block as damage to the file."""
     try:
         yield
     except (CheckpointError, MemoryError):

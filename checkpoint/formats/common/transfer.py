@@ -28,15 +28,15 @@ from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import CHUNK, Array
 
-_MAPPED_AT_ONCE = 1 << 25  # By all threads together. Each takes an aligned window of the file.
+_MAPPED_AT_ONCE = 1 << 25  # Bytes, by all threads together. Each maps an aligned window.
 _MAPPED_STEP = 1 << 21
 # Checked bytes up to this total stay in memory, so that they need not be read a second time.
 _KEEP_BUDGET = 1 << 24
 _WORTH_MAPPING = 1 << 20
-_MOST_WATCHED = 32  # Each file that is watched takes two more descriptors.
+_MAX_LEASES = 32  # Each leased file takes two more descriptors.
 
-# Offset, entry, key, the target, and the part of the stored piece that the target stands for.
-# That part may reach beyond the piece. None means exactly the piece.
+# A stored tensor or slice to read: its offset, entry and key, the target array, and the box that
+# the target covers. The box is relative to the piece and may reach beyond it; None is all of it.
 Piece = tuple[int, Entry, str, Array | None, Box | None]
 
 
@@ -67,11 +67,12 @@ class Transfer:
         self._large: list[tuple[ReadFile, Piece]] = []
         self._kept: dict[int, bytes] = {}
         self._scratch = threading.local()
-        # By thread, the file that it is reading and its way to that file's cached pages.
+        # By thread, the file that it is reading and its access to that file's cached pages.
         self._caches: dict[int, tuple[ReadFile, Cache]] = {}
-        # By file, what proves that it has not been written to since the first pass began.
-        self._watches: dict[ReadFile, Cache] = {}
-        self._crcs: dict[tuple[ReadFile, int, int], int] = {}  # Of the first pass, by span.
+        # By file, a cache whose lease proves that nobody has written to it since the first pass.
+        self._leases: dict[ReadFile, Cache] = {}
+        # By span, the first pass's checksums.
+        self._crcs: dict[tuple[ReadFile, int, int], int] = {}
         self._window, self._in_streams = 0, False
         self.size = 0
         for file, in_file in pieces.items():
@@ -104,33 +105,36 @@ class Transfer:
         self.size += end - start
 
     def run(self, workers: Workers, fill: bool) -> None:
-        """Check everything, and with `fill` copy it too. Without, a run with it must follow."""
+        """Verify everything, and with `fill` copy it too.
+
+        A run without `fill` keeps its leases, so a run with `fill` must follow it.
+        """
         is_last = True
         try:
             if not self._window:
-                self._start_watching(workers)
+                self._take_leases(workers)
             self._run(workers, fill)
             is_last = fill
         finally:
             if is_last:
-                self._stop_watching()
+                self._release_leases()
 
-    def _start_watching(self, workers: Workers) -> None:
+    def _take_leases(self, workers: Workers) -> None:
         large = [(file, piece) for file, piece in self._large if piece[1].size >= _WORTH_MAPPING]
-        for file in itertools.islice(dict.fromkeys(file for file, _ in large), _MOST_WATCHED):
-            self._watches[file] = file.cache()
-            always(self._watches[file].close)  # In case the second pass never comes.
+        for file in itertools.islice(dict.fromkeys(file for file, _ in large), _MAX_LEASES):
+            self._leases[file] = file.cache()
+            always(self._leases[file].close)  # In case the second pass never comes.
         is_cold = any(self._lacks(file, piece[0], piece[1].size) for file, piece in large)
         self._in_streams = is_cold
         threads = workers.streams if is_cold else workers.threads
         self._window = max(_MAPPED_AT_ONCE >> (threads - 1).bit_length(), self._slab)
 
     def _lacks(self, file: ReadFile, offset: int, size: int) -> bool:
-        return file in self._watches and self._watches[file].lacks(offset, size)
+        return file in self._leases and self._leases[file].lacks(offset, size)
 
-    def _stop_watching(self) -> None:
-        for watch in self._watches.values():
-            watch.close()
+    def _release_leases(self) -> None:
+        for lease in self._leases.values():
+            lease.close()
 
     @guarded
     def _run(self, workers: Workers, fill: bool) -> None:
@@ -152,7 +156,7 @@ class Transfer:
             if parts is None and into is not None:
                 parts = self._slab_spans(file, entry, into, box, jobs)
             checks.append((file, piece, parts or []))
-        # What is in memory goes first, because reading the rest may push it out.
+        # Spans in the page cache go first, because reading the others may evict them.
         cold: list[Job] = []
         for (file, _), together in spans.items():
             size, last = sum(span.size for span in together), together[-1]
@@ -176,7 +180,7 @@ class Transfer:
         for file, (_, entry, key, _, _), parts in checks:
             crcs = {(file, span.offset, span.size): span.crc for span in parts}
             if crcs and crcs.items() <= self._crcs.items():
-                continue  # The first pass has joined these very checksums.
+                continue  # The first pass has already verified these checksums.
             crc = 0
             for span in parts:
                 crc = self._scheme.join(crc, span.crc, span.size)
@@ -259,16 +263,16 @@ class Transfer:
 
     def _read_spans(self, file: ReadFile, spans: list[Span], was_cached: bool = False) -> None:
         start, stop = spans[0].offset, max(span.offset + span.size for span in spans)
-        # Bytes that are in memory and have no checksum are touched once, so mapping them first
-        # costs more than it saves.
-        is_only_copied = was_cached and file in self._watches and self._scheme is checksum.UNCHECKED
+        # Cached bytes without a checksum are touched only once, so mapping them first costs more
+        # than it saves.
+        is_only_copied = was_cached and file in self._leases and self._scheme is checksum.UNCHECKED
         is_mapped = stop - start >= _WORTH_MAPPING and not is_only_copied
         cache = self._cache_of(file) if is_mapped else Cache()
         with cache.view(start, stop - start) as cached:
             step = self._step if cached is None else _MAPPED_STEP
-            # The pages that the first pass checked need no second checksum while nobody can have
-            # written to them. Asking also lets in a writer that is waiting.
-            is_as_checked = file in self._watches and self._watches[file].is_unchanged()
+            # Pages that the first pass checked need no second checksum while the lease holds.
+            # Checking the lease also releases it if a writer is waiting.
+            is_as_checked = file in self._leases and self._leases[file].is_unchanged()
             is_as_checked &= was_cached and cached is not None and not cache.has_read_the_disk
             for span in spans:
                 known = self._crcs.get((file, span.offset, span.size)) if is_as_checked else None
@@ -289,7 +293,7 @@ class Transfer:
                         part = cached[offset - start : offset - start + size]
                     span.crc = self._scheme.update(part, span.crc)
                     if cached is not None and target is not None:
-                        # A copy by vector loop: on AMD, memcpy is slow between unequal alignments.
+                        # A ufunc does the copy, because on AMD memcpy is slow if alignments differ.
                         np.positive(part, out=target)
 
     def _cache_of(self, file: ReadFile) -> Cache:

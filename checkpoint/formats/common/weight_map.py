@@ -1,4 +1,4 @@
-"""The JSON index of a sharded model, which says in which file beside it each weight is."""
+"""The JSON index of a sharded model, which says which file in its folder holds each weight."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def plain_file_name(name: Any) -> str:
-    """A file may name only the files of its own folder."""
+    """Return `name` if it is a bare file name, so that an index cannot point out of its folder."""
     if not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/\\\0"):
         raise ValueError(f"the shard {name!r:.80} is not a file name")
     os.fsencode(name)
@@ -45,7 +45,8 @@ def joined_shards(
     weights: dict[str, T] = {}
     for shard in sorted(set(weight_map.values())):
         for name, weight in read(beside(path, shard)).items():
-            if weight_map.get(name, shard) != shard:  # This shard has a stale one of that name.
+            # The index assigns this weight to another shard.
+            if weight_map.get(name, shard) != shard:
                 continue
             if weights.setdefault(name, weight) is not weight:
                 raise CorruptCheckpointError(f"{path} does not say which shard's {name!r} counts")

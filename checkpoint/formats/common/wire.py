@@ -24,13 +24,13 @@ from checkpoint.tensor.regions import (
 )
 from checkpoint.tensor.tensors import Array
 
-MAX_SNAPPY_RATIO = 22  # Its densest code is 3 bytes for a copy of 64.
+MAX_SNAPPY_RATIO = 22  # Snappy's densest code is 3 bytes for a copy of 64.
 
 _ONE_BYTE = [bytes([value]) for value in range(128)]
 
 
 class Malformed(Exception):
-    """Bytes that break a format. `blaming` adds the file's name."""
+    """Raised for bytes that violate a format. `blaming` adds the file's name."""
 
 
 @contextlib.contextmanager
@@ -132,7 +132,10 @@ def key_text(key: bytes) -> str:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """00, the escaped name, 00 01, the rank, then each start and length; sorts like its parts."""
+    """Return the index key of a slice. Keys sort in the order of their parts.
+
+    The parts are 00, the escaped name, 00 01, the rank, and then each start and length.
+    """
     escaped = b"\xff\x00".join(part.replace(b"\x00", b"\x00\xff") for part in name.split(b"\xff"))
     rank = bytes([1, len(extents)]) if extents else b"\x00"
     numbers = [_ordered_signed(number) for extent in extents for number in extent]
