@@ -1,4 +1,4 @@
-"""Knowing the dtypes and shapes that operations will give before any tensor is read."""
+"""Inferring the dtypes and shapes that operations will give, before any tensor is read."""
 
 from checkpoint.analysis import ops
 from checkpoint.analysis.analyser import Analyser

@@ -30,19 +30,23 @@ class Node(NamedTuple):
 
 
 class Analyser:
-    """Edges are named by strings. One that no node produces is an input."""
+    """Infers the dtypes, shapes and values in a graph of operations, forwards and backwards.
+
+    Each edge is a tensor, named by a string. An edge that no node produces is an input.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.facts: dict[str, TensorFact] = {}
         self._producers: dict[str, Node] = {}
         self._touching: dict[str, list[Node]] = {}
-        self._due: dict[int, Node] = {}  # By `id`: the nodes that have something new to look at.
+        self._due: dict[int, Node] = {}  # By `id`, the nodes whose inference must run again.
         self._is_acyclic = True
 
     def add(
         self, op: Op, inputs: Sequence[str], outputs: Sequence[str], name: str | None = None
     ) -> None:
+        """Add a node that applies `op` to the edges `inputs`. `name` labels it in messages."""
         node = Node(name or ", ".join(outputs), op, tuple(inputs), tuple(outputs))
         for edges, count in (node.inputs, op.input_count), (node.outputs, op.output_count):
             if len(edges) != count and (count is not None or not edges):
@@ -61,6 +65,7 @@ class Analyser:
 
     @property
     def inputs(self) -> list[str]:
+        """The edges that no node produces."""
         return [edge for edge in self.facts if edge not in self._producers]
 
     @property
@@ -70,7 +75,7 @@ class Analyser:
         return [edge for edge in self._producers if edge not in used]
 
     def hint(self, edge: str, fact: TensorFact) -> None:
-        """Add to what is known of an edge. `analyse` draws the conclusions."""
+        """Add to what is known of an edge. `analyse` propagates it to the other edges."""
         known = self.facts.get(edge, UNKNOWN)
         try:
             self._learn(edge, unify(fact, known), {})
@@ -86,7 +91,7 @@ class Analyser:
             self._due.update((id(node), node) for node in self._touching.get(edge, ()))
 
     def analyse(self, hints: Mapping[str, TensorFact] | None = None) -> None:
-        """Spread facts both ways until nothing changes. A conflict undoes the whole call."""
+        """Propagate facts both ways until nothing changes. A conflict undoes the whole call."""
         if not self._is_acyclic:
             self.plan(self.facts)
             self._is_acyclic = True
@@ -110,7 +115,7 @@ class Analyser:
         inputs, outputs = [facts[e] for e in node.inputs], [facts[e] for e in node.outputs]
         try:
             for_inputs, for_outputs = node.op.infer(inputs, outputs)
-            # Forwards first, so that a conflict is told in terms of the result.
+            # Outputs go first, so that a conflict is reported in terms of the result.
             for edge, fact in zip(
                 node.outputs + node.inputs, [*for_outputs, *for_inputs], strict=True
             ):
@@ -135,6 +140,7 @@ class Analyser:
                 self._learn(edge, unify(fact, known), before)
 
     def is_resolved(self, edge: str) -> bool:
+        """Tell whether the dtype and the whole shape of an edge are known."""
         fact = self.facts[edge]
         return fact.dtype is not None and fact.known_shape is not None
 
@@ -226,6 +232,7 @@ class Analyser:
         return _Computed(self.facts[edge].known_shape or (), compute)
 
     def check_resolved(self, edge: str) -> None:
+        """Raise `MismatchError` unless all edges of the node that produces `edge` are resolved."""
         node = self._producers[edge]
         for each in (*node.outputs, *node.inputs):
             if not self.is_resolved(each):

@@ -56,6 +56,7 @@ class TensorFact:
 
     @property
     def shape(self) -> tuple[int | EllipsisType | None, ...]:
+        """The known dimensions, followed by `...` if there may be more."""
         return (*self.dims, ...) if self.open else self.dims
 
     @property

@@ -1,4 +1,4 @@
-"""Operations. Each says what follows for its inputs and outputs from what is known of them."""
+"""The analyser's operations. Each infers facts about its edges, and computes its outputs."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _weights(items: Any) -> tuple[float, ...] | None:
 
 
 def _sizes(items: Any) -> Dims | None:
-    """-1 and None both mean a size to infer."""
+    """Convert sizes, in which -1 and None both mean a size to infer."""
     return (
         None
         if items is None
@@ -99,7 +99,11 @@ def _axis(axis: int, rank: int, fact: TensorFact) -> int:
 
 
 def _along(axis: int, facts: Facts) -> tuple[list[int | None], Any] | None:
-    """For tensors alike but for `axis`: each one's size there, and a maker of such facts."""
+    """Return the size along `axis` of each tensor, where they agree on all other axes.
+
+    Also returns a function that makes their common fact for a given size. The result is None if no
+    tensor's rank is known.
+    """
     rank = next((len(fact.dims) for fact in facts if not fact.open), None)
     if rank is None:
         return None
@@ -159,7 +163,7 @@ def _blank(fact: TensorFact, fill: Any = None) -> Array:
 
 @attrs.frozen
 class Cast(Op):
-    """Without a dtype, to the one that the output must have."""
+    """Converts to `dtype`, by default the one that the output must have."""
 
     dtype: dtypes.DType | None = attrs.field(default=None, converter=_dtype)
 
@@ -191,7 +195,7 @@ class Cast(Op):
 
 @attrs.frozen
 class Transpose(Op):
-    """Without `axes`, it reverses them."""
+    """Permutes the axes. Without `axes`, it reverses them."""
 
     axes: tuple[int, ...] | None = attrs.field(default=None, converter=_axes)
 
@@ -215,7 +219,7 @@ class Transpose(Op):
 
 @attrs.frozen
 class Reshape(Op):
-    """Any sizes may be -1, and the shape left out, if the output's shape settles them."""
+    """Changes the shape. Any sizes may be -1, or `shape` omitted, if the output settles them."""
 
     shape: Dims | None = attrs.field(default=None, converter=_sizes)
 
@@ -241,7 +245,7 @@ class Reshape(Op):
 
 @attrs.frozen
 class Squeeze(Op):
-    """Without an axis, it removes all those of size 1."""
+    """Removes an axis of size 1. Without `axis`, it removes all such axes."""
 
     axis: int | None = None
 
@@ -259,6 +263,8 @@ class Squeeze(Op):
 
 @attrs.frozen
 class Slice(Op):
+    """Keeps `start:stop` along an axis. A bound beyond the axis is a conflict."""
+
     axis: int = 0
     start: int | None = None
     stop: int | None = None
@@ -307,7 +313,10 @@ class Pad(Op):
 
 @attrs.frozen
 class Split(Op):
-    """Sizes that are -1 or left out follow from the outputs. `even` makes all the same."""
+    """Cuts a tensor along an axis, into one part for each output.
+
+    Sizes that are -1 or left out follow from the outputs. `even` makes all parts the same size.
+    """
 
     output_count: ClassVar[int | None] = None
     axis: int = 0
@@ -330,6 +339,8 @@ class Split(Op):
 
 @attrs.frozen
 class Concat(Op):
+    """Joins tensors along an existing axis."""
+
     input_count: ClassVar[int | None] = None
     axis: int = 0
 
@@ -347,6 +358,8 @@ class Concat(Op):
 
 @attrs.frozen
 class Stack(Op):
+    """Joins tensors of one shape along a new axis."""
+
     input_count: ClassVar[int | None] = None
     axis: int = 0
 
@@ -406,7 +419,7 @@ class Mean(Op):
 
 @attrs.frozen(eq=False)
 class Constant(Op):
-    """A single value fills a tensor. What is left out follows from the output."""
+    """A fixed tensor. A scalar `value` fills it; an omitted dtype or shape is inferred."""
 
     input_count: ClassVar[int | None] = 0
     value: Any
@@ -414,7 +427,7 @@ class Constant(Op):
     shape: Dims | None = attrs.field(default=None, converter=_sizes)
 
     def __attrs_post_init__(self) -> None:
-        np.shape(self.value)  # A ragged list fails here, where its step is known.
+        np.shape(self.value)  # Makes a ragged list fail now, while its recipe step is known.
 
     def infer(self, inputs: Facts, outputs: Facts) -> Inferred:
         shape = np.shape(self.value) or None if self.shape is None else self.shape
@@ -427,7 +440,7 @@ class Constant(Op):
 
 @attrs.frozen
 class SameShape(Op):
-    """Only a constraint: it ties a slot's shape to its variable's."""
+    """A constraint without outputs, which ties a slot's shape to its variable's."""
 
     input_count: ClassVar[int | None] = 2
     output_count: ClassVar[int | None] = 0

@@ -13,7 +13,7 @@ from checkpoint.errors import warn
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Array
 
-# An operation is not told which tensor it works on, so the analyser says it here.
+# The tensor's name for warnings. An operation does not know it, so the analyser sets it here.
 _subject = contextvars.ContextVar("subject", default="a tensor")
 
 
@@ -27,7 +27,7 @@ def computing(name: str) -> Iterator[None]:
 
 
 def count_overflows(values: Array, cast: Array) -> int:
-    """Count the numbers that became infinite, NaN or another number than rounding would give."""
+    """Count the values that the cast made infinite or NaN, or changed by more than rounding."""
     import ml_dtypes
 
     kind = dtypes.from_numpy(cast.dtype)

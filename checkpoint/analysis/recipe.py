@@ -15,7 +15,7 @@ from checkpoint.support.phrases import did_you_mean, some_of
 
 MAX_STEPS = 10_000
 _VERSION = 1
-# tomllib takes time and memory in the square of a dotted key's length.
+# Finds very long dotted keys, for which tomllib takes quadratic time and memory.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 
 
@@ -24,13 +24,14 @@ class Step(NamedTuple):
     match: tuple[str, ...]
     to: tuple[str, ...]
     op: ops.Op | None = None
-    arguments: tuple[Any, ...] = ()  # Those that are neither paths nor part of `op`.
+    arguments: tuple[Any, ...] = ()  # The arguments that are neither paths nor part of `op`.
 
 
 class Recipe:
-    """Each method returns a recipe with one more step. docs/surgery.md describes them.
+    """Steps that edit a checkpoint as it is read. docs/surgery.md describes them.
 
-    `match` is a pattern of paths, as they are after the steps before. `to` may use its wildcards.
+    Each method returns a new recipe with one more step. `match` is a pattern for the paths as the
+    earlier steps left them, and `to` may use its wildcards.
     """
 
     def __init__(self, steps: Sequence[Step] = ()) -> None:
@@ -49,29 +50,37 @@ class Recipe:
         return Recipe([*self.steps, Step(name, patterns, targets, op, arguments)])
 
     def rename(self, match: str, to: str) -> Recipe:
+        """Move each subtree that matches to the path `to`."""
         return self._then("rename", [match], [to])
 
     def drop(self, match: str) -> Recipe:
+        """Remove each subtree that matches."""
         return self._then("drop", [match])
 
     def cast(self, match: str, dtype: Any = None) -> Recipe:
+        """Convert the matched tensors to `dtype`, by default that of the live value."""
         return self._then("cast", [match], op=ops.Cast(dtype))
 
     def transpose(self, match: str, axes: Sequence[int] | None = None) -> Recipe:
+        """Permute the axes of the matched tensors. Without `axes`, reverse them."""
         return self._then("transpose", [match], op=ops.Transpose(axes))
 
     def reshape(self, match: str, shape: Sequence[int] | None = None) -> Recipe:
+        """Reshape the matched tensors. Sizes of -1, or an omitted `shape`, are inferred."""
         return self._then("reshape", [match], op=ops.Reshape(shape))
 
     def squeeze(self, match: str, axis: int | None = None) -> Recipe:
+        """Remove an axis of size 1 from the matched tensors. Without `axis`, remove all such."""
         return self._then("squeeze", [match], op=ops.Squeeze(axis))
 
     def slice(
         self, match: str, axis: int = 0, start: int | None = None, stop: int | None = None
     ) -> Recipe:
+        """Keep `start:stop` along an axis of the matched tensors."""
         return self._then("slice", [match], op=ops.Slice(axis, start, stop))
 
     def pad(self, match: str, axis: int = 0, size: int | None = None, value: Any = 0) -> Recipe:
+        """Append `value` along an axis up to `size`, by default that of the live value."""
         return self._then("pad", [match], op=ops.Pad(axis, size, value))
 
     def split(
@@ -82,23 +91,32 @@ class Recipe:
         sizes: Sequence[int] | None = None,
         even: bool = False,
     ) -> Recipe:
+        """Cut each matched tensor along an axis, into one part for each path in `to`.
+
+        Sizes that are -1 or left out are inferred. `even` makes all parts the same size.
+        """
         return self._then("split", [match], to, ops.Split(axis, sizes, even))
 
     def concat(self, match: Sequence[str], to: str, axis: int = 0) -> Recipe:
+        """Replace the matches that give the same `to` by their concatenation along `axis`."""
         return self._then("concat", match, [to], ops.Concat(axis))
 
     def stack(self, match: Sequence[str], to: str, axis: int = 0) -> Recipe:
+        """Replace the matches that give the same `to` by their stack along a new `axis`."""
         return self._then("stack", match, [to], ops.Stack(axis))
 
     def mean(self, match: Sequence[str], to: str, weights: Sequence[float] | None = None) -> Recipe:
+        """Replace the matches that give the same `to` by their mean, weighted by `weights`."""
         return self._then("mean", match, [to], ops.Mean(weights))
 
     def constant(
         self, to: str, value: Any, dtype: Any = None, shape: Sequence[int] | None = None
     ) -> Recipe:
+        """Add a tensor at `to`. A scalar `value` fills it; `dtype` and `shape` may be inferred."""
         return self._then("constant", [], [to], ops.Constant(value, dtype, shape))
 
     def rename_slot(self, match: str, name: str, to: str) -> Recipe:
+        """Rename the slot `name` to `to` in the optimizers that match."""
         return self._then("rename_slot", [match], (), None, str(name), str(to))
 
     def add_slot(
@@ -110,6 +128,11 @@ class Recipe:
         shape: Sequence[int] | None = None,
         source: str | None = None,
     ) -> Recipe:
+        """Add the slot `name` for each variable that already has a slot in a matched optimizer.
+
+        The slot is filled with `value` and has `shape`, by default the variable's. With `source`,
+        the path of a tensor, it is a copy of that tensor instead.
+        """
         op = ops.Cast(dtype) if source else ops.Constant(value, dtype, shape)
         return self._then("add_slot", [match], (), op, str(name), source)
 
