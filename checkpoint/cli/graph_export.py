@@ -59,14 +59,14 @@ def _dot(catalog: Catalog) -> str:
 
 
 def _with_dots_as_steps(catalog: Catalog) -> Catalog:
-    """A state dict's hundreds of keys are easier to browse as the modules that they come from."""
+    """Turn dotted names into nested nodes, so that a state dict can be browsed by module."""
     graph = catalog.graph.copy()
     for node in list(graph.origins):
         groups: dict[tuple[int, str], int] = {}
         edges = graph.children[node]
         for name in [name for name in edges if re.fullmatch(r"[\w-]+(\.[\w-]+)+", name)]:
             steps = name.split(".")
-            # A value may have the name that a group would need.
+            # Leave the name whole if one of its groups would clash with an existing child.
             if any(
                 ".".join(steps[:n]) in catalog.graph.children[node] for n in range(1, len(steps))
             ):

@@ -1,4 +1,4 @@
-"""`ckpt ls`."""
+"""`ckpt ls`: the tensors of a checkpoint, and the saves of a run folder."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ListedSave(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The fields of these records are those of the JSON."""
+    """What `ls` found. The field names, here and in the nested records, are those of its JSON."""
 
     path: str
     kind: str
@@ -71,7 +71,7 @@ def list_checkpoint(
 
 def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[ListedSave]:
     storage = storage_for(folder, options)
-    with storage_errors(f"read {folder}"), silenced():  # Opening it has given the warnings.
+    with storage_errors(f"read {folder}"), silenced():  # Opening the run has already warned.
         if not storage.is_folder(folder):
             return []
         ledger = Ledger(storage, folder, 0)
@@ -95,7 +95,7 @@ def lines(listing: Listing) -> Iterator[str]:
         yield styled(counted(len(listing.saves), "save"), bold=True)
         yield from [*columns(list(map(_save_row, listing.saves))), ""]
     yield styled(f"{listing.path} ({listing.kind})", bold=True)
-    # On a screen the same long ending on every key hides what differs.
+    # In a terminal, drop the long suffix that all variables' keys share, as it hides what differs.
     ending = keys.VARIABLE_SUFFIX if sys.stdout.isatty() else ""
     tensors = listing.tensors
     yield from columns(
