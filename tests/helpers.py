@@ -75,7 +75,7 @@ def flip(path, offset, bit=0):
 
 
 def damage(prefix, key):
-    from checkpoint.opener import open_source
+    from checkpoint.opening.opener import open_source
 
     with open_source(prefix) as bundle:
         entry = bundle.tensors[key]

@@ -23,7 +23,7 @@ from checkpoint.errors import UnsavableError, UsageError
 from checkpoint.graph.keys import SAVE_COUNTER
 from checkpoint.graph.live.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.live.children import Handed, Lister
-from checkpoint.opener import warn_of_hidden_folder
+from checkpoint.opening.opener import warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.protocol.registry import register_builtin
 from checkpoint.restoring.request import Keywords, Request

@@ -16,7 +16,7 @@ from checkpoint.api.named_tensors import (
     verify_by_name,
 )
 from checkpoint.errors import UsageError
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.tensor import tensors

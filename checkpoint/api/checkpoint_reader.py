@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any, Self
 
-from checkpoint import opener
 from checkpoint.errors import TensorNotFoundError, UsageError, storage_errors
 from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.formats.common import wire
 from checkpoint.formats.source import Source
-from checkpoint.opener import opened
-from checkpoint.runs import listing
+from checkpoint.opening import opener
+from checkpoint.opening.opener import opened
+from checkpoint.runs import state_paths
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 from checkpoint.support.phrases import printable
 from checkpoint.support.summary import Summary
@@ -47,6 +47,7 @@ class CheckpointReader:
         return self._source.path
 
     def has_tensor(self, name: str | bytes) -> bool:
+        """Tell whether the checkpoint has a tensor with this key."""
         return self._source.find(_as_key(name)) is not None
 
     def debug_string(self) -> bytes:
@@ -59,9 +60,11 @@ class CheckpointReader:
         return wire.key_bytes("".join(lines))
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Return the shape of each tensor, by key."""
         return {name: list(info.shape) for name, info in self._source.tensors.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
+        """Return the dtype of each tensor, by key."""
         return {name: info.dtype for name, info in self._source.tensors.items()}
 
     def get_tensor(self, name: str | bytes) -> Any:
@@ -170,12 +173,16 @@ def latest_checkpoint(
     latest_filename: str | None = None,
     options: CheckpointOptions | None = None,
 ) -> str | None:
-    """Return the prefix of the newest checkpoint in a folder, or None if it has none."""
+    """Return the newest save of a run, which reading its folder gives too, or None."""
+    from checkpoint.opening.folders import latest_in
+
     given = path_text(checkpoint_dir or ".")
     folder, query = pathnames.split_query(given)
     with storage_errors(f"read {folder}"):
         storage = storage_for(given, options)
-        found = listing.latest_in(storage, folder, latest_filename or STATE_FILE)
+        found = latest_in(storage, folder, latest_filename or STATE_FILE)
+        if found is None:  # The caller is about to start afresh.
+            storage.confirm_absence(folder)
     return found and found + query
 
 
@@ -192,8 +199,8 @@ def get_checkpoint_state(
     folder, query = pathnames.split_query(folder)
 
     def usable(listed: str) -> str:
-        meanings = listing.meanings(folder, listed) or [pathnames.join(folder, "")]
-        return (listing.listed_path(storage, folder, listed) or meanings[0]) + query
+        meanings = state_paths.meanings(folder, listed) or [pathnames.join(folder, "")]
+        return (state_paths.listed_path(storage, folder, listed) or meanings[0]) + query
 
     with storage_errors(f"read {folder}"):
         state = read_state(storage, folder, latest_filename or STATE_FILE)

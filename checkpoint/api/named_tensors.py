@@ -21,7 +21,7 @@ from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.formats.source import Source
 from checkpoint.formats.v1.v1_format import write_v1
-from checkpoint.opener import opened, warn_of_hidden_folder
+from checkpoint.opening.opener import opened, warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import PathArg, path_text, pathnames, storage_for
 from checkpoint.support.cleanup import guarded

@@ -16,7 +16,7 @@ from checkpoint.formats.common import iterator_state
 from checkpoint.formats.leaves import in_memory
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import PER_RANK
-from checkpoint.opener import OpenPrefix
+from checkpoint.opening.opener import OpenPrefix
 from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.save_plan import with_graph
 from checkpoint.storage import LocalStorage

@@ -20,7 +20,7 @@ from checkpoint.formats.format import library
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.saved.selection import Patterns, Selection
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
 from checkpoint.protocol.adapter import Adapted
 from checkpoint.protocol.registry import frameworks

@@ -1,6 +1,6 @@
 """`Session`: the one object behind a `Checkpoint` and its managers.
 
-It orders their saves and restores, owns the background save and meets the other ranks.
+It orders their saves and restores, owns the queue of background saves and meets the other ranks.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
-from checkpoint.saving.background import BackgroundSave, can_run_in_background
+from checkpoint.saving.background import SaveQueue, Task, can_run_in_background
 from checkpoint.saving.save_plan import owners_in, plan_save, run_save
-from checkpoint.saving.snapshot import Buffers, Snapshot
+from checkpoint.saving.snapshot import Snapshot
 from checkpoint.storage import PathArg, absolute
 from checkpoint.support.cleanup import guarded, guarded_context, outlasting
 from checkpoint.support.turns import Turns
@@ -104,8 +104,7 @@ class Session:
         # A cycle would keep a dropped checkpoint's files open until the collector runs.
         self._checkpoint = weakref.ref(checkpoint)
         self._proto_cache: dict[Any, Any] = {}
-        self._buffers: Buffers = {}
-        self._background: BackgroundSave | None = None
+        self.queue = SaveQueue()
         self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
         self.partly_restored: Ledger | None = None
@@ -121,12 +120,11 @@ class Session:
         # A subclass may wait for more than we do, even for a thread that needs a turn of its own.
         self.checkpoint.sync()
         with self._turns.taken():
-            self._wait()
+            self.queue.wait()
             return action()
 
     def _refuse_nesting(self) -> None:
-        background = self._background
-        if self._turns.is_joined() or (background and background.is_this_thread()):
+        if self._turns.is_joined() or self.queue.is_this_thread():
             raise UsageError(
                 "this Checkpoint is in the middle of a save or restore, from inside which it was "
                 "called again, as by a signal handler or a callback. The second call did nothing. "
@@ -137,22 +135,11 @@ class Session:
     def sync(self) -> None:
         """Wait for the background save, and raise its failure, once."""
         if self._turns.is_joined():
-            return self._wait()
+            return self.queue.wait()
         self._refuse_nesting()
-        if background := self._background:
-            background.join()  # Not yet in turn, so that a signal handler can save meanwhile.
+        self.queue.join()  # Not yet in turn, so that a signal handler can save meanwhile.
         with self._turns.taken():
-            self._wait()
-
-    def _wait(self) -> None:
-        background = self._background
-        if background and (failure := background.wait()):
-            try:
-                raise failure
-            except BaseException as raised:
-                if raised is failure:  # After a Ctrl-C instead, the next call must still raise it.
-                    self._background = None
-                raise
+            self.queue.wait()
 
     def save(self, options: CheckpointOptions, choose: Callable[[], Destination]) -> Destination:
         """`choose` is called once the last save has ended. If it raises, all ranks hear of it.
@@ -188,14 +175,13 @@ class Session:
         options: CheckpointOptions,
         rendezvous: Rendezvous | None,
     ) -> None:
-        snapshot, owners = Snapshot(self._buffers), owners_in(live, options)
+        snapshot, owners = Snapshot(self.queue.spare_buffers()), owners_in(live, options)
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache, options)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
-        self._buffers = snapshot.buffers
-        prefix, started = absolute(destination.prefix), list[BackgroundSave]()
+        prefix, started = absolute(destination.prefix), list[Task]()
         plan = outlasting(
             lambda: plan_save(graph, prefix, options, rendezvous, destination.step, owners),
-            is_handed_over=lambda: any(save.is_started for save in started),
+            is_handed_over=lambda: any(task.thread.is_started for task in started),
         )
         if rendezvous:
             # If only one rank had failed so far, the others would hear of it one call later, and
@@ -206,9 +192,10 @@ class Session:
             run_save(plan, destination.bookkeeping)
             run_write_callbacks(options, destination.prefix)
 
-        self._background = BackgroundSave(write, destination.prefix, destination.undo)
-        started.append(self._background)
-        self._background.start()
+        started.append(
+            self.queue.add_save(write, destination.prefix, snapshot.buffers, destination.undo)
+        )
+        started[0].start()
 
     def live_graph(self) -> LiveGraph:
         """Return the objects as they are now, for a restore and a rendezvous before it to share."""

@@ -29,7 +29,7 @@ from checkpoint.errors import (
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import path_text, storage_for
 from checkpoint.tools import verification

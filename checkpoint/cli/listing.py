@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from checkpoint.cli.output import columns, counted, size_text, styled
-from checkpoint.errors import silenced, storage_errors
+from checkpoint.errors import storage_errors
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs import listing
-from checkpoint.runs.records import Ledger, ranked
-from checkpoint.storage import pathnames, storage_for
+from checkpoint.runs.listing import Listing, committed
+from checkpoint.runs.records import Records
+from checkpoint.runs.retention import ranked
+from checkpoint.storage import storage_for
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import describe
@@ -35,7 +36,7 @@ class ListedSave(NamedTuple):
     best: bool
 
 
-class Listing(NamedTuple):
+class Contents(NamedTuple):
     """What `ls` found. The field names, here and in the nested records, are those of its JSON."""
 
     path: str
@@ -48,7 +49,7 @@ class Listing(NamedTuple):
 
 def list_checkpoint(
     source: Source, given: str, pattern: str | None, options: CheckpointOptions
-) -> Listing:
+) -> Contents:
     def matches(key: str) -> bool:
         spellings = key, key.removesuffix(keys.VARIABLE_SUFFIX)
         return (
@@ -59,7 +60,7 @@ def list_checkpoint(
     for key in sorted(filter(matches, source.tensors), key=natural):
         info = source.info(key)
         tensors.append(ListedTensor(key, info.dtype.name, info.shape, source.stored_size(key)))
-    return Listing(
+    return Contents(
         source.path,
         source.description,
         _saves(given, source.path, options),
@@ -71,17 +72,13 @@ def list_checkpoint(
 
 def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[ListedSave]:
     storage = storage_for(folder, options)
-    with storage_errors(f"read {folder}"), silenced():  # Opening the run has already warned.
+    with storage_errors(f"read {folder}"):
         if not storage.is_folder(folder):
             return []
-        ledger = Ledger(storage, folder, 0)
-        paths = listing.scan(storage, folder)
-    by_metric = [s for s in ranked(ledger.saves, ledger.best_mode) if ledger.path(s.name) in paths]
-    metrics = {ledger.path(save.name): save.metric for save in by_metric}
-    best = next(iter(metrics), None)
-    return [
-        ListedSave(pathnames.basename(p), metrics.get(p), p == latest, p == best) for p in paths
-    ]
+        records, listing = Records(storage, folder), Listing(storage, folder)
+        saves = list(committed(listing.prefixes(records))) or list(committed(listing.folders()))
+    best = next(iter(ranked(saves, records.best_mode)), None)
+    return [ListedSave(s.name, s.metric, s.path == latest, s is best) for s in reversed(saves)]
 
 
 def _save_row(save: ListedSave) -> list[str]:
@@ -90,7 +87,7 @@ def _save_row(save: ListedSave) -> list[str]:
     return ["", save.name, metric, ", ".join(marks)]
 
 
-def lines(listing: Listing) -> Iterator[str]:
+def lines(listing: Contents) -> Iterator[str]:
     if len(listing.saves) > 1:
         yield styled(counted(len(listing.saves), "save"), bold=True)
         yield from [*columns(list(map(_save_row, listing.saves))), ""]

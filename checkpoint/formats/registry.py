@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Iterator
 
 from checkpoint.formats.format import Format, Writer
+from checkpoint.storage import Storage, pathnames
 
 # Each module has a `FORMAT`. The first that recognizes a path opens it, and later ones are then
 # not even imported.
@@ -32,3 +33,12 @@ def format_of_name(path: str) -> Format | None:
 
 def writers() -> dict[str, tuple[Format, Writer]]:
     return {writer.name: (each, writer) for each in formats() for writer in each.writers}
+
+
+def markers() -> set[str]:
+    """Return the names of the files by which the formats that are folders are known."""
+    return {name for each in formats() for name in each.markers}
+
+
+def is_marked(storage: Storage, folder: str) -> bool:
+    return any(storage.is_file(pathnames.join(folder, name)) for name in markers())

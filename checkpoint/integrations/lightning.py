@@ -17,14 +17,22 @@ from typing import Any, TypeVar
 import attrs
 
 from checkpoint.api.save_and_load import loaded
-from checkpoint.errors import CheckpointNotFoundError, MismatchError, UsageError, warn
+from checkpoint.errors import (
+    CheckpointNotFoundError,
+    MismatchError,
+    UsageError,
+    storage_errors,
+    warn,
+)
 from checkpoint.formats.format import library
 from checkpoint.graph.saved.selection import Selection
 from checkpoint.integrations import hyperparameters
-from checkpoint.integrations.save_queue import SaveQueue
-from checkpoint.opener import opened
+from checkpoint.integrations.data_writer import DataWriter
+from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_trainable_only
+from checkpoint.runs.listing import LIGHTNING_SUFFIX, Listing, committed
 from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.saves import Save, State
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
 
@@ -52,7 +60,7 @@ class CheckpointIO:
         if self._options.process_group:
             raise UsageError("Lightning saves on rank 0 alone, so process_group cannot apply")
         # With `save_last`, each save is followed at once by another.
-        self._queue = SaveQueue(max_snapshots=2)
+        self._writer = DataWriter(max_snapshots=2)
         self._latest: dict[str, SaveFolder] = {}  # By the folder that it is in.
         self._named: set[str] = set()  # The hyperparameters that a warning has named.
         _register(_imported() or [n for n in _PACKAGES if importlib.util.find_spec(n)])
@@ -60,32 +68,35 @@ class CheckpointIO:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathArg, storage_options: Any = None
     ) -> None:
+        """Write Lightning's dict into the folder `path`."""
         options = self._options
         if storage_options is not None:
             options = attrs.evolve(options, storage_options=storage_options)
-        folder, data = SaveFolder(path_text(path), options), self._savable(checkpoint)
+        folder, data = SaveFolder.at(path, options), self._savable(checkpoint)
         # Should we be killed, an unfinished folder needs an earlier save to stand in for it. What
         # has no version is no trainer's checkpoint, and another process is about to read it.
         can_wait = folder.parent in self._latest and _VERSION in data
         if options.enable_async and can_wait and not folder.is_something_else():
             _plugins.add(self)
-            self._queue.wait_for_removal_of(folder.path)
+            self._writer.queue.wait_for(folder.path)
             folder.begin()
-            self._queue.save(data, folder.prefix, options)
-            self._queue.then(folder.finish)
+            self._writer.save(data, folder.prefix, options)
+            self._writer.queue.then(folder.finish, folder.path)
         else:
 
             def write(prefix: str) -> None:
-                self._queue.save(data, prefix, options)
-                self._queue.wait()
+                self._writer.save(data, prefix, options)
+                self._writer.queue.wait()
 
-            self._queue.wait()
+            self._writer.queue.wait()
             folder.create(write)
         is_first = folder.parent not in self._latest
         self._latest[folder.parent] = folder
-        for other in folder.siblings() if is_first and _VERSION in data else ():
-            if other.name.endswith(".ckpt") and other.is_unfinished():
-                _move_links(other, folder)
+        for save in (
+            _saves_beside(folder, LIGHTNING_SUFFIX) if is_first and _VERSION in data else ()
+        ):
+            if save.state is State.UNFINISHED:
+                _move_links(other := folder.sibling(save.name), folder)
                 other.remove_if_abandoned()
 
     def _savable(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -108,10 +119,10 @@ class CheckpointIO:
         self, path: PathArg, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Tensors are on the CPU. No code is run, whatever `weights_only` says."""
-        self._queue.wait()
+        self._writer.queue.wait()
         given = path_text(path)
-        if SaveFolder(given, self._options).is_unfinished():
-            given = self._stand_in(SaveFolder(given, self._options))
+        if (folder := SaveFolder.at(path, self._options)).is_unfinished():
+            given = self._stand_in(folder)
         data = _load(given, self._options)
         state = {key: value for key, value in data.items() if key not in _HYPERPARAMETERS}
         if records := list(hyperparameters.records_in(state)):
@@ -122,11 +133,11 @@ class CheckpointIO:
         return data
 
     def _stand_in(self, unfinished: SaveFolder) -> str:
-        others = [f for f in unfinished.siblings() if not f.is_link() and f.is_committed()]
-        for other in sorted(others, key=SaveFolder.committed_at, reverse=True):
-            with opened(other.prefix, self._options) as source:
+        for save in committed(_saves_beside(unfinished)):
+            with opened(save.path, self._options) as source:
                 graph = source.graph()
             if "optimizer_states" in graph.children[graph.root]:
+                other = unfinished.sibling(save.name)
                 warn(f"the save of {unfinished.path} did not finish; using {other.path}")
                 return other.path
         raise CheckpointNotFoundError(
@@ -135,7 +146,8 @@ class CheckpointIO:
         )
 
     def remove_checkpoint(self, path: PathArg) -> None:
-        folder = SaveFolder(path_text(path), self._options)
+        """Remove a checkpoint once every save so far has been committed."""
+        folder = SaveFolder.at(path, self._options)
         successor = self._latest.get(folder.parent)
 
         def remove() -> None:
@@ -143,19 +155,27 @@ class CheckpointIO:
                 _move_links(folder, successor)
             folder.remove()
 
-        self._queue.then(remove, removes=folder.path)
+        self._writer.queue.then(remove, folder.path)
 
     def wait(self) -> None:
-        self._queue.wait()
+        """Wait for the background saves and removals, and raise a failure."""
+        self._writer.queue.wait()
 
     def teardown(self) -> None:
+        """Wait, and free the snapshots. Lightning calls this when `fit` ends."""
         self._latest.clear()
-        self._queue.close()
+        self._writer.queue.close()
+
+
+def _saves_beside(folder: SaveFolder, suffix: str = "") -> list[Save]:
+    with storage_errors(f"read {folder.parent}"):
+        saves = Listing(folder.storage, folder.parent).named_folders(suffix)
+    return [save for save in saves if save.name != folder.name]
 
 
 def _move_links(old: SaveFolder, new: SaveFolder) -> None:
     """Lightning removes a checkpoint before it moves `last.ckpt`, and may be killed in between."""
-    for link in old.siblings() if os.path.isdir(old.parent) else ():
+    for link in map(old.sibling, os.listdir(old.parent) if os.path.isdir(old.parent) else ()):
         with contextlib.suppress(FileNotFoundError, FileExistsError):  # Lightning is moving it too.
             if (
                 link.name.startswith("last")

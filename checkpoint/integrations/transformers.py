@@ -23,18 +23,18 @@ from checkpoint.api.checkpoint_reader import load_variable
 from checkpoint.api.save_and_load import load
 from checkpoint.errors import (
     CheckpointError,
-    CorruptCheckpointError,
     UsageError,
     storage_errors,
     warn,
 )
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.integrations import peft_state, trainer_folders, trainer_support
-from checkpoint.integrations.save_queue import SaveQueue
-from checkpoint.opener import opened
+from checkpoint.integrations.data_writer import DataWriter
+from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
+from checkpoint.runs.resume import resume
 from checkpoint.runs.save_folder import SaveFolder
-from checkpoint.storage import path_text
+from checkpoint.storage import absolute, path_text
 
 __all__ = ["CheckpointMixin"]
 
@@ -48,7 +48,7 @@ class _Run:
     """What the mixin keeps. It is apart from the Trainer's attributes, whose names may grow."""
 
     def __init__(self) -> None:
-        self.queue = SaveQueue()
+        self.writer = DataWriter()
         self.passed_over: set[str] = set()
         self.is_saving = False
 
@@ -68,7 +68,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         return _Run()
 
     def __folder(self, path: Any) -> SaveFolder:
-        return SaveFolder(path_text(path), self.checkpoint_options or DEFAULTS)
+        return SaveFolder.at(path, self.checkpoint_options)
 
     def __ours(self, path: Any) -> SaveFolder | None:
         return (
@@ -81,6 +81,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         return getattr(super(), method).__func__ is not stock
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """Like the Trainer's. A resume passes over the checkpoints that are not whole."""
         trainer_support.check_version()
         trainer_support.check_set_up(self)
         if resume_from_checkpoint:
@@ -88,7 +89,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
-            self.__run.queue.close()
+            self.__run.writer.queue.close()
 
     def __agreed(self, wanted: Any) -> Any:
         """The ranks that save choose, and rank 0 tells all."""
@@ -113,14 +114,16 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         options = self.checkpoint_options or DEFAULTS
         given = None if wanted is True else self.__folder(wanted)
         if given is None or given.is_unfinished():
-            run = given.parent if given else self.args.output_dir
-            if not (folders := trainer_folders.folders_in(run, options)):
+            run = given.parent if given else absolute(path_text(self.args.output_dir))
+            if not (saves := trainer_folders.saves_in(run, options)):
                 return wanted  # The Trainer has its own words for this.
-            given = trainer_folders.newest_whole(folders, options)
-            passed = folders[: folders.index(given)] if given else folders
-            self.__run.passed_over = {folder.path for folder in passed}
-        elif os.path.isdir(given.path) and (damage := trainer_folders.damage_in(given, options)):
-            raise CorruptCheckpointError(damage)
+            folders = {save.name: self.__folder(os.path.join(run, save.name)) for save in saves}
+            whole = resume(saves, lambda s: trainer_folders.verify(folders[s.name], options), run)
+            passed = saves[: saves.index(whole)] if whole else saves
+            self.__run.passed_over = {folders[save.name].path for save in passed}
+            given = folders[whole.name] if whole else None
+        elif os.path.isdir(given.path):
+            trainer_folders.verify(given, options)
         if given and given.is_committed():
             _renew_state_file(given, options)
         return given and given.path
@@ -129,7 +132,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         run, options = self.__run, self.checkpoint_options or DEFAULTS
         name = f"checkpoint-{self.state.global_step}"
         folder = self.__folder(os.path.join(self._get_output_dir(trial=trial), name))
-        run.queue.wait()
+        run.writer.queue.wait()
         if self.args.should_save:
             folder.begin()
         limit, self.args.save_total_limit = self.args.save_total_limit, None
@@ -140,12 +143,13 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             run.is_saving, self.args.save_total_limit = False, limit
         state = self.__state()
         if self.args.should_save or _is_sharded(self.model) or options.process_group:
-            run.queue.save(state, folder.prefix, options)
+            run.writer.save(state, folder.prefix, options)
         if self.args.should_save:
             run.passed_over.discard(folder.path)
             best, passed = self.state.best_model_checkpoint, frozenset(run.passed_over)
-            run.queue.then(folder.finish)
-            run.queue.then(lambda: trainer_folders.rotate(folder, best, limit, passed, options))
+            rotate = functools.partial(trainer_folders.rotate, folder, best, limit, passed, options)
+            run.writer.queue.then(folder.finish, folder.path)
+            run.writer.queue.then(rotate, folder.path)
 
     def __unwrapped(self) -> Any:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -170,6 +174,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         return state
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Like the Trainer's. During a save, it writes only the configuration and tokenizer."""
         if not self.__run.is_saving:
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:  # With these small files, exported weights make a whole model.
@@ -194,7 +199,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             super()._save_rng_state(output_dir)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
-        self.__run.queue.wait()  # The Trainer is about to read and delete checkpoints.
+        self.__run.writer.queue.wait()  # The Trainer is about to read and delete checkpoints.
         self.accelerator.wait_for_everyone()
         return super()._finalize_training(*arguments, **keywords)
 

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import itertools
 import numbers
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Unpack
 
 import attrs
@@ -17,8 +16,6 @@ from checkpoint.api.session import Destination, session_of, view_of
 from checkpoint.distributed.process_groups import running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import (
-    CheckpointNotFoundError,
-    CorruptCheckpointError,
     UsageError,
     storage_errors,
     warn,
@@ -29,16 +26,20 @@ from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.frozen import frozen_nodes
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.graph.live.view import LiveGraph
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
-from checkpoint.runs import listing
-from checkpoint.runs.records import Ledger, is_inside, ranked
-from checkpoint.runs.rotation import Policy, Rotation
+from checkpoint.runs.listing import Listing, committed
+from checkpoint.runs.records import Records
+from checkpoint.runs.resume import DAMAGE, resume
+from checkpoint.runs.retention import ranked
+from checkpoint.runs.rotation import Rotation, Settings
+from checkpoint.runs.saves import Save
+from checkpoint.runs.state_paths import is_inside
 from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
-from checkpoint.support.phrases import bullets, some_of
+from checkpoint.support.phrases import some_of
 
 
 class _FirstRun(Exception):
@@ -101,8 +102,8 @@ class CheckpointManager(HoldsNoState):
                 raise UsageError(f"checkpoint_name {checkpoint_name!r} leads out of {directory}")
         self._name = checkpoint_name
         preserve_every = (keep_checkpoint_every_n_hours or 0) * 3600
-        policy = Policy(max_to_keep, preserve_every, keep_best, best_mode)
-        self._rotation = Rotation(self._folder, policy)
+        settings = Settings(max_to_keep, preserve_every, keep_best, best_mode)
+        self._rotation = Rotation(self._folder, settings)
         self._step_counter = step_counter
         self._interval = checkpoint_interval
         self._last_step = last_checkpoint_step
@@ -111,14 +112,17 @@ class CheckpointManager(HoldsNoState):
 
     @property
     def checkpoint(self) -> Checkpoint:
+        """The `Checkpoint` that is saved and restored."""
         return self._checkpoint
 
     @property
     def directory(self) -> str:
+        """The folder, as it was given."""
         return self._directory
 
     @property
     def checkpoint_interval(self) -> int | None:
+        """The least number of steps between two saves, if one was given."""
         return self._interval
 
     @property
@@ -130,24 +134,22 @@ class CheckpointManager(HoldsNoState):
     def checkpoints(self) -> list[str]:
         """The managed checkpoints, oldest first. Those preserved for good are not among them."""
         with self._reading():
-            ledger = self._ledger()
-            is_there = self._presence(ledger)
-            return [self._shown(save.name) for save in ledger.saves if is_there(save.name)]
+            saves, listing = self._records().saves, Listing(self._storage, self._folder)
+            return [self._shown(save.name) for save in saves if listing.has_prefix(save.name)]
 
     @property
     def latest_checkpoint(self) -> str | None:
+        """The prefix of the newest checkpoint, or None."""
         with self._reading():
-            ledger = self._ledger()
-            found = (name for name in self._candidates(ledger) if self._is_there(ledger, name))
-            return next(map(self._shown, found), None)
+            return next((self._shown(save.name) for save in committed(self._saves())), None)
 
     @property
     def best_checkpoint(self) -> str | None:
         """The managed checkpoint with the best metric, if any was given one."""
         with self._reading():
-            ledger = self._ledger()
-            best = (s.name for s in ranked(ledger.saves, ledger.best_mode))
-            return next((self._shown(name) for name in best if self._is_whole(ledger, name)), None)
+            records = self._records()
+            best = (save.name for save in ranked(records.saves[::-1], records.best_mode))
+            return next((self._shown(name) for name in best if self._is_whole(records, name)), None)
 
     def save(
         self,
@@ -244,10 +246,12 @@ class CheckpointManager(HoldsNoState):
         session = session_of(self._checkpoint)
         if (partial := session.partly_restored) is None:
             return
-        ledger, index = self._ledger(), partial.path + INDEX_SUFFIX
-        names = (n for n in self._candidates(ledger) if pathnames.basename(n) in partial.path)
-        there = (n for n in names if ledger.exists(n) and self._storage.is_file(index))
-        same = (n for n in there if self._storage.same_place(ledger.path(n) + INDEX_SUFFIX, index))
+        index = partial.path + INDEX_SUFFIX
+        saves = (s for s in committed(self._saves()) if pathnames.basename(s.name) in partial.path)
+        there = (
+            s for s in saves if all(map(self._storage.is_file, [s.path + INDEX_SUFFIX, index]))
+        )
+        same = (s.name for s in there if self._storage.same_place(s.path + INDEX_SUFFIX, index))
         if (name := next(same, None)) is None:
             return
         if left := partial.only_in_the_file():
@@ -261,28 +265,28 @@ class CheckpointManager(HoldsNoState):
 
     def _keep_frozen_values(self, options: CheckpointOptions) -> None:
         """The last save may have the only copy of weights that were trained and then frozen."""
-        if (latest := next(iter(self._candidates(ledger := self._ledger())), None)) is None:
+        if (latest := next(committed(self._saves()), None)) is None:
             return
         walk = LiveGraph(view_of(self._checkpoint)).walk()
         paths = walk.paths(escaped=True)
         with (
-            contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError),
-            opened(ledger.path(latest), options) as source,
+            contextlib.suppress(*DAMAGE),
+            opened(latest.path, options) as source,
         ):
             lost = [n for n in frozen_nodes(walk) if source.find(paths[n] + VARIABLE_SUFFIX)]
-            if lost and latest not in self._rotation.kept_for_good:
-                self._rotation.kept_for_good |= {latest}
+            if lost and latest.name not in self._rotation.kept_for_good:
+                self._rotation.kept_for_good |= {latest.name}
                 warn(
-                    f"{self._shown(latest)} has {some_of(list(map(walk.path, lost)))}, which "
+                    f"{self._shown(latest.name)} has {some_of(list(map(walk.path, lost)))}, which "
                     "trainable_only leaves out. It is kept for good, as the base of later saves"
                 )
 
     def _free_number(self, first: int) -> int:
-        ledger = self._ledger()
-        scored = {save.name for save in ledger.saves if save.metric is not None}
+        records = self._records()
+        scored = {save.name for save in records.saves if save.metric is not None}
 
         def is_free(name: str) -> bool:
-            is_ranked = name in scored and self._is_whole(ledger, name)
+            is_ranked = name in scored and self._is_whole(records, name)
             return not (is_ranked or name in self._rotation.kept_for_good)
 
         return next(n for n in itertools.count(first) if is_free(f"{self._name}-{n}"))
@@ -298,13 +302,13 @@ class CheckpointManager(HoldsNoState):
         request = Request(chosen, False, True, **how)
         session = session_of(self._checkpoint)
 
-        def resume() -> str | None:
+        def in_turn() -> str | None:
             self._restore_status = None
             with contextlib.suppress(_FirstRun), session.with_counter():
                 return self._resume(request)
             return None
 
-        resumed = session.in_turn(resume)
+        resumed = session.in_turn(in_turn)
         if resumed is None and self._init_fn is not None:
             self._init_fn()  # It may well restore or save, so the turn has ended.
         return resumed
@@ -314,38 +318,25 @@ class CheckpointManager(HoldsNoState):
         live = session.live_graph()
         with session.rendezvous(request.options, live) as rendezvous:
             with self._reading():
-                ledger = self._ledger()
-                is_there = self._presence(ledger)
-                candidates = {name: is_there(name) for name in self._candidates(ledger)}
-                if not candidates:
+                if not (saves := list(self._saves())):
                     self._storage.confirm_absence(self._folder)
             if rendezvous:
-                rendezvous.agree("checkpoints in its folder", repr(candidates).encode)
-        damage: list[str] = []
-        for position, name in enumerate(candidates):
-            if not candidates[name]:
-                damage += [] if position else [f"{self._shown(name)} is missing"]
-                continue
+                found = [(save.name, save.state.name) for save in saves]
+                rendezvous.agree("checkpoints in its folder", repr(found).encode)
+
+        def attempt(save: Save) -> None:
+            nonlocal live
             try:
-                self._restore_status = session.restore(ledger.path(name), request, live)
-            except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-                damage.append(str(error))
-                self._rotation.damaged |= {name}
+                self._restore_status = session.restore(save.path, request, live)
+            except DAMAGE:
+                self._rotation.damaged |= {save.name}
                 live = session.live_graph()  # Undoing the attempt may have replaced objects.
-                continue
+                raise
             self._last_step = self._step()
-            if damage:
-                warn(
-                    bullets(
-                        f"resuming from {self._shown(name)}, because what is newer is not whole:",
-                        damage,
-                    )
-                )
-            return self._shown(name)
-        if damage:
-            heading = f"no checkpoint in {self._directory} is whole; empty it to start afresh:"
-            raise CorruptCheckpointError(bullets(heading, damage))
-        raise _FirstRun
+
+        if (resumed := resume(saves, attempt, self._directory)) is None:
+            raise _FirstRun
+        return self._shown(resumed.name)
 
     def sync(self) -> None:
         """Wait for a background save and its rotation, and raise its failure."""
@@ -369,28 +360,15 @@ class CheckpointManager(HoldsNoState):
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return storage_errors(f"read {self._directory}")
 
-    def _ledger(self) -> Ledger:
-        return self._rotation.ledger(self._storage)
+    def _records(self) -> Records:
+        return self._rotation.records(self._storage)
 
-    def _presence(self, ledger: Ledger) -> Callable[[str], bool]:
-        """Return a test like `_is_there` that needs no request for each save."""
-        listing = set(self._storage.names_in(self._folder))
-        return lambda name: name + INDEX_SUFFIX in listing or self._is_there(ledger, name)
+    def _saves(self) -> Iterator[Save]:
+        """Yield the recorded checkpoints, and then any others of our name; newest first."""
+        return Listing(self._storage, self._folder).prefixes(self._records(), self._name)
 
     def _shown(self, name: str) -> str:
         return pathnames.join(self._directory, name)
 
-    def _is_there(self, ledger: Ledger, name: str) -> bool:
-        inside = is_inside(self._storage, self._folder, name)
-        return inside and listing.exists(self._storage, ledger.path(name))
-
-    def _candidates(self, ledger: Ledger) -> list[str]:
-        """Return the listed checkpoints, and then any others of our name; newest first."""
-        subfolder, base = pathnames.split(self._name)
-        ours = re.compile(rf"({re.escape(base)}-([0-9]+)){re.escape(INDEX_SUFFIX)}")
-        found = map(ours.fullmatch, self._storage.names_in(ledger.path(subfolder)))
-        numbered = sorted((int(m[2]), pathnames.join(subfolder, m[1])) for m in found if m)
-        return list(dict.fromkeys(reversed([*(name for _, name in numbered), *ledger.listed])))
-
-    def _is_whole(self, ledger: Ledger, name: str) -> bool:
-        return name not in self._rotation.damaged and ledger.exists(name)
+    def _is_whole(self, records: Records, name: str) -> bool:
+        return name not in self._rotation.damaged and records.exists(name)

@@ -10,7 +10,7 @@ from typing import Any
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.matching.matcher import Matcher
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.restoring.apply import apply
 from checkpoint.restoring.edit import edit
 from checkpoint.restoring.ledger import Ledger

@@ -1,147 +1,162 @@
-"""Finding TensorFlow's checkpoints in a folder, by its state file or by their names."""
+"""The one listing of a folder's saves. Each naming scheme is a method that yields the newest first.
+
+They are generators, so that finding the newest save in a bucket takes only a few requests.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+from collections.abc import Iterable, Iterator
 
-from checkpoint.errors import CorruptCheckpointError, warn
-from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, STATE_FILE
-from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer, v1_files
+from checkpoint.formats import registry
+from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
+from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
+from checkpoint.runs.records import Records
+from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.saves import Save, State
+from checkpoint.runs.state_paths import exists, is_inside, listed_path
 from checkpoint.storage import Storage, pathnames
 from checkpoint.storage.interface import DanglingLink
-from checkpoint.storage.pathnames import is_url
-from checkpoint.support.phrases import did_you_mean
+from checkpoint.support.phrases import natural
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-
-
-_SAVED_MODEL_PREFIX = ("variables", "variables")
+_STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
+_TEMPORARY = re.compile("tmp", re.IGNORECASE)
+LIGHTNING_SUFFIX = ".ckpt"
 
 
-def is_folder(storage: Storage, path: str) -> bool:
-    """Where folders cannot be listed, one is known by its state file or its SavedModel's index."""
-    if storage.lists_folders:
-        return storage.is_folder(path)
-    marks = STATE_FILE, "/".join(_SAVED_MODEL_PREFIX) + INDEX_SUFFIX
-    return any(storage.is_file(f"{path.rstrip('/')}/{mark}") for mark in marks)
+class Listing:
+    """One look at a folder. It lists the folder's names at most once."""
 
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage, self._folder = storage, folder
 
-def checkpoint_in(storage: Storage, folder: str) -> str | None:
-    """Return the variables of a SavedModel, or the latest save of a run."""
-    saved_model = pathnames.join(folder, *_SAVED_MODEL_PREFIX)
-    in_saved_model = storage.is_file(saved_model + INDEX_SUFFIX)
-    if in_saved_model and any(
-        storage.is_file(pathnames.join(folder, n)) for n in SAVED_MODEL_FILES
-    ):
-        return saved_model
-    return latest_in(storage, folder) or (saved_model if in_saved_model else None)
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self._storage.names_in(self._folder))
 
+    def _path(self, *names: str) -> str:
+        return pathnames.join(self._folder, *names)
 
-def exists(storage: Storage, prefix: str) -> bool:
-    return storage.is_file(prefix + INDEX_SUFFIX) or bool(v1_files(storage, prefix))
+    def has_prefix(self, name: str) -> bool:
+        """Tell whether a checkpoint is there. For most, that takes no request of its own."""
+        return name + INDEX_SUFFIX in self.names or exists(self._storage, self._path(name))
 
+    def prefixes(self, records: Records, series: str | None = None) -> Iterator[Save]:
+        """Yield TensorFlow's kind of saves: those in the folder's records, and then any others.
 
-def latest_in(storage: Storage, folder: str, state_name: str = STATE_FILE) -> str | None:
-    """Return the checkpoint that the state file names or, failing that, the newest one there."""
-    from checkpoint.runs.state_file import read_state
+        A manager gives its `series`, the name before the number. It gets no unrecorded save of
+        another name, and none that lies outside its folder.
+        """
+        seen = set()
+        for save in self._recorded(records, may_lie_outside=series is None):
+            seen.add(save.path)
+            yield save
+        others = self._scanned() if series is None else self._numbered(series)
+        yield from (save for save in others if save.path not in seen)
 
-    problem = None
-    try:
-        state = read_state(storage, folder, state_name)
-        if state and not listed_path(storage, folder, state.model_checkpoint_path):
-            state = read_state(storage, folder, state_name)  # A manager may have just moved on.
-    except CorruptCheckpointError as error:
-        state, problem = None, str(error)
-    found = None
-    if state is not None:
-        if latest := listed_path(storage, folder, state.model_checkpoint_path):
-            return latest
-        problem = (
-            f"{pathnames.join(folder, state_name)} names {state.model_checkpoint_path!r}, "
-            "which is not in the folder"
+    def _recorded(self, records: Records, may_lie_outside: bool) -> Iterator[Save]:
+        noted = {save.name: save for save in records.saves}
+        for position, name in enumerate(dict.fromkeys(reversed(records.listed))):
+            save, path = noted.get(name) or Save(name), self._path(name)
+            found: str | None = None
+            if position and name + INDEX_SUFFIX in self.names:
+                found = path
+            elif may_lie_outside:
+                found = listed_path(self._storage, self._folder, name)
+            elif is_inside(self._storage, self._folder, name) and exists(self._storage, path):
+                found = path
+            if found:
+                yield save._replace(path=found)
+            elif not position:  # That an older one is gone is no news.
+                yield save._replace(path=path, state=State.MISSING)
+
+    def _numbered(self, series: str) -> Iterator[Save]:
+        subfolder, base = pathnames.split(series)
+        ours = re.compile(rf"({re.escape(base)}-([0-9]+)){re.escape(INDEX_SUFFIX)}")
+        names = self._storage.names_in(self._path(subfolder)) if subfolder else self.names
+        numbered = [(int(m[2]), m[1]) for m in map(ours.fullmatch, names) if m]
+        for _, name in sorted(numbered, reverse=True):
+            yield Save(name := pathnames.join(subfolder, name), path=self._path(name))
+
+    def _scanned(self) -> list[Save]:
+        """Names that differ only in their numbers go by those, since copying changes times."""
+        times = dict(self._checkpoint_times())
+        series = {name: re.sub("[0-9]+", "0", V1_SHARD.sub("", name)) for name in times}
+        newest: dict[str, float] = {}
+        for name, time in times.items():
+            newest[series[name]] = max(time, newest.get(series[name], time))
+        names = sorted(times, key=lambda n: (newest[series[n]], series[n], natural(n)))
+        return [Save(name, times[name], path=self._path(name)) for name in reversed(names)]
+
+    def _checkpoint_times(self) -> Iterator[tuple[str, float]]:
+        storage = self._storage
+        # A V1 file is known only by its footer, which costs a request for each file.
+        has_indexes = any(name.endswith(INDEX_SUFFIX) for name in self.names)
+        looks_for_v1 = storage.tuning.cheap_to_open or not has_indexes
+        for name in sorted(self.names):
+            path, is_index = self._path(name), name.endswith(INDEX_SUFFIX)
+            # A link that leads nowhere matters only if it has the name of a checkpoint.
+            with contextlib.suppress(FileNotFoundError, *(() if is_index else (DanglingLink,))):
+                if is_index:
+                    if not name.startswith("._") and storage.is_file(path):  # macOS makes those.
+                        yield name.removesuffix(INDEX_SUFFIX), storage.modified(path)
+                elif (
+                    looks_for_v1
+                    and not BESIDE_A_CHECKPOINT.search(name)
+                    and storage.is_file(path)
+                    and has_footer(storage, path)
+                ):
+                    yield V1_SHARD.sub(r"-?????-of-\2", name), storage.modified(path)
+
+    def folders(self) -> Iterator[Save]:
+        """Yield the saves that each have a folder, by whichever scheme they are named."""
+        yield from self.step_folders()
+        # Beside Lightning's own files, the newest of our folders need not be the newest save.
+        ours = [name for name in self.names if name.endswith(LIGHTNING_SUFFIX)]
+        if ours and all(self._storage.is_folder(self._path(name)) for name in ours):
+            yield from self.named_folders(LIGHTNING_SUFFIX)
+
+    def step_folders(self, stem: str | None = None) -> Iterator[Save]:
+        """Yield the folders whose names end in their step, as those of Orbax and transformers do.
+
+        Without the `stem` before the number, all such names must have the same one.
+        """
+        steps = [m for m in map(_STEP_FOLDER.fullmatch, self.names) if m]
+        steps = [m for m in steps if (m[1] == stem if stem else not _TEMPORARY.search(m[0]))]
+        if len({match[1] for match in steps}) == 1:
+            for match in sorted(steps, key=lambda m: (int(m[2]), m[0]), reverse=True):
+                path = self._path(name := match[0])
+                if registry.is_marked(self._storage, path):
+                    yield Save(name, path=path)
+                elif save := self._trainers_save(name):
+                    yield save
+                elif self._storage.is_folder(path):
+                    yield Save(name, path=path, state=State.UNKNOWN)
+
+    def named_folders(self, suffix: str = "") -> list[Save]:
+        """Return our folders whose names say nothing of their order, by the time of the commit."""
+        names = (name for name in sorted(self.names) if name and name.endswith(suffix))
+        names = (
+            name for name in names if not SaveFolder(self._storage, self._path(name)).is_link()
         )
-        older = (listed_path(storage, folder, p) for p in state.all_model_checkpoint_paths[::-1])
-        found = next(filter(None, older), None)
-    elif problem is None and state_name != STATE_FILE:
+        saves = [
+            save._replace(time=self._storage.modified(save.path + INDEX_SUFFIX))
+            if save.state is State.COMMITTED
+            else save
+            for save in filter(None, map(self._trainers_save, names))
+        ]
+        return sorted(saves, key=lambda save: save.time, reverse=True)
+
+    def _trainers_save(self, name: str) -> Save | None:
+        folder = SaveFolder(self._storage, self._path(name))
+        if folder.is_committed():
+            return Save(name, path=self._path(name, TRAINERS_PREFIX))
+        if folder.is_unfinished():
+            return Save(name, path=self._path(name), state=State.UNFINISHED)
         return None
-    found = found or next(reversed(scan(storage, folder)), None)
-    if found is None and not storage.is_file(
-        pathnames.join(folder, *_SAVED_MODEL_PREFIX) + INDEX_SUFFIX
-    ):
-        storage.confirm_absence(folder)
-    if problem:
-        warn(f"{problem}; " + (f"using {found}" if found else "the folder has no checkpoint"))
-    return found
 
 
-def listed_path(storage: Storage, folder: str, listed: str) -> str | None:
-    """Return the existing checkpoint that a state file's entry means, if there is one."""
-    return next((p for p in meanings(folder, listed) if exists(storage, p)), None)
-
-
-def meanings(folder: str, listed: str) -> list[str]:
-    """Return what a state file's entry may mean, likeliest first. None is on another host.
-
-    A file of that name in the folder comes first, so a copied run never reads its original.
-    """
-    if "\0" in listed:
-        return []
-    steps = [step for step in re.split(r"[/\\]", listed) if step != "."] or [""]
-    paths = [pathnames.join(folder, steps[-1])] if steps[-1] else []
-    foreign = is_url(listed) or listed.startswith(("//", "\\\\")) or re.match("[A-Za-z]:", listed)
-    if len(steps) > 1 and not foreign:
-        if steps[0] and ".." not in steps:
-            paths.insert(0, pathnames.join(folder, *steps))
-        elif not is_url(folder):
-            paths.append(pathnames.join(folder, listed))
-    return paths
-
-
-def scan(storage: Storage, folder: str) -> list[str]:
-    """Return the checkpoints in a folder, oldest first.
-
-    Within one name the number in it decides, since copying a folder changes the files' times.
-    """
-    found: dict[str, float] = {}
-    names = storage.names_in(folder)
-    bundles = any(name.endswith(INDEX_SUFFIX) for name in names)
-    for name in sorted(names):
-        path = pathnames.join(folder, name)
-        # A link that leads nowhere matters only if it has the name of a checkpoint.
-        unrelated = () if name.endswith(INDEX_SUFFIX) else (DanglingLink,)
-        with contextlib.suppress(FileNotFoundError, *unrelated):
-            if name.endswith(INDEX_SUFFIX):
-                prefix = path.removesuffix(INDEX_SUFFIX)
-                if not name.startswith("._") and storage.is_file(path):  # "._": macOS metadata
-                    found[prefix] = storage.modified(path)
-            elif (
-                (
-                    storage.tuning.cheap_to_open or not bundles
-                )  # Sniffing costs a request for each file.
-                and not BESIDE_A_CHECKPOINT.search(name)
-                and storage.is_file(path)
-                and has_footer(storage, path)
-            ):
-                found[V1_SHARD.sub(r"-?????-of-\2", path)] = storage.modified(path)
-    series = {path: re.sub("[0-9]+", "0", V1_SHARD.sub("", path)) for path in found}
-    newest: dict[str, float] = {}
-    for path, time in found.items():
-        newest[series[path]] = max(time, newest.get(series[path], time))
-    return sorted(found, key=lambda p: (newest[series[p]], series[p], _numbers(p)))
-
-
-def _numbers(path: str) -> list[int]:
-    return [int(digits) for digits in re.findall("[0-9]+", pathnames.basename(path))]
-
-
-def explain_absence(storage: Storage, path: str) -> str:
-    folder, name = pathnames.split(path)
-    if not is_folder(storage, folder):
-        return f"no checkpoint at {path}: the folder {folder} does not exist"
-    names = storage.names_in(folder)
-    if any(n.startswith(name) and DATA_SUFFIX.match(n, len(name)) for n in names):
-        return f"no checkpoint at {path}: its data is there, but {name}{INDEX_SUFFIX} is missing"
-    prefixes = [n.removesuffix(INDEX_SUFFIX) for n in names if n.endswith(INDEX_SUFFIX)]
-    prefixes.sort(key=_numbers, reverse=True)
-    return f"no checkpoint at {path}.{did_you_mean(name, prefixes or names)}"
+def committed(saves: Iterable[Save]) -> Iterator[Save]:
+    return (save for save in saves if save.state is State.COMMITTED)

@@ -1,50 +1,38 @@
-"""What a run folder records of its saves: TensorFlow's state file, and our notes beside it.
+"""`Records`: what a folder says of its saves, in TensorFlow's state file and in our notes.
 
 TensorFlow ignores a state file that has a field it does not know, so metrics go into the notes.
-A save is also noted there before it is written: if its writer dies before it reaches the state
-file, the next manager finds it. A note belongs to the listed save of the same name and time.
+A save is also noted there before it is written. If its writer dies after the commit but before it
+reaches the state file, the save is still found.
 """
 
 from __future__ import annotations
 
-import functools
-import json
-import math
-import os
 import re
 import time
-from typing import NamedTuple
 
-from checkpoint.errors import CorruptCheckpointError, storage_errors, warn
+from checkpoint.errors import CorruptCheckpointError, storage_errors
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, STATE_FILE
-from checkpoint.runs import listing
-from checkpoint.runs.state_file import (
-    parse_state,
-    read_if_there,
-    write_state,
-)
+from checkpoint.runs import state_paths
+from checkpoint.runs.notes import NOTES_FILE, Note, Notes, encode_notes, parse_notes
+from checkpoint.runs.saves import Save
+from checkpoint.runs.state_file import parse_state, read_if_there, write_state
 from checkpoint.storage import Storage, pathnames
 
-NOTES_FILE = "checkpoint.notes.json"
-_VERSION = 1
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 _MAX_UNFINISHED = 64  # Notes of saves that may still be under way; older ones were killed.
 
 
-class Save(NamedTuple):
-    name: str  # Relative to the folder.
-    time: float
-    metric: float | None = None
-    unfinished: bool = False
-    replaces: float | None = None  # While unfinished: when the index of that name was written.
-
-
-class Ledger:
+class Records:
     """The records as they are now. A caller that goes on to write holds the folder's lock."""
 
     def __init__(
-        self, storage: Storage, folder: str, first_preserved: float, earlier: Ledger | None = None
+        self,
+        storage: Storage,
+        folder: str,
+        first_preserved: float = 0.0,
+        earlier: Records | None = None,
+        state_name: str = STATE_FILE,
     ) -> None:
         """If the files are still as `earlier` read or left them, they are not parsed again."""
         self.storage = storage
@@ -54,26 +42,31 @@ class Ledger:
         self.last_preserved = first_preserved
         self.best_mode = "min"
         self.keep_best = 0
-        self.notes: list[Save] = []
+        self.notes: list[Note] = []
         self.has_taken_over = False  # Some save was committed, but its rotation never ran.
-        self._notes_are_whole = self._state_is_whole = True
+        # A damaged file counts as an empty one. Readers and writers have different things to say.
+        self.notes_damage: CorruptCheckpointError | None = None
+        self.state_damage: CorruptCheckpointError | None = None
         with storage_errors(f"read {folder}"):
-            self._files = self._content(NOTES_FILE), self._content(STATE_FILE)
-            if earlier and earlier._can_stand_for(self._files):  # noqa: SLF001
+            notes = self._content(NOTES_FILE) if state_name == STATE_FILE else None
+            self._files = notes, self._content(state_name)
+            is_whole = not (self.notes_damage or self.state_damage)
+            if is_whole and earlier and earlier._can_stand_for(self._files):  # noqa: SLF001
                 vars(self).update(vars(earlier), storage=storage)  # No list is changed in place.
             else:
                 self._read_notes()
-                self._read_state()
+                self._read_state(state_name)
             self._take_over_committed()
 
     def _content(self, name: str) -> bytes | None:
         try:
             return read_if_there(self.storage, self.path(name))
-        except CorruptCheckpointError:  # It is too large. This has it treated as damaged.
-            return b"\xff"
+        except CorruptCheckpointError as error:  # It is too large.
+            setattr(self, "notes_damage" if name == NOTES_FILE else "state_damage", _bare(error))
+            return None
 
     def _can_stand_for(self, files: tuple[bytes | None, bytes | None]) -> bool:
-        is_whole = self._notes_are_whole and self._state_is_whole
+        is_whole = not (self.notes_damage or self.state_damage)
         return is_whole and not self.has_taken_over and self._files == files
 
     def path(self, name: str) -> str:
@@ -85,55 +78,41 @@ class Ledger:
     def index_time(self, name: str) -> float | None:
         return self.storage.modified(self.path(name) + INDEX_SUFFIX) if self.exists(name) else None
 
-    def committed(self, note: Save) -> bool:
+    def committed(self, note: Note) -> bool:
         """Tell whether the save that an unfinished note announced has replaced what was there."""
         is_ours = self._own_name(note.name) == note.name
         return is_ours and self.index_time(note.name) not in (None, note.replaces)
 
     def _read_notes(self) -> None:
-        path, data = self.path(NOTES_FILE), self._files[0]
-        if data is None:
-            return
         try:
-            document = json.loads(data)
-            version = document["version"]
-            if version == _VERSION:
-                self.notes = list(map(_parse_note, document["saves"]))
-                self.best_mode = {"min": "min", "max": "max"}[document["best_mode"]]
-                self.keep_best = max(int(document["keep_best"]), 0)
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
-            warn(
-                f"{path} is damaged ({error!r:.80}), so every checkpoint now in the folder is kept"
-            )
-            self._notes_are_whole = False
-            return
-        if version != _VERSION:
-            raise CorruptCheckpointError(
-                f"{path}: expected version {_VERSION}, found {version!r:.20}; "
-                "a newer release may read it"
-            )
+            if (data := self._files[0]) is not None:
+                self.notes, self.best_mode, self.keep_best = parse_notes(
+                    data, self.path(NOTES_FILE)
+                )
+        except CorruptCheckpointError as error:
+            self.notes_damage = _bare(error)
 
-    def _read_state(self) -> None:
+    def _read_state(self, state_name: str) -> None:
         data = self._files[1]
         try:
-            state = None if data is None else parse_state(data, self.path(STATE_FILE))
+            state = None if data is None else parse_state(data, self.path(state_name))
         except CorruptCheckpointError as error:
-            warn(f"{error}; the checkpoints now in the folder are kept, and a save will replace it")
-            state, self._state_is_whole = None, False
+            state, self.state_damage = None, _bare(error)
         noted = {(note.name, note.time): note for note in self.notes}
         saves: dict[str, Save] = {}
         if state is not None:
             now = time.time()
             self.last_preserved = min(state.last_preserved_timestamp, now)
             names = list(map(self._own_name, state.all_model_checkpoint_paths))
-            latest = self._own_name(state.model_checkpoint_path)
-            self.listed = [name for name in names if name and name != latest]
-            self.listed += [latest or state.model_checkpoint_path]
+            latest = self._own_name(state.model_checkpoint_path) or state.model_checkpoint_path
+            pairs = zip(names, state.all_model_checkpoint_paths, strict=True)
+            self.listed = [name or path for name, path in pairs if (name or path) != latest]
+            self.listed.append(latest)
             for name, when in zip(names, state.all_model_checkpoint_timestamps, strict=False):
                 note = noted.get((name or "", when))
                 if (
                     name
-                    and self._notes_are_whole
+                    and not self.notes_damage
                     and (note or min(when, now) > self.last_preserved)
                 ):
                     saves.pop(name, None)
@@ -147,7 +126,7 @@ class Ledger:
                 self._take_over(note)
                 self.has_taken_over = True
 
-    def _take_over(self, note: Save) -> None:
+    def _take_over(self, note: Note) -> None:
         """List a save whose writer did not get that far, before any that began later."""
         others = [save for save in self.saves if save.name != note.name]
         later = [save for save in others if save.time > note.time]
@@ -163,10 +142,12 @@ class Ledger:
         base = self.path("")
         meanings = [
             p.removeprefix(base)
-            for p in listing.meanings(self.folder, listed)
+            for p in state_paths.meanings(self.folder, listed)
             if p.startswith(base)
         ]
-        names = [name for name in meanings if is_inside(self.storage, self.folder, name)]
+        names = [
+            name for name in meanings if state_paths.is_inside(self.storage, self.folder, name)
+        ]
         if len(names) > 1:
             names = [name for name in names if self.exists(name)] or names
         elif names and names[0] != listed and not self.exists(names[0]):
@@ -189,7 +170,7 @@ class Ledger:
             self.saves = [save for save in self.saves if save.name != name]
         self.write_notes([note for note in self.notes if note.name != name])
 
-    def settled_notes(self, finished: str | None) -> list[Save]:
+    def settled_notes(self, finished: str | None) -> list[Note]:
         """Return the notes that are still of use once `saves` is in the state file."""
         under_way = [
             note
@@ -198,20 +179,18 @@ class Ledger:
         ]
         # Without a note, a save from before the last preserved one counts as preserved itself.
         listed = [s for s in self.saves if s.metric is not None or s.time <= self.last_preserved]
-        return listed + under_way[-_MAX_UNFINISHED:]
+        return [Note(s.name, s.time, s.metric) for s in listed] + under_way[-_MAX_UNFINISHED:]
 
-    def write_notes(self, notes: list[Save]) -> None:
+    def write_notes(self, notes: list[Note]) -> None:
         path = self.path(NOTES_FILE)
-        if notes == self.notes and (notes or self._files[0] is None):
+        if notes == self.notes and (notes or not (self._files[0] or self.notes_damage)):
             return
-        if not self._notes_are_whole and self.listed:
+        if self.notes_damage and self.listed:
             # Any of them may have been the best. Without times, no manager deletes them.
             write_state(self.storage, self.folder, self.listed, (), self.last_preserved)
         data = None
         if notes:
-            head = {"version": _VERSION, "best_mode": self.best_mode, "keep_best": self.keep_best}
-            saves = ",\n ".join(map(_note_text, notes))
-            data = f'{json.dumps(head)[:-1]}, "saves": [\n {saves}\n]}}\n'.encode()
+            data = encode_notes(Notes(notes, self.best_mode, self.keep_best))
             with committing_file(self.storage, path) as file:
                 file.write(0, data)
         else:
@@ -219,36 +198,6 @@ class Ledger:
         self.notes, self._files = notes, (data, self._files[1])
 
 
-def is_inside(storage: Storage, folder: str, name: str) -> bool:
-    steps = name.split("/")
-    if os.path.isabs(name) or ".." in steps or not steps[-1]:
-        return False
-    if len(steps) == 1:
-        return True
-    home, real = storage.real_path(folder), storage.real_path(pathnames.join(folder, *steps[:-1]))
-    return pathnames.join(real, "").startswith(
-        pathnames.join(home, "")
-    )  # A subfolder may be a link to elsewhere.
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _note_text(save: Save) -> str:
-    finite = save.metric is None or math.isfinite(save.metric)
-    return json.dumps(save._asdict() | {"metric": save.metric if finite else str(save.metric)})
-
-
-def _parse_note(note: dict[str, str]) -> Save:
-    metric = None if note["metric"] is None else float(note["metric"])
-    replaces = None if note["replaces"] is None else float(note["replaces"])
-    return Save(str(note["name"]), float(note["time"]), metric, bool(note["unfinished"]), replaces)
-
-
-def ranked(saves: list[Save], best_mode: str) -> list[Save]:
-    """Return the saves that have a metric, best first. NaN is worst; of equals, the older wins."""
-    sign = -1 if best_mode == "max" else 1
-
-    def rank(save: Save) -> tuple[bool, float]:
-        metric = save.metric or 0.0
-        return (True, 0.0) if math.isnan(metric) else (False, sign * metric)
-
-    return sorted((save for save in saves if save.metric is not None), key=rank)
+def _bare(error: CorruptCheckpointError) -> CorruptCheckpointError:
+    """An error's traceback would lead back to the records that hold it, and make a cycle."""
+    return type(error)(*error.args)

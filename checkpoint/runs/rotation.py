@@ -7,10 +7,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from checkpoint.errors import storage_errors
+from checkpoint.errors import storage_errors, warn
 from checkpoint.formats.bundle.commit import remove_bundle
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.runs.records import Ledger, Save, ranked
+from checkpoint.runs import retention
+from checkpoint.runs.listing import Listing
+from checkpoint.runs.notes import NewerNotes, Note
+from checkpoint.runs.records import Records
+from checkpoint.runs.saves import Save
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded_context
 
@@ -18,7 +21,7 @@ from checkpoint.support.cleanup import guarded_context
 _WORTH_PRUNING = 20
 
 
-class Policy(NamedTuple):
+class Settings(NamedTuple):
     max_to_keep: int | None
     preserve_every: float  # Seconds, or 0.
     keep_best: int | None  # None for this and the next: as the folder remembers.
@@ -26,86 +29,100 @@ class Policy(NamedTuple):
 
 
 class Rotation:
-    def __init__(self, folder: str, policy: Policy) -> None:
+    def __init__(self, folder: str, settings: Settings) -> None:
         self._folder = folder
-        self._policy = policy
+        self._settings = settings
         self._first_preserved = time.time() - 1
-        self._last_ledger: Ledger | None = None
+        self._last_records: Records | None = None
         self.damaged: frozenset[str] = frozenset()
         self.kept_for_good: frozenset[str] = frozenset()
 
-    def ledger(self, storage: Storage) -> Ledger:
+    def records(self, storage: Storage) -> Records:
         """Return the records as they are now, to read."""
-        self._last_ledger = ledger = self._fresh_ledger(storage)
-        return ledger
+        self._last_records = records = self._fresh_records(storage)
+        return records
 
-    def _fresh_ledger(self, storage: Storage) -> Ledger:
-        ledger = Ledger(storage, self._folder, self._first_preserved, self._last_ledger)
-        ledger.best_mode = self._policy.best_mode or ledger.best_mode
-        if self._policy.keep_best is not None:
-            ledger.keep_best = int(self._policy.keep_best)
-        return ledger
+    def _fresh_records(self, storage: Storage) -> Records:
+        records = Records(storage, self._folder, self._first_preserved, self._last_records)
+        if isinstance(records.notes_damage, NewerNotes):
+            raise records.notes_damage
+        if records.notes_damage:
+            warn(f"{records.notes_damage}, so every checkpoint now in the folder is kept")
+        if records.state_damage:
+            warn(
+                f"{records.state_damage}; the checkpoints now in the folder are kept, and a save "
+                "will replace it"
+            )
+        records.best_mode = self._settings.best_mode or records.best_mode
+        if self._settings.keep_best is not None:
+            records.keep_best = int(self._settings.keep_best)
+        return records
 
     @guarded_context
-    def _locked(self, storage: Storage) -> Iterator[Ledger]:
+    def _locked(self, storage: Storage) -> Iterator[Records]:
         with storage_errors(f"write to {self._folder}"):
             storage.make_folder(self._folder)
             with storage.lock(self._folder):
-                ledger = self._fresh_ledger(storage)
-                yield ledger
-                self._last_ledger = ledger  # Only now is it known to agree with the files.
+                records = self._fresh_records(storage)
+                yield records
+                self._last_records = records  # Only now is it known to agree with the files.
 
     @guarded_context
     def recording(self, storage: Storage, name: str, metric: float | None) -> Iterator[None]:
         """Surround the writing of the save `name`."""
         note = None
         try:
-            with self._locked(storage) as ledger:
+            with self._locked(storage) as records:
                 for kept in sorted(self.kept_for_good):
-                    ledger.preserve(kept)
-                if ledger.has_taken_over:  # What it would have deleted may be the room we need.
-                    self.rotate(ledger, None)
-                note = Save(name, time.time(), metric, True, ledger.index_time(name))
-                ledger.write_notes([*ledger.notes, note])
+                    records.preserve(kept)
+                if records.has_taken_over:  # What it would have deleted may be the room we need.
+                    self.rotate(records, None)
+                note = Note(name, time.time(), metric, True, records.index_time(name))
+                records.write_notes([*records.notes, note])
             yield
         except BaseException:
-            with contextlib.suppress(OSError), self._locked(storage) as ledger:
-                if note and not ledger.committed(note):
-                    ledger.write_notes([other for other in ledger.notes if other != note])
+            with contextlib.suppress(OSError), self._locked(storage) as records:
+                if note and not records.committed(note):
+                    records.write_notes([other for other in records.notes if other != note])
             raise
-        with self._locked(storage) as ledger:
-            self.rotate(ledger, Save(name, note.time, metric))
+        with self._locked(storage) as records:
+            self.rotate(records, Save(name, note.time, metric))
 
-    def rotate(self, ledger: Ledger, new: Save | None) -> None:
+    def rotate(self, records: Records, new: Save | None) -> None:
         # A damaged save takes no place among those kept. Its files stay, for whoever can mend them.
         left_out = self.damaged | ({new.name} if new else set())
-        saves = [save for save in ledger.saves if save.name not in left_out]
-        if new and ledger.exists(new.name):  # Another manager may have rotated it out already.
+        saves = [save for save in records.saves if save.name not in left_out]
+        if new and records.exists(new.name):  # Another manager may have rotated it out already.
             saves.append(new)
-        if self._policy.max_to_keep or len(saves) <= _WORTH_PRUNING:
-            saves = self._after_deleting(ledger, saves)
-        ledger.saves = saves
+        if self._settings.max_to_keep or len(saves) <= _WORTH_PRUNING:
+            saves = self._after_deleting(records, saves)
+        records.saves = saves
         if saves:
-            ledger.write_state(saves)
-        ledger.write_notes(ledger.settled_notes(new.name if new else None))
+            records.write_state(saves)
+        records.write_notes(records.settled_notes(new.name if new else None))
 
-    def _after_deleting(self, ledger: Ledger, saves: list[Save]) -> list[Save]:
-        limit, preserve_every = self._policy.max_to_keep, self._policy.preserve_every
-        listing = set(ledger.storage.names_in(self._folder))
-        present = [s for s in saves if s.name + INDEX_SUFFIX in listing or ledger.exists(s.name)]
-        best = ranked(present, ledger.best_mode)[: ledger.keep_best]
-        kept = {save.name for save in (present[-limit:] if limit else present) + best}
-        doomed, last_preserved = [], ledger.last_preserved
-        for save in (save for save in saves if save.name not in kept):
-            due = preserve_every and save.time - preserve_every >= last_preserved
-            if due and save in present:
-                last_preserved = save.time
-            else:
-                doomed.append(save)
-        if doomed:
+    def _policies(self, records: Records) -> list[retention.Policy]:
+        """Return the rules that keep a save in the rotation."""
+        return [
+            retention.latest(self._settings.max_to_keep),
+            retention.best(records.keep_best, records.best_mode),
+        ]
+
+    def _after_deleting(self, records: Records, saves: list[Save]) -> list[Save]:
+        """Both lists are in the order of the state file, which has the oldest first."""
+        listing = Listing(records.storage, self._folder)
+        present = [save for save in reversed(saves) if listing.has_prefix(save.name)]
+        kept, others = retention.split(present, *self._policies(records))
+        # A save that is preserved leaves the rotation, so nothing deletes it later either.
+        spaced = retention.spaced(self._settings.preserve_every, records.last_preserved)
+        preserved, _ = retention.split(others, spaced)
+        spared = {save.name for save in kept + preserved}
+        # One that has lost its index may still have data files.
+        if doomed := [save for save in saves if save.name not in spared]:
             # The new save is named before any goes, and those stay listed until they are gone.
-            ledger.write_state(saves)
+            records.write_state(saves)
             for save in doomed:
-                remove_bundle(ledger.storage, ledger.path(save.name))
-        ledger.last_preserved = last_preserved
-        return [save for save in present if save.name in kept]
+                remove_bundle(records.storage, records.path(save.name))
+        if preserved:
+            records.last_preserved = preserved[0].time
+        return kept[::-1]

@@ -12,7 +12,7 @@ from checkpoint.errors import storage_errors
 from checkpoint.formats.bundle.commit import remove_bundle, scratch_folder
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import absolute, pathnames, storage_for
+from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames, storage_for
 from checkpoint.storage.interface import RenamingStorage
 from checkpoint.support.cleanup import guarded
 
@@ -20,12 +20,18 @@ _MARK = "unfinished"  # An empty file. It tells a save that was begun from one t
 
 
 class SaveFolder:
-    def __init__(self, path: str, options: CheckpointOptions) -> None:
-        self.path, self._options = absolute(path).rstrip("/"), options
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.storage, self.path = storage, absolute(path).rstrip("/")
         self.prefix = pathnames.join(self.path, TRAINERS_PREFIX)
         self.parent, self.name = pathnames.split(self.path)
-        self.storage = storage_for(self.path, options)
         self._mark = pathnames.join(self.path, _MARK)
+
+    @classmethod
+    def at(cls, path: PathArg, options: CheckpointOptions | None) -> SaveFolder:
+        return cls(storage_for(text := absolute(path_text(path)), options), text)
+
+    def sibling(self, name: str) -> SaveFolder:
+        return SaveFolder(self.storage, pathnames.join(self.parent, name))
 
     def _has(self, path: str) -> bool:
         with storage_errors(f"read {self.path}"):
@@ -43,16 +49,6 @@ class SaveFolder:
     def is_something_else(self) -> bool:
         """Tell whether the name is that of a link or a file, such as the trainer's own."""
         return self.is_link() or self._has(self.path)
-
-    def committed_at(self) -> float:
-        with storage_errors(f"read {self.path}"):
-            return self.storage.modified(self.prefix + INDEX_SUFFIX)
-
-    def siblings(self) -> list[SaveFolder]:
-        with storage_errors(f"read {self.parent}"):
-            names = sorted(self.storage.names_in(self.parent))
-        paths = (pathnames.join(self.parent, n) for n in names if n and n != self.name)
-        return [SaveFolder(path, self._options) for path in paths]
 
     def begin(self) -> None:
         """Make the folder appear now, for a save that will be committed in it later."""

@@ -1,4 +1,4 @@
-"""`BackgroundSave`: a save that is written on another thread while training goes on."""
+"""`SaveQueue`: the one background queue, for saves and for what may only follow their commits."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from checkpoint.errors import UsageError
+from checkpoint.saving.snapshot import Buffers
 from checkpoint.storage import locks
 from checkpoint.support.cleanup import always, guarded
 from checkpoint.support.workers import Background
@@ -19,60 +20,155 @@ _running: set[Background] = set()
 _exiting: list[bool] = []
 
 
-class BackgroundSave:
-    """If it is dropped with a failure that nobody took, the failure is logged."""
+class Task:
+    """One action on a thread of its own. A failure that nobody takes is logged in the end."""
 
-    def __init__(self, write: Callable[[], None], prefix: str, undo: Callable[[], None] | None):
-        self._undo = undo
-        self._failure: BaseException | None = None
+    def __init__(
+        self,
+        action: Callable[[], object],
+        path: str,
+        previous: Task | None,
+        is_save: bool,
+        undo: Callable[[], None] | None = None,
+    ) -> None:
+        self.path, self.is_save, self._undo = path, is_save, undo
+        self.failure: BaseException | None = None
+        self._follows_failure = False
         self._unheard: Callable[[], object] | None = None
-        self._thread = Background(functools.partial(self._run, write, prefix))
+        self.thread = Background(functools.partial(self._run, action, previous))
 
     def start(self) -> None:
-        always(self._thread.settle_start)
-        _running.add(self._thread)
-        self._thread.start()
-        self._thread.wait_until_running()
+        always(self.thread.settle_start)
+        _running.add(self.thread)
+        self.thread.start()
+        self.thread.wait_until_running()
         if _exiting:  # The exit may have begun, and have looked for running saves, meanwhile.
-            self._thread.wait()
+            self.thread.wait()
 
-    @property
-    def is_started(self) -> bool:
-        return self._thread.is_started
-
-    def _run(self, write: Callable[[], None], prefix: str) -> None:
+    def _run(self, action: Callable[[], object], previous: Task | None) -> None:
         try:
-            guarded(write)()
+            self._follows_failure = previous is not None and previous.ends_badly()
+            if self.is_save or not self._follows_failure:
+                guarded(action)()
         except BaseException as error:
-            error.add_note(f"This comes from the background save of {prefix}.")
-            self._failure = error
+            error.add_note(f"This comes from the background save of {self.path}.")
+            self.failure = error
             # Only now, because a finalizer swallows a Ctrl-C that comes while it runs.
             self._unheard = weakref.finalize(self, _log_unheard, str(error), os.getpid()).detach
         finally:
-            _running.discard(self._thread)
+            _running.discard(self.thread)
 
-    def is_this_thread(self) -> bool:
-        return self._thread.is_this_thread()
+    def ends_badly(self) -> bool:
+        """Wait for the task, and tell whether it or one before it has failed."""
+        self.thread.wait()
+        return self.failure is not None or self._follows_failure
 
     def join(self) -> None:
         def refuse_deadlock() -> None:
-            if locks.holds_up(self._thread.thread):
+            if locks.holds_up(self.thread.thread):
                 raise UsageError(
                     "this call waits for a background save from inside another save to the same "
                     "folder, as from a signal handler. The background save goes on once that has "
                     "ended. To save on a signal, use SaveOnSignal"
                 )
 
-        self._thread.wait(refuse_deadlock)
+        self.thread.wait(refuse_deadlock)
 
-    def wait(self) -> BaseException | None:
-        """Wait for the save to end, and return its failure once that has been undone."""
-        self.join()
+    def take_failure(self) -> BaseException | None:
+        """Return the failure of a task that has ended, once that has been undone."""
         if self._unheard:
             self._unheard()
             if self._undo:
                 self._undo()
-        return self._failure
+        return self.failure
+
+
+class SaveQueue:
+    """Tasks run one after another. The first failure is raised once, by the next `wait`."""
+
+    def __init__(self, max_snapshots: int = 1) -> None:
+        self._max_snapshots = max_snapshots
+        self._tasks: list[Task] = []
+        self._snapshots: list[Buffers] = []  # The memory of the last saves, oldest first.
+
+    def _running_saves(self) -> int:
+        return sum(task.is_save and task.thread.is_running for task in self._tasks)
+
+    def _has_failed(self) -> bool:
+        return any(task.failure for task in self._tasks)
+
+    def make_room(self) -> None:
+        """Wait until another snapshot may be taken, and raise a failure that is known by now."""
+        if self._running_saves() >= self._max_snapshots or self._has_failed():
+            self.wait()
+
+    def spare_buffers(self) -> Buffers:
+        """Return the memory of a snapshot that has been written, for the next one to use again."""
+        has_spare = len(self._snapshots) > self._running_saves()
+        return self._snapshots.pop(0) if has_spare else {}
+
+    def add_save(
+        self,
+        write: Callable[[], None],
+        path: str,
+        buffers: Buffers,
+        undo: Callable[[], None] | None,
+    ) -> Task:
+        """Return the task, for the caller to start. If it fails, `wait` calls `undo`."""
+        self._snapshots.append(buffers)
+        return self._add(write, path, True, undo)
+
+    @guarded
+    def then(self, action: Callable[[], object], path: str) -> None:
+        """Run `action`, which changes `path`, if and when every save so far has been committed."""
+        if can_run_in_background() and any(task.thread.is_running for task in self._tasks):
+            self._add(action, path, False, None).start()
+        else:
+            self.wait()
+            action()
+
+    def _add(
+        self,
+        action: Callable[[], object],
+        path: str,
+        is_save: bool,
+        undo: Callable[[], None] | None,
+    ) -> Task:
+        tasks = [task for task in self._tasks if task.thread.is_running or task.failure]
+        task = Task(action, path, tasks[-1] if tasks else None, is_save, undo)
+        self._tasks = [*tasks, task]
+        return task
+
+    def is_this_thread(self) -> bool:
+        return any(task.thread.is_this_thread() for task in self._tasks)
+
+    def join(self) -> None:
+        """Wait for every task to end, and leave their failures for `wait`."""
+        for task in self._tasks:
+            task.join()
+
+    def wait(self) -> None:
+        self.join()
+        for task in self._tasks:
+            if failure := task.take_failure():
+                try:
+                    raise failure
+                except BaseException as raised:
+                    if raised is failure:  # After a Ctrl-C instead, the next call must raise it.
+                        self._tasks = []
+                    raise
+
+    def wait_for(self, path: str) -> None:
+        """Call this before a name is used again, since a task may yet write or remove it."""
+        if any(task.path == path and task.thread.is_running for task in self._tasks):
+            self.wait()
+
+    def close(self) -> None:
+        """Wait, and free the snapshots. The queue can be used again."""
+        try:
+            self.wait()
+        finally:
+            self._snapshots = []
 
 
 def can_run_in_background() -> bool:

@@ -73,13 +73,20 @@ class Background:
     def is_started(self) -> bool:
         return self._is_started
 
+    @property
+    def is_running(self) -> bool:
+        """False in a forked child, which does not have its parent's threads."""
+        return self._is_started and not self._has_ended and self._process == os.getpid()
+
     def is_this_thread(self) -> bool:
         # A forked child's threads may reuse the ids of its parent's threads.
         return self.thread == _thread.get_ident() and self._process == os.getpid()
 
     def wait(self, now_and_then: Callable[[], object] = lambda: None) -> None:
-        while self._is_started and not self._has_ended and self._process == os.getpid():
-            if not self._alarm.acquire(timeout=0.05):
+        while self.is_running:
+            if self._alarm.acquire(timeout=0.05):
+                self._alarm.release()  # Another thread may be waiting too.
+            else:
                 now_and_then()
 
 

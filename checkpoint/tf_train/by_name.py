@@ -10,7 +10,7 @@ import numpy as np
 from checkpoint.api.checkpoint_reader import CheckpointReader, load_checkpoint
 from checkpoint.api.named_tensors import verify_by_name
 from checkpoint.errors import MismatchError, UsageError
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg
 from checkpoint.support.phrases import some_of

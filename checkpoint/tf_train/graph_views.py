@@ -10,7 +10,7 @@ from checkpoint.graph.live.children import RememberingLister
 from checkpoint.graph.live.view import ObjectGraphView
 from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.graph.saved.saved_graph import NOWHERE
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg
 

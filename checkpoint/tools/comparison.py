@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.graph.saved.selection import Patterns, Selection
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.storage import PathArg
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import Array, describe

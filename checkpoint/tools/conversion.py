@@ -12,7 +12,7 @@ from checkpoint.errors import MismatchError, UsageError, warn
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused

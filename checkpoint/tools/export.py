@@ -17,7 +17,7 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
-from checkpoint.opener import warn_of_hidden_folder
+from checkpoint.opening.opener import warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import storage_for
 from checkpoint.support.cleanup import guarded

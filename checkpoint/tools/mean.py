@@ -10,7 +10,7 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.computed_source import Computed, Stored
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph import keys
-from checkpoint.opener import opened
+from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of

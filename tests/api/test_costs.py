@@ -13,7 +13,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.api import session
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli import tree
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.tools.verification import find_damage
 from tests.helpers import Node, python
 from trackable import Variable

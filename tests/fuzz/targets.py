@@ -26,7 +26,7 @@ from checkpoint.formats.bundle import elements, table
 from checkpoint.formats.common import wire
 from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.graph.keys import GRAPH_KEY
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.storage import LocalStorage
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.tensors import Variant

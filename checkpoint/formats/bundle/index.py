@@ -20,6 +20,7 @@ from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Extents, Shape
 
 STATE_FILE = "checkpoint"
+SAVED_MODEL_PREFIX = ("variables", "variables")  # The steps to a SavedModel's bundle.
 TRAINERS_PREFIX = "state"  # The prefix of the save in each folder that a trainer integration makes.
 INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")

@@ -13,7 +13,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.hooks import Hooks, hooks_of
 from checkpoint.graph.live.registered_savers import SAVERS
 from checkpoint.graph.matching.pairs import Pair
-from checkpoint.opener import OpenPrefix
+from checkpoint.opening.opener import OpenPrefix
 from checkpoint.restoring.steps.step import Stage, Step, remembering
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Box

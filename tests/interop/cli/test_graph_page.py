@@ -13,7 +13,7 @@ import checkpoint
 from checkpoint import Checkpoint
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.graph_export import export
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.support.phrases import printable
 from tests.cli.test_commands import HOSTILE, example_run
 from tests.helpers import FIXTURES

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import checkpoint
 from checkpoint import Checkpoint
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from tests.helpers import VALUE
 from tests.interop.distributed import ranks
 from tests.interop.launching import launch

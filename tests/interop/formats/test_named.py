@@ -9,7 +9,7 @@ import tensorflow as tf
 import checkpoint
 from checkpoint import CheckpointOptions, restore_tensors, save_tensors
 from checkpoint.formats.bundle.shards import tensorflow_can_join
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.tensor import dtypes
 from tests.api.test_named_tensors import big_endian_bundle, in_parts
 from tests.helpers import FIXTURES, NUMERIC, bits, corpus, digest, expected_of, files, random_array

@@ -13,7 +13,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions
 from checkpoint.cli.commands import main
-from checkpoint.opener import open_source
+from checkpoint.opening.opener import open_source
 from checkpoint.storage import WriteFile, s3_upload, spool, storage_for, system, uploads
 from checkpoint.storage.remote import RemoteStorage
 from tests.helpers import VALUE, python

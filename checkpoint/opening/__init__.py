@@ -1,0 +1,1 @@
+"""From a path as people give it to an open checkpoint. Every call that reads begins here."""

@@ -1,0 +1,86 @@
+"""Which checkpoint a folder stands for. `latest_checkpoint` and every reader choose alike."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from checkpoint.errors import CheckpointNotFoundError, warn
+from checkpoint.formats import registry
+from checkpoint.formats.bundle.index import INDEX_SUFFIX, SAVED_MODEL_PREFIX, STATE_FILE
+from checkpoint.runs.listing import Listing, committed
+from checkpoint.runs.records import Records
+from checkpoint.runs.saves import State
+from checkpoint.storage import Storage, pathnames
+from checkpoint.support.phrases import some_of
+
+
+def checkpoint_in(storage: Storage, folder: str) -> str:
+    """Return the newest save in a folder or, if it has none, the one checkpoint that it holds."""
+    listing = Listing(storage, folder)
+    if found := latest_in(storage, folder, listing=listing) or _as_a_whole(
+        storage, folder, listing
+    ):
+        return found
+    storage.confirm_absence(folder)
+    names = sorted(listing.names)
+    if len(files := _usual_files(names) or _files_by_suffix(names)) == 1:
+        return pathnames.join(folder, files[0])
+    holds = f"it holds {some_of(names)}" if names else "it is empty"
+    several = "; name the file to read" if files else ""
+    raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}{several}")
+
+
+def latest_in(
+    storage: Storage, folder: str, state_name: str = STATE_FILE, listing: Listing | None = None
+) -> str | None:
+    """Return the newest save of the run in a folder, or None if the folder holds no run."""
+    listing = listing or Listing(storage, folder)
+    records = Records(storage, folder, state_name=state_name)
+    if state_name != STATE_FILE and not (records.listed or records.state_damage):
+        return None
+    newest = next(listing.prefixes(records), None)
+    if newest and newest.state is State.MISSING:  # A manager may have just moved on.
+        records = Records(storage, folder, state_name=state_name)
+        newest = next(listing.prefixes(records), None)
+    problem = records.state_damage and str(records.state_damage)
+    if newest and newest.state is State.MISSING:
+        problem = f"{records.path(state_name)} names {newest.name!r}, which is not in the folder"
+        newest = next(committed(listing.prefixes(records)), None)
+    found = newest and newest.path
+    if not found and (newest := next(committed(listing.folders()), None)):
+        # A trainer exports its final model beside its saves, and the folder then stands for that.
+        found = _as_a_whole(storage, folder, listing) or newest.path
+    if problem:
+        warn(f"{problem}; " + (f"using {found}" if found else "the folder has no checkpoint"))
+    return found or None
+
+
+def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
+    """Return the checkpoint that the folder itself is, as a SavedModel or a model's folder is."""
+    variables = pathnames.join(folder, *SAVED_MODEL_PREFIX)
+    if storage.is_file(variables + INDEX_SUFFIX):
+        return variables
+    if registry.is_marked(storage, folder):
+        return folder.removesuffix("/.") or "."
+    files = _usual_files(listing.names)
+    return pathnames.join(folder, files[0]) if len(files) == 1 else None
+
+
+def _usual_files(names: Collection[str]) -> list[str]:
+    """Return the files that have the name which a model's weights usually have."""
+    usual = [name for each in registry.formats() for name in each.usual_names if name in names]
+    return _indexes_first([n for n in usual if n.startswith(usual[0].removesuffix(".index.json"))])
+
+
+def _files_by_suffix(names: list[str]) -> list[str]:
+    formats, files = list(registry.formats()), []
+    for each in formats:
+        by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
+        files += next(filter(None, by_suffix), [])
+    endings = tuple(end for each in formats for end in each.usual_suffixes)
+    return _indexes_first(files or [name for name in names if name.lower().endswith(endings)])
+
+
+def _indexes_first(files: list[str]) -> list[str]:
+    """A list of shards stands for the shards beside it."""
+    return [name for name in files if name.lower().endswith(".json")] or files

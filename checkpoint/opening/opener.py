@@ -1,0 +1,86 @@
+"""The one opener: from a path as people give it to an open checkpoint of any format."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from checkpoint.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    silenced,
+    storage_errors,
+    warn,
+)
+from checkpoint.formats import registry
+from checkpoint.formats.common import diagnosis
+from checkpoint.formats.format import Candidate
+from checkpoint.formats.source import Source
+from checkpoint.opening.paths import resolve, resolve_folder
+from checkpoint.storage import PathArg, Storage, path_text, pathnames, storage_for
+
+if TYPE_CHECKING:
+    from checkpoint.options import CheckpointOptions
+
+
+_RETRIES = 2
+
+
+class OpenPrefix(str):
+    """A path that stays tied to the save that was opened through it. Its maker closes that."""
+
+    source: Source
+
+
+def open_source(
+    path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
+) -> Source:
+    if isinstance(path, OpenPrefix):
+        return path.source
+    given = path_text(path)
+    storage = storage_for(given, options)  # It adds the query of a web address to each request.
+    given = pathnames.split_query(given)[0]
+    retries = _RETRIES
+    with storage_errors(f"read {given}"):
+        while True:
+            resolved = resolve(storage, given)
+            try:
+                return _open(Candidate(storage, resolved, preferred_shard))
+            except FileNotFoundError:
+                # A manager may have deleted the folder's latest save just after we found it.
+                if not retries or resolved == given:
+                    raise
+                retries -= 1
+
+
+@contextlib.contextmanager
+def opened(
+    path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
+) -> Iterator[Source]:
+    """Open a checkpoint for the length of a block. That of an `OpenPrefix` stays open after it."""
+    source = open_source(path, options, preferred_shard)
+    with contextlib.nullcontext() if isinstance(path, OpenPrefix) else source:
+        yield source
+
+
+def _open(candidate: Candidate) -> Source:
+    recognized = next((each for each in registry.formats() if each.recognizes(candidate)), None)
+    # If the content is of no format, the one that the name suggests can best say what is wrong.
+    if found := recognized or registry.format_of_name(candidate.path):
+        return found.open(candidate)
+    with contextlib.closing(candidate.storage.open(candidate.path)) as file:
+        raise CorruptCheckpointError(diagnosis.not_a_table(file, "a checkpoint of a known format"))
+
+
+def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:
+    """Call this before writing `prefix`, which would then come before a folder of that name."""
+    hidden = None
+    with contextlib.suppress(OSError, CheckpointError), silenced():
+        hidden = resolve_folder(storage, prefix) if storage.is_folder(prefix) else None
+    if hidden:
+        warn(
+            f"{prefix} is a folder that holds {hidden}, which this save does not change. The save "
+            "is written beside the folder, and reading that path will give it instead. To write "
+            "into the folder, name a prefix inside it"
+        )
