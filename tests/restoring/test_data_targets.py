@@ -5,8 +5,6 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, CorruptCheckpointError, MismatchError
@@ -32,10 +30,36 @@ def change_graph(prefix, change):
     return checkpoint.save_tensors(prefix, tensors | graph)
 
 
-@settings(max_examples=400)
-@given(value=nestings.nestings(nestings.ARRAYS), how=nestings.TARGETS, random=st.randoms())
-def test_a_restore_is_right_or_says_so(value, how, random, prefix):
-    nestings.outcome(value, nestings.target_for(value, how, random), prefix)
+def test_nestings_come_back_equal_unless_the_rule_names_them(prefix):
+    nestings.check_generated(nestings.ARRAYS, 400, prefix)
+
+
+@pytest.mark.parametrize(
+    ("value", "target", "kind"),
+    [
+        ({0: 1, "0": 2}, None, "equal"),
+        ([{0: 1, "0": ones(1)}], [], "equal"),
+        ([ones(1), ()], [], "equal"),
+        ((), None, "equal"),
+        ({0: 1, "0": ones(1)}, None, "clashing keys"),
+        ([], None, "no values"),
+        ([[]], [], "no values"),
+        ([()], [], "no values"),
+        ([[[]], []], [[], None], "no values"),
+        ([ones(1), [1]], [np.zeros(1), []], "records into arrays alone"),
+        ([ones(1), ()], [np.zeros(1), None], "a nested () on one side"),
+        ({"a": (1, 2), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "a nested () on one side"),
+        ({"a": ([],), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "a nested () on one side"),
+    ],
+)
+def test_each_kind_of_nesting(value, target, kind, prefix):
+    assert nestings.check(value, target, prefix) == kind
+
+
+@pytest.mark.xfail(strict=True, reason="an empty tuple hides the clash, and the dict loses items")
+@pytest.mark.parametrize("value", [{0: (), "0": ones(1)}, {0: (), "0": (), "w": ones(1)}])
+def test_clashing_keys_are_refused_whatever_their_items(value, prefix):
+    nestings.check(value, None, prefix)
 
 
 @pytest.mark.parametrize("target", [lambda: None, dict, lambda: dict.fromkeys(EVERY_FORM)])

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch._lazy.ts_backend
 import transformers
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -56,10 +55,8 @@ def next_steps(run):
     return exactly(run.objects["model"].state_dict())
 
 
-@settings(max_examples=300)
-@given(value=nestings.nestings(TENSORS), how=nestings.TARGETS, random=st.randoms())
-def test_a_restore_of_nested_tensors_is_right_or_says_so(value, how, random, prefix):
-    nestings.outcome(value, nestings.target_for(value, how, random), prefix)
+def test_nested_tensors_come_back_equal_unless_the_rule_names_them(prefix):
+    nestings.check_generated(TENSORS, 300, prefix)
 
 
 @pytest.mark.parametrize("saved", ["objects", "state dicts"])
