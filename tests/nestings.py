@@ -238,7 +238,7 @@ def check(value, target, prefix):
     return kind
 
 
-def is_left_to_examples(value, target):
+def is_left_out(value, target):
     """Tell whether a `()` hides a clash of names. What comes of that follows no short rule."""
     return any(is_empty_tuple(item) for _, item in clashes(value)) or any(
         path[-1] == "a.b" and is_empty_tuple(live) and saved and has_no_values(value)
@@ -254,7 +254,7 @@ def check_generated(tensors, examples, prefix):
     @given(value=nestings(tensors), how=TARGETS, random=st.randoms())
     def check_one(value, how, random):
         target = target_for(value, how, random)
-        assume(not is_left_to_examples(value, target))
+        assume(not is_left_out(value, target))
         kinds[check(value, target, prefix)] += 1
 
     check_one()
