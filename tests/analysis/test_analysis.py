@@ -27,6 +27,9 @@ def test_unify_is_commutative_associative_and_idempotent(a, b, c):
     assert both(a, b) == both(b, a)
     assert both(both(a, b), c) == both(a, both(b, c))
     assert both(a, a) == a and both(both(a, b), b) == both(a, b)
+    # The laws above would also hold if any two facts that differ were in conflict.
+    for less in TensorFact(), TensorFact(a.dtype):
+        assert unify(a, less) == a
 
 
 def test_what_unify_learns():

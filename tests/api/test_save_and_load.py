@@ -121,7 +121,7 @@ def assert_nothing_is_left_out(path):
 
     loaded = set(map(content, leaves(checkpoint.load(path))))
     stored = checkpoint.restore_tensors(path)
-    assert not [
+    assert stored and not [
         k for k, v in stored.items() if content(v) not in loaded and "OBJECT_GRAPH" not in k
     ]
 

@@ -14,7 +14,18 @@ from checkpoint.cli.commands import ckpt as group
 from checkpoint.formats.bundle.index import read_index
 from checkpoint.storage import LocalStorage
 from tests.docs import ROOT, blocks
-from tests.helpers import FIXTURES, VALUE, Node, adam_for, corpus, damage, dense, flip, python
+from tests.helpers import (
+    FIXTURES,
+    VALUE,
+    Node,
+    adam_for,
+    corpus,
+    damage,
+    dense,
+    expected_of,
+    flip,
+    python,
+)
 from tests.restoring.test_partial_restores import keras_3
 from trackable import Variable
 
@@ -59,7 +70,9 @@ def test_ls(run, ckpt):
 
 
 def test_ls_and_tree_read_no_tensor_but_the_graph(run, ckpt):
-    for key, _ in checkpoint.list_variables(run)[1:]:
+    listed = checkpoint.list_variables(run)[1:]
+    assert len(listed) == 9
+    for key, _ in listed:
         damage(run, key)
     assert ckpt("tree", run, "--depth", "1", "--json")["nodes"][0]["parameters"] == 7147
     assert "10 tensors" in ckpt("ls", run)
@@ -182,6 +195,7 @@ def test_a_closed_pipe_is_quiet(prefix):
 @corpus("names", "objects", "v1")
 def test_every_command_on_a_real_checkpoint(folder, ckpt, tmp_path):
     keys = [tensor["key"] for tensor in ckpt("ls", folder, "--json")["tensors"]]
+    assert sorted(keys) == sorted(expected_of(folder)[1]["tensors"])
     for key in keys:
         assert (
             key in ckpt("show", folder, key) and ckpt("show", folder, key, "--json")["key"] == key

@@ -37,6 +37,9 @@ def test_the_folder_alone_finds_the_checkpoint(folder):
         found = checkpoint.load_checkpoint(folder).path
     assert found == prefix.replace("-00000-of-", "-?????-of-")
     assert len(caught) == ("state-names-other-checkpoint" in expected["features"])
+    for each in caught:
+        assert each.category is checkpoint.CheckpointWarning
+        assert "not in the folder; using" in str(each.message)
 
 
 @corpus("mishap-bfloat16")
@@ -50,7 +53,9 @@ def test_a_missing_shard_spares_the_others(folder):
 
 @corpus("mishap-data-is-lfs")
 def test_a_git_lfs_pointer_is_named(folder):
-    for key, _ in checkpoint.list_variables(folder):
+    listed = checkpoint.list_variables(folder)
+    assert listed
+    for key, _ in listed:
         with pytest.raises(checkpoint.CorruptCheckpointError, match="Git LFS pointer"):
             checkpoint.load_variable(folder, key)
 

@@ -30,9 +30,12 @@ def test_the_weight_map_decides_between_shards(tmp_path):
         weight_map = {"a": "a.safetensors", "b": "b.safetensors", "w": f"{shard}.safetensors"}
         index.write_text(json.dumps({"weight_map": weight_map}))
         assert restore_tensors(index)["w"] == value
-    for weight_map in {"a": "b.safetensors"}, {"a": "a.safetensors", "b": "b.safetensors"}:
+    for weight_map, cause in (
+        ({"a": "b.safetensors"}, "lists 'a', which is not in the shard"),
+        ({"a": "a.safetensors", "b": "b.safetensors"}, "which shard's 'w' counts"),
+    ):
         index.write_text(json.dumps({"weight_map": weight_map}))
-        with pytest.raises(CorruptCheckpointError, match="shard"):
+        with pytest.raises(CorruptCheckpointError, match=cause):
             restore_tensors(index)
 
 
@@ -75,13 +78,14 @@ def test_an_unreadable_member_blocks_only_itself(tmp_path):
 def test_no_flipped_bit_in_an_npz_member_gives_other_values(tmp_path):
     values, path = np.arange(2100, dtype="f4").reshape(30, 70), tmp_path / "x.npz"
     np.savez(path, w=values)
+    assert np.array_equal(restore_tensors(path)["w"], values)
     whole = path.read_bytes()
     start = whole.index(b"\x93NUMPY")
     for bit in range(start * 8, (start + 140) * 8):
         data = bytearray(whole)
         data[bit // 8] ^= 1 << bit % 8
         path.write_bytes(data)
-        with pytest.raises(CorruptCheckpointError):
+        with pytest.raises(CorruptCheckpointError, match="x.npz.*'w'"):
             restore_tensors(path)
 
 

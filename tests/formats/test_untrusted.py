@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import checkpoint
-from checkpoint import CheckpointError, CorruptCheckpointError
+from checkpoint import CorruptCheckpointError
 from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.tensor import dtypes
@@ -34,13 +34,15 @@ def outcome(prefix, expected):
     try:
         reader = checkpoint.load_checkpoint(prefix)
         assert reader.get_variable_to_shape_map().keys() == expected.keys()
-    except CheckpointError:
+    except CorruptCheckpointError as error:
+        assert str(prefix) in str(error)
         return True
     reported = False
     for key, value in expected.items():
         try:
             assert bits(reader.get_slice(key, ...)) == bits(value[()])
-        except CheckpointError:
+        except CorruptCheckpointError as error:
+            assert str(prefix) in str(error)
             reported = True
     return reported
 
@@ -48,6 +50,8 @@ def outcome(prefix, expected):
 def test_bit_flips_and_truncations(tmp_path):
     shutil.copytree(TENSORFLOW, tmp_path, dirs_exist_ok=True)
     expected = {name: checkpoint.restore_tensors(TENSORFLOW / name) for name, _ in FILES}
+    for name, tensors in expected.items():
+        assert tensors and not outcome(tmp_path / name, tensors)
     rng, reported = np.random.default_rng(0), 0
     for trial, (name, file) in zip(range(2200), itertools.cycle(FILES)):
         path, whole = tmp_path / file, (TENSORFLOW / file).read_bytes()
@@ -67,7 +71,8 @@ def test_unchanged_seeds_are_accepted_and_rubbish_is_not(name, tmp_path):
     assert seeds()
     for seed in seeds():
         parse(seed, tmp_path)
-    with pytest.raises(CheckpointError):
+    is_an_argument = name in ("recipe", "state_file_and_slice_spec")
+    with pytest.raises(checkpoint.UsageError if is_an_argument else CorruptCheckpointError):
         parse(b"\xff rubbish", tmp_path)
 
 
@@ -170,6 +175,6 @@ def test_other_files_are_named_for_what_they_are(content, named, tmp_path):
 
 def test_names_from_a_file_cannot_drive_the_terminal(prefix):
     checkpoint.save_tensors(prefix, {"a\x1b[2J": 1})
-    with pytest.raises(CheckpointError) as error:
+    with pytest.raises(checkpoint.MismatchError) as error:
         checkpoint.restore_tensors(prefix, dtypes={"a\x1b[2J": "int8"})
     assert "a\\x1b[2J: expected int8" in str(error.value)

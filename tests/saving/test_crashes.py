@@ -143,7 +143,8 @@ def test_a_power_cut_loses_nothing(scenario, tmp_path):
     ids=repr,
 )
 def test_each_fsync_is_needed(scenario, tmp_path):
-    _, sizes = survives_power_cuts(scenario, tmp_path)
+    with_every_sync, sizes = survives_power_cuts(scenario, tmp_path)
+    assert with_every_sync
     spare = [i for i in range(len(sizes)) if survives_power_cuts(scenario, tmp_path / str(i), i)[0]]
     assert len(sizes) >= 2 and spare == [i for i, size in enumerate(sizes) if size == 0]
 
@@ -179,7 +180,9 @@ def test_a_save_spares_a_live_writers_files(tmp_path):
 
 def test_real_kills(tmp_path):
     command = [sys.executable, "-m", "tests.kill_trials", "40", str(tmp_path)]
-    assert "40 kills, 0 lost" in subprocess.check_output(command, cwd=ROOT, text=True)
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    # Kills that all came between two saves would prove nothing.
+    assert "40 kills, 0 lost" in printed and "; 0 left files in staging" not in printed
 
 
 @pytest.mark.parametrize("writer", ["overwrite", "manager"])

@@ -179,7 +179,7 @@ class Run(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.folder, self.expected = tempfile.mkdtemp(), {}
+        self.folder, self.expected, self.has_saved = tempfile.mkdtemp(), {}, False
         self.live = self.new_values()
         self.restart(resume=False)
 
@@ -216,6 +216,7 @@ class Run(RuleBasedStateMachine):
         options = CheckpointOptions(incremental=True, durable=False, enable_async=background)
         values = {name: np.array(each, order="C") for name, each in self.live.items()}
         self.expected[self.manager.save(1 if overwrite else None, options=options)] = values
+        self.has_saved = True
         self.bytes_of("small")[0] ^= 1
 
     @rule(resume=st.booleans())
@@ -254,7 +255,9 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def each_save_has_the_state_of_its_time(self):
         self.manager.sync()
-        for index in Path(self.folder).glob("*.index"):
+        indexes = list(Path(self.folder).glob("*.index"))
+        assert indexes or not self.has_saved
+        for index in indexes:
             prefix = str(index.with_suffix(""))
             assert_holds(prefix, self.expected[prefix])
 

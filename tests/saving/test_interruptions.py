@@ -106,6 +106,7 @@ def at_each_line(run, action, act):
         run.advance()
         (tracer := Tracer()).run(action)
     assert len(tracer.places) > 500
+    acted = []
     for number, place in enumerate(tracer.places):
         if number % 8 and any(part in place[0][0] for part in _ONLY_COMPUTING):
             continue
@@ -115,7 +116,10 @@ def at_each_line(run, action, act):
         # The note of an interrupted save stays until one of its name ends, as after a kill.
         assert len(set(os.listdir(run.folder)) - {"checkpoint.notes.json"}) == 3
         run.advance()
-        yield Tracer(place, act)
+        yield (each := Tracer(place, act))
+        acted.append(each.has_acted)
+    # Threads make the path differ a little from run to run, so a few places are not met again.
+    assert sum(acted) > max(100, 0.8 * len(acted))
 
 
 def interrupt():

@@ -1,6 +1,5 @@
 """Saves that meet signal handlers, subclasses, forks, copies and the interpreter's exit."""
 
-import contextlib
 import copy
 import gc
 import os
@@ -161,7 +160,7 @@ def test_an_interrupted_read_closes_its_files_without_the_collector(prefix, tmp_
     root.write(prefix)
     gc.disable()
     try:
-        with contextlib.suppress(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
             root.read(prefix, CheckpointOptions(progress=interrupt))
         assert not open_files(tmp_path)
     finally:

@@ -33,10 +33,11 @@ def manager_of(folder, version=0, options=None):
     return CheckpointManager(root, folder, 1, keep_best=1, options=options)
 
 
-def check_faults(failing_at, new_folder, options=None, stride=1):
+def check_faults(failing_at, new_folder, options=None, stride=1, code=None):
     """Fail each operation in turn, in a folder whose best save is 1 and whose last is 2.
 
-    With a `stride`, only one operation in that many fails. Returns the number of errors raised.
+    With a `stride`, only one operation in that many fails. Returns the number of errors raised,
+    each of which must have the errno `code`, if that is given.
     """
 
     def resumed(folder):
@@ -62,7 +63,8 @@ def check_faults(failing_at, new_folder, options=None, stride=1):
             with failing_at(stop) as fired:
                 try:
                     call(manager)
-                except StorageError:
+                except StorageError as error:
+                    assert fired and code in (None, error.errno), error
                     allowed, failures = allowed | {2}, failures + 1
             if not fired:
                 break
@@ -103,7 +105,7 @@ def test_an_error_at_each_operation(code, folder_in_memory, monkeypatch):
         with crashes.before_each_operation(fail):
             yield fired
 
-    assert check_faults(failing_at, new_folder) > 200
+    assert check_faults(failing_at, new_folder, code=getattr(errno, code)) > 200
 
 
 def test_a_dangling_link_is_named(tmp_path):
@@ -133,7 +135,8 @@ def test_a_manager_finishes_a_rotation_before_it_needs_the_room(tmp_path):
             raise OSError(errno.ENOSPC, "No space left")
 
     new().save(1)
-    with crashes.before_each_operation(no_room_for_the_state), pytest.raises(StorageError):
+    refused = pytest.raises(StorageError, match="cannot write .*/checkpoint: No space left")
+    with crashes.before_each_operation(no_room_for_the_state), refused:
         new().save(2)
     seen = []
     look = CheckpointOptions(
@@ -196,7 +199,11 @@ def test_a_mount_on_macos_that_has_no_full_sync(code, tmp_path, monkeypatch):
     refusing = mock.Mock(fcntl=mock.Mock(side_effect=OSError(code, "no")))
     monkeypatch.setattr(system, "fcntl", refusing)
     monkeypatch.setattr(system, "sys", types.SimpleNamespace(platform="darwin"))
-    outcome = pytest.raises(OSError) if code == errno.EIO else contextlib.nullcontext()
+    outcome = (
+        pytest.raises(OSError, match=rf"Errno {code}\b")
+        if code == errno.EIO
+        else contextlib.nullcontext()
+    )
     with open(tmp_path / "file", "w") as file, outcome:
         system.sync(file.fileno())
     assert refusing.fcntl.called
