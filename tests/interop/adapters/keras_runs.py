@@ -183,11 +183,12 @@ def release_file(_):
 
 def foreign_files(folder):
     """Each file must give the weights and moments that the model that wrote it had."""
-    failures = []
+    failures, tried = [], []
     for path in sorted(folder.glob("*.npz")):
         version, kind = path.stem.split("-")
         expected = np.load(path)
         for file in keras_models.files_of(folder, path.stem):
+            tried.append(file)
             model = getattr(keras_models, kind)(keras)
             model.compile("adam", "mse")
             saver = Checkpoint(model=model) if file.endswith("-ckpt") else Checkpoint(model)
@@ -210,6 +211,7 @@ def foreign_files(folder):
             except Exception as error:
                 failures.append(f"{file}: {error!r:.600}")
     assert not failures, "\n".join(failures)
+    assert len(tried) >= 27, tried
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def test_a_partly_restored_tree_is_still_a_pytree(prefix):
 def test_damage_replaces_nothing(prefix):
     damage(Checkpoint(state=tree(1)).write(prefix), "state/train/params/dense/w" + VALUE)
     root = Checkpoint(state=tree(2))
-    with pytest.raises(checkpoint.CorruptCheckpointError):
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="params/dense/w/.* checksum"):
         root.read(prefix)
     assert leaves(root.state) == leaves(tree(2))
 

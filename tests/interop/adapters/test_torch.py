@@ -197,8 +197,12 @@ def test_what_the_format_cannot_hold_is_refused():
             return {"function": print}
 
     quantized = torch.quantize_per_tensor(torch.ones(1), 1, 0, torch.qint8)
-    for value in torch.eye(2).to_sparse(), quantized, Adding():
-        with pytest.raises(checkpoint.UnsavableError, match="^m"):
+    for value, cause in (
+        (torch.eye(2).to_sparse(), "^m: .*cannot hold torch.sparse_coo"),
+        (quantized, "^m: .*quantized tensor is saved only as part of its module"),
+        (Adding(), "^m/function: .*cannot be saved"),
+    ):
+        with pytest.raises(checkpoint.UnsavableError, match=cause):
             Checkpoint(m=value).object_graph()
 
 

@@ -97,7 +97,7 @@ def test_damage_is_found_before_any_hook_runs(prefix):
     saved, fresh = small(Growing()), small(Growing())
     saved(torch.rand(3, 4))
     damage(Checkpoint(m=saved).write(prefix), "m/0/bias/.ATTRIBUTES/VARIABLE_VALUE")
-    with pytest.raises(checkpoint.CorruptCheckpointError):
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="m/0/bias/.* checksum"):
         Checkpoint(m=fresh).read(prefix)
     assert fresh[3].bank.shape == (0,)
 

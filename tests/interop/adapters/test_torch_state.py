@@ -70,10 +70,14 @@ def test_state_dicts_and_objects(saved, target, prefix):
     run, fresh = trained(), trained(steps=0)
     root = handed(fresh, target)
     handed(run, saved).write(prefix)
-    if (
-        saved == "objects" and target != "objects"
-    ):  # Slots do not make a state dict, and it is said.
-        with pytest.raises((CheckpointWarning, checkpoint.MismatchError), match="opt"):
+    # Slots do not make a state dict, and it is said.
+    if saved == "objects" and target != "objects":
+        kind, cause = {
+            "state dicts": (CheckpointWarning, "has no value for opt/param_groups"),
+            "empty": (CheckpointWarning, "opt/exp_avg .*the live objects have no place"),
+            "none": (checkpoint.MismatchError, "opt: expected a value, found an object"),
+        }[target]
+        with pytest.raises(kind, match=cause):
             root.read(prefix)
         return
     root.read(prefix).assert_consumed()

@@ -87,7 +87,9 @@ def test_on_a_phone_every_key_is_found_and_its_path_can_be_shown(make, page, ckp
     path = make(tmp_path) or tmp_path / "run"
     page.set_viewport_size({"width": 390, "height": 800})
     opened(page, path, tmp_path)
-    for tensor in ckpt("ls", path, "--json")["tensors"]:
+    tensors = ckpt("ls", path, "--json")["tensors"]
+    assert len(tensors) >= 2
+    for tensor in tensors:
         page.fill("#search", tensor["key"])
         page.locator("#results .name").first.click()
         keys = page.locator("#chosen .key code").all_text_contents()

@@ -120,7 +120,8 @@ def failing(rank, size, port, folder):
 
     save(1)
     with pytest.raises(
-        ZeroDivisionError if rank else checkpoint.CheckpointError, match="" if rank else "on rank 1"
+        ZeroDivisionError if rank else checkpoint.StorageError,
+        match="division by zero" if rank else "on rank 1: ZeroDivisionError",
     ):
         save(2, on_rank_1(lambda: 1 / 0))
     with pytest.raises(checkpoint.MismatchError, match="rank 1 .* only one has extra0, extra1"):
@@ -314,7 +315,7 @@ def out_of_step(rank, size, port, folder):
     before = whole_values(run)
     with pytest.raises(checkpoint.MismatchError, match="rank 1 has other saved values"):
         run.read(prefix + "2" * rank)
-    with pytest.raises(checkpoint.CheckpointNotFoundError):
+    with pytest.raises(checkpoint.CheckpointNotFoundError, match="no checkpoint at .*/cx"):
         run.read(prefix + "x" * rank)
     assert np.array_equal(whole_values(run), before)
     CheckpointManager(run, folder, 1).save()
@@ -349,7 +350,11 @@ def managers_alike(rank, size, port, folder):
         run, folder, 3, step_counter=lambda: 5, checkpoint_interval=1, options=options
     )
     manager.save(1, options=CheckpointOptions(enable_async=True, progress=lambda *_: 1 / 0))
-    with pytest.raises((ZeroDivisionError, checkpoint.CheckpointError)):
+    # Rank 1 has nothing to write, so its callback never runs.
+    with pytest.raises(
+        checkpoint.StorageError if rank else ZeroDivisionError,
+        match="on rank 0: ZeroDivisionError" if rank else "division by zero",
+    ):
         run.sync()
     assert manager.save(1, metric=2) == f"{folder}/ckpt-1"
     manager = CheckpointManager(run, folder, 3, keep_best=1, options=options)

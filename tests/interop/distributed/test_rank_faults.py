@@ -57,7 +57,8 @@ def mishaps(rank, size, port, folder):
         try:
             manager.save()
             manager.sync()
-        except checkpoint.CheckpointError:
+        except checkpoint.UnsavableError as error:
+            assert "flaky" in str(error) and ("on rank 1" in str(error)) == (rank == 0), error
             failed.append(step)
     assert failed == [2] and checkpoint.load_variable(folder, "w" + VALUE).tolist() == [5] * 4
 

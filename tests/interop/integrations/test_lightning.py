@@ -243,7 +243,7 @@ def test_a_store(s3):
         plugin.save_checkpoint({**data, "n": n}, f"s3://bucket/lightning/{n}.ckpt")
     plugin.remove_checkpoint("s3://bucket/lightning/1.ckpt")
     assert plugin.load_checkpoint("s3://bucket/lightning/2.ckpt")["n"] == 2
-    with pytest.raises(checkpoint.CheckpointNotFoundError):
+    with pytest.raises(checkpoint.CheckpointNotFoundError, match="no checkpoint at .*/1.ckpt"):
         plugin.load_checkpoint("s3://bucket/lightning/1.ckpt")
 
 

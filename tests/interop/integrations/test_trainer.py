@@ -63,7 +63,8 @@ def train(kind, folder, resume=None, stop=None, model=None, **settings):
     trainer = kind(
         model or tiny(), arguments, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[StopAt(stop)]
     )
-    with contextlib.suppress(InterruptedError):
+    # A run that went past its stop would leave the resume nothing to do.
+    with pytest.raises(InterruptedError) if stop else contextlib.nullcontext():
         trainer.train(resume)
     return trainer
 

@@ -106,7 +106,8 @@ def test_a_web_read_retries(site, fault):
     root.restore(f"{site.endpoint}/bucket/site").assert_consumed()
     assert root.n == 7
     site.rule = lambda *_: fault
-    with pytest.raises(StorageError) as error:
+    cause = "disconnected" if fault == "drop" else rf"\b{fault}\b"
+    with pytest.raises(StorageError, match=f"cannot read .*/bucket/site/.*{cause}") as error:
         CheckpointManager(root, f"{site.endpoint}/bucket/site", 1).restore_or_initialize()
     assert not isinstance(error.value, FileNotFoundError)
 

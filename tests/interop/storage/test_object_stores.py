@@ -53,7 +53,7 @@ def test_requests_of_ls_and_of_many_small_variables(s3, capsys):
     flags = [
         f"--storage-option={name}={s3.settings[name]}" for name in ("endpoint_url", "key", "secret")
     ]
-    with s3.requests() as seen, pytest.raises(SystemExit, match="0"):
+    with s3.requests() as seen, pytest.raises(SystemExit, match="^0$"):
         main([*flags, "ls", prefix])
     fetched = [path for method, path in seen if method == "GET" and "list-type" not in path]
     assert fetched == ["/bucket/many/c.index"] and "10,001 tensors" in capsys.readouterr().out
@@ -63,10 +63,10 @@ def test_storage_options_go_before_or_after_the_command(s3, capsys):
     prefix = Checkpoint(w=np.ones(3)).write("s3://bucket/flags/c", s3.options)
     login = ["--storage-option", "key=dummy", "--storage-option", "secret=dummy"]
     rest = [f"--storage-option=endpoint_url={s3.endpoint}", "--storage-option=anon=False"]
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match="^0$"):
         main([*rest, "verify", prefix, "--json", *login])
     assert json.loads(capsys.readouterr().out)["tensors"] == 2
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit, match="^2$"):
         main(["ls", "nowhere", "--storage-option", "hunter2"])
     assert "NAME=VALUE" in (message := capsys.readouterr().err) and "hunter2" not in message
 
@@ -121,7 +121,7 @@ def test_wrong_credentials_are_not_taken_for_an_empty_folder(seaweed):
     Checkpoint(w=np.ones(3)).save("s3://bucket/private/c", seaweed.options)
     wrong = CheckpointOptions(storage_options=seaweed.settings | {"secret": "wrong"})
     manager = checkpoint.CheckpointManager(Checkpoint(), "s3://bucket/private", 1, options=wrong)
-    with pytest.raises(PermissionError):
+    with pytest.raises(PermissionError, match="cannot read s3://bucket/private"):
         manager.restore_or_initialize()
 
 
@@ -167,7 +167,8 @@ def test_an_index_that_arrives_after_its_put_timed_out(s3, prefix, name, late_pu
         put(fs, path, data)
 
     upload(1)
-    with mock.patch.object(s3_upload, "_put_if_unchanged", timing_out), pytest.raises(OSError):
+    refused = pytest.raises(checkpoint.StorageError, match=f"cannot write {target}: TimeoutError")
+    with mock.patch.object(s3_upload, "_put_if_unchanged", timing_out), refused:
         upload(2)
     put(*puts[-1])
     assert checkpoint.diff(prefix, target, s3.options) == []
