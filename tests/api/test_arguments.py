@@ -55,7 +55,7 @@ def test_a_file_url_is_a_local_path(tmp_path):
     source, target = f"file://{tmp_path}/new/c", f"file://{tmp_path}/out"
     for status in "0", "2":  # The second time it exists.
         for arguments in ["graph", source, "-o", target + ".dot"], ["convert", source, target]:
-            with pytest.raises(SystemExit, match=status):
+            with pytest.raises(SystemExit, match=f"^{status}$"):
                 main(arguments)
 
 

@@ -143,9 +143,9 @@ def test_status_lists_and_assertions(prefix):
         ["old"],
     )
     assert status.expect_partial().assert_nontrivial_match() is status
-    with pytest.raises(AssertionError, match="new"):
+    with pytest.raises(AssertionError, match="not restored from .*: new$"):
         status.assert_existing_objects_matched()
-    with pytest.raises(AssertionError, match="old"):
+    with pytest.raises(AssertionError, match="nothing has taken these from .*: old$"):
         Checkpoint(a=dense(0)).read(prefix).assert_existing_objects_matched().assert_consumed()
 
 

@@ -339,7 +339,7 @@ def test_maker_checks_everything_first(prefix):
     variables = {"a": np.ones(2), "z": np.ones(2)}
     damage(CheckpointMaker(variables).save(prefix), "z")
     variables["a"][:] = 5
-    with pytest.raises(CorruptCheckpointError):
+    with pytest.raises(CorruptCheckpointError, match="'z'.* checksum"):
         CheckpointMaker(variables).restore(prefix)
     assert variables["a"].tolist() == [5, 5]
 

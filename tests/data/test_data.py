@@ -39,6 +39,7 @@ def test_resuming_at_every_position_gives_the_rest(name, tmp_path):
     for position in range(21):
         Checkpoint(data=live).write(tmp_path / str(position), FAST)
         sequence += map(plain, itertools.islice(live, 1))
+    assert len(sequence) >= 4
     for position in range(21):
         resumed = iter(PIPELINES[name]())
         Checkpoint(data=resumed).read(tmp_path / str(position)).assert_consumed()
@@ -151,14 +152,15 @@ def test_the_writer_and_the_reader():
         writer.write_tensor("tensors", name, array)
     writer.write_scalar("a::b", "count", 2**40)
     writer.write_scalar(full_name("a::b", "text"), "é")
-    for bad in (
-        ("a@@b", "k", 1),
-        ("a", "k", [1]),
-        ("no key", 1),
-        ("a", "k", Dataset.range(1).map(abs)),
+    for bad, cause in (
+        (("a@@b", "k", 1), "a name cannot contain '@@'"),
+        (("a", "k", [1]), "expected a scalar"),
+        (("no key", 1), "expected a name and a key"),
     ):
-        with pytest.raises(CheckpointError):
-            (writer.write_tensor if isinstance(bad[-1], Dataset) else writer.write_scalar)(*bad)
+        with pytest.raises(checkpoint.UsageError, match=cause):
+            writer.write_scalar(*bad)
+    with pytest.raises(checkpoint.UnsavableError, match=r"map\(abs\) cannot be a saved value"):
+        writer.write_tensor("a", "k", Dataset.range(1).map(abs))
     reader = StateReader(writer.release())
     assert all(bits(reader.read_tensor("tensors", name)) == bits(a) for name, a in arrays.items())
     assert reader.read_scalar("a::b", "count") == 2**40 and not reader.contains("a", "k")

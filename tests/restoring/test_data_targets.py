@@ -127,7 +127,7 @@ def test_a_failed_restore_leaves_them_empty(prefix):
     Checkpoint(x=[ones(1)], y=[ones(1)], n=None, w=ones(1)).write(prefix)
     root = Checkpoint(x=[], y=None, w=np.zeros(1))
     damage(prefix, "w/.ATTRIBUTES/VARIABLE_VALUE")
-    with pytest.raises(CorruptCheckpointError):
+    with pytest.raises(CorruptCheckpointError, match="'w/.* checksum"):
         root.read(prefix)
     assert (root.x, root.y) == ([], None)
 

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 
-from checkpoint import Checkpoint, CheckpointError, MismatchError
+from checkpoint import Checkpoint, CheckpointError, CheckpointWarning, MismatchError, UnsavableError
 from tests.helpers import Node, dense
 
 ones = np.ones
@@ -57,13 +57,17 @@ def test_messages_are_short_and_keep_names_on_their_line(name, prefix):
         status = Checkpoint(s=ones(1), x=many(name + "c", "w", 2)).read(prefix)
     assert len(status.suggested_rename) == len(status.missing) == 300
     messages = [str(said[0].message), repr(status)]
-    for failing in (
-        status.assert_consumed,
-        lambda: Checkpoint(x=many(name, "w", 9)).read(prefix),
-        lambda: Checkpoint(y=many(name + "c", "w", 2)).read(prefix),
-        lambda: Checkpoint(x={f"{name}{i}": object() for i in range(300)}).write(prefix),
+    assert [each.category for each in said] == [CheckpointWarning]
+    assert "has no value for x" in messages[0]
+    larger, renamed = Checkpoint(x=many(name, "w", 9)), Checkpoint(y=many(name + "c", "w", 2))
+    unsavable = {f"{name}{i}": object() for i in range(300)}
+    for failing, kind, cause in (
+        (status.assert_consumed, CheckpointError, "not restored from"),
+        (lambda: larger.read(prefix), MismatchError, "does not fit"),
+        (lambda: renamed.read(prefix), MismatchError, "nothing in .* matches"),
+        (lambda: Checkpoint(x=unsavable).write(prefix), UnsavableError, "^x/b"),
     ):
-        with pytest.raises(CheckpointError) as error:
+        with pytest.raises(kind, match=cause) as error:
             failing()
         messages.append(str(error.value))
     for message in messages:

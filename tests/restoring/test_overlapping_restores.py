@@ -125,7 +125,7 @@ def test_a_state_is_put_back_with_its_arrays_if_the_restore_fails(prefix):
 
     saved, live = Log([1]), Log([7])
     saved.forgotten += 5
-    with pytest.raises(MismatchError, match="no"):
+    with pytest.raises(MismatchError, match="b did not accept .*ValueError: no$"):
         Checkpoint(a=live, b=Refusing([])).read(Checkpoint(a=saved, b=Log([2])).write(prefix))
     assert (live.values.tolist(), live.forgotten.tolist()) == ([7], [0, 0])
 

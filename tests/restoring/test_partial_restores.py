@@ -52,6 +52,7 @@ def test_subtrees_and_roots(saved, tmp_path):
     assert back.opt.get_slot(back.model.body[0].kernel, "m")[0, 0] == 1
     layer = dense(0, 2, 4)
     Checkpoint(layer).read(saved, rename={"model/body/1": ""}).assert_existing_objects_matched()
+    assert layer.kernel.all() and layer.bias.all()
 
 
 def test_the_report(saved):
@@ -87,7 +88,7 @@ def test_a_new_head(saved):
     assert root.model.body[1].kernel.all() and not root.model.head.kernel.any()
     assert status.skipped[:2] == ["model/head/kernel", "model/head/bias"] and status.missing == []
     assert root.opt.get_slot(root.model.body[0].kernel, "m").all()
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="no slot 'kernel/m'"):
         root.opt.get_slot(root.model.head.kernel, "m")
 
 

@@ -85,7 +85,8 @@ def test_a_weight_that_is_attached_later_is_compared_too():
         weight = net.base
         del net.base
         status = Checkpoint(net=net).read(GOLDEN)
-        with pytest.warns(match="another base") if base else contextlib.nullcontext():
+        said = pytest.warns(CheckpointWarning, match="another base model: net/base")
+        with said if base else contextlib.nullcontext():
             net.base = weight
         assert status.missing == missing
 

@@ -56,7 +56,7 @@ def test_a_cast_that_overflows_names_the_tensor(dtype, fine, too_large, prefix):
 def test_an_overflow_can_stop_a_restore_before_it_changes_anything(prefix):
     Checkpoint(w=np.float32([1, 1e5])).write(prefix)
     root = Checkpoint(w=np.float16([0, 0]))
-    with pytest.raises(CheckpointWarning, match="^w"):
+    with pytest.raises(CheckpointWarning, match="^w.* float16 ruins 1 of"):
         root.read(prefix, recipe=Recipe().cast("w"))
     assert not root.w.any()
 

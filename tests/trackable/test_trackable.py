@@ -189,10 +189,15 @@ def test_a_variable_is_usable_as_an_array():
 
 
 @pytest.mark.parametrize(
-    ("value", "error"), [([1, 2], ValueError), (1.5, TypeError), (300, OverflowError)]
+    ("value", "error", "cause"),
+    [
+        ([1, 2], ValueError, r"has shape \(\), not \(2,\)"),
+        (1.5, TypeError, "has dtype uint8, not float"),
+        (300, OverflowError, "does not fit"),
+    ],
 )
-def test_assign_refuses_what_would_change_meaning(value, error):
+def test_assign_refuses_what_would_change_meaning(value, error, cause):
     variable = Variable(1, np.uint8)
-    with pytest.raises(error):
+    with pytest.raises(error, match=cause):
         variable.assign(value)
     assert variable == 1
