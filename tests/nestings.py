@@ -240,7 +240,7 @@ def check(value, target, prefix):
 
 def is_left_out(value, target):
     """Tell whether a `()` hides a clash of names. What comes of that follows no short rule."""
-    return any(is_empty_tuple(item) for _, item in clashes(value)) or any(
+    return any(
         path[-1] == "a.b" and is_empty_tuple(live) and saved and has_no_values(value)
         for path, saved, live in places(value, target)
     )

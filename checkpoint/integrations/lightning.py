@@ -30,8 +30,8 @@ from checkpoint.integrations import hyperparameters
 from checkpoint.integrations.data_writer import DataWriter
 from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_trainable_only
-from checkpoint.runs.listing import LIGHTNING_SUFFIX, Listing, committed
-from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.listing import Listing, committed
+from checkpoint.runs.save_folder import NAMED_SUFFIX, SaveFolder
 from checkpoint.runs.saves import Save, State
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
@@ -92,9 +92,7 @@ class CheckpointIO:
             folder.create(write)
         is_first = folder.parent not in self._latest
         self._latest[folder.parent] = folder
-        for save in (
-            _saves_beside(folder, LIGHTNING_SUFFIX) if is_first and _VERSION in data else ()
-        ):
+        for save in _saves_beside(folder, NAMED_SUFFIX) if is_first and _VERSION in data else ():
             if save.state is State.UNFINISHED:
                 _move_links(other := folder.sibling(save.name), folder)
                 other.remove_if_abandoned()

@@ -14,7 +14,7 @@ from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
 from checkpoint.runs.records import Records
-from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.save_folder import NAMED_SUFFIX, SaveFolder
 from checkpoint.runs.saves import Save, State
 from checkpoint.runs.state_paths import exists, is_inside, listed_path
 from checkpoint.storage import Storage, pathnames
@@ -23,7 +23,6 @@ from checkpoint.support.phrases import natural
 
 _STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
 _TEMPORARY = re.compile("tmp", re.IGNORECASE)
-LIGHTNING_SUFFIX = ".ckpt"
 
 
 class Listing:
@@ -113,13 +112,13 @@ class Listing:
     def folders(self) -> Iterator[Save]:
         """Yield the saves that each have a folder, by whichever scheme they are named."""
         yield from self.step_folders()
-        # Beside Lightning's own files, the newest of our folders need not be the newest save.
-        ours = [name for name in self.names if name.endswith(LIGHTNING_SUFFIX)]
+        # Beside the trainer's own files, the newest of our folders need not be the newest save.
+        ours = [name for name in self.names if name.endswith(NAMED_SUFFIX)]
         if ours and all(self._storage.is_folder(self._path(name)) for name in ours):
-            yield from self.named_folders(LIGHTNING_SUFFIX)
+            yield from self.named_folders(NAMED_SUFFIX)
 
     def step_folders(self, stem: str | None = None) -> Iterator[Save]:
-        """Yield the folders whose names end in their step, as those of Orbax and transformers do.
+        """Yield the folders whose names end in their step, such as `100` or `checkpoint-100`.
 
         Without the `stem` before the number, all such names must have the same one.
         """

@@ -16,6 +16,7 @@ from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames,
 from checkpoint.storage.interface import RenamingStorage
 from checkpoint.support.cleanup import guarded
 
+NAMED_SUFFIX = ".ckpt"  # The ending of the folders that a trainer names freely.
 _MARK = "unfinished"  # An empty file. It tells a save that was begun from one that lost its index.
 
 
@@ -82,7 +83,7 @@ class SaveFolder:
         with scratch_folder(storage, self.path) as scratch:
             write(pathnames.join(new := pathnames.join(scratch, "folder"), TRAINERS_PREFIX))
             # A folder cannot take a file's place in one step. Meanwhile the file has a name that
-            # Lightning's search for the last checkpoint still finds.
+            # the trainer's search for the last checkpoint still finds.
             aside = "-replaced".join(os.path.splitext(self.path))
             if is_taken:
                 storage.rename(self.path, aside)

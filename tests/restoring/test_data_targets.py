@@ -56,10 +56,9 @@ def test_each_kind_of_nesting(value, target, kind, prefix):
     assert nestings.check(value, target, prefix) == kind
 
 
-@pytest.mark.xfail(strict=True, reason="an empty tuple hides the clash, and the dict loses items")
 @pytest.mark.parametrize("value", [{0: (), "0": ones(1)}, {0: (), "0": (), "w": ones(1)}])
 def test_clashing_keys_are_refused_whatever_their_items(value, prefix):
-    nestings.check(value, None, prefix)
+    assert nestings.check(value, None, prefix) == "clashing keys"
 
 
 @pytest.mark.parametrize("target", [lambda: None, dict, lambda: dict.fromkeys(EVERY_FORM)])

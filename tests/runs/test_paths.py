@@ -84,13 +84,18 @@ def test_line_ends_marks_comments_and_escapes(run):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"junk: 1", 'model_checkpoint_path: "a"'.encode("utf-16")]
+    ("content", "cause"),
+    [
+        (b"", "no model_checkpoint_path"),
+        (b"junk: 1", "junk"),
+        ('model_checkpoint_path: "a"'.encode("utf-16"), "UTF-8"),
+    ],
 )
-def test_a_damaged_state_file_warns_and_the_folder_is_scanned(content, run):
+def test_a_damaged_state_file_warns_and_the_folder_is_scanned(content, cause, run):
     (run / "checkpoint").write_bytes(content)
     with pytest.warns(CheckpointWarning, match="checkpoint is .*; using .*m.ckpt-10"):
         assert load_variable(run, "n") == 10
-    with pytest.raises(checkpoint.CorruptCheckpointError):
+    with pytest.raises(checkpoint.CorruptCheckpointError, match=f"checkpoint is .*{cause}"):
         checkpoint.get_checkpoint_state(run)
 
 

@@ -71,6 +71,9 @@ class Lister:
                 if type(value) in _GROWING and _is_trackable_without_hooks(adapter):
                     self.numbers.append((obj, name, value))
                 value, found = self.classify(value, mode)
+                # An empty tuple is no node, but a form records it under the name of its key.
+                if found is None and mode == "keep" and _is_spelled_alike(name, candidates):
+                    found = builtin.PLAIN_VALUE
                 if found is None:
                     if not _is_plain_scalar(self, value):
                         self.opaque.append((obj, str(name), value))
@@ -81,9 +84,7 @@ class Lister:
                 found = builtin.HOOKED
             if type(name) is not str:
                 if isinstance(obj, dict) and not self._may_be_key(name, value, candidates):
-                    found = Refusal(
-                        f"a dict key that leads to state must be a string, not {name!r}"
-                    )
+                    found = _refusal_of_key(name, candidates)
                 name = str.__str__(name) if isinstance(name, str) else str(name)
             listed.append((name, value, found))
         if type(obj) not in PLAIN_CONTAINERS and adapter.is_container:
@@ -239,6 +240,15 @@ class RememberingLister(Lister):
         if id(value) in self.itemized and adapter.is_plain:
             return name, value, builtin.container_adapter(value, "keep")
         return child
+
+
+def _is_spelled_alike(key: object, siblings: Any) -> bool:
+    return type(key) is int and str(key) in siblings
+
+
+def _refusal_of_key(key: object, siblings: Any) -> Refusal:
+    cause = f", when {str(key)!r} is a key too" if _is_spelled_alike(key, siblings) else ""
+    return Refusal(f"a dict key that leads to state must be a string, not {key!r}{cause}")
 
 
 def _why_unsavable(value: Any) -> str:

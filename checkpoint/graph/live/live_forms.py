@@ -126,8 +126,6 @@ def _container_form(obj: Any, adapter: Adapter, saved_names: list[str]) -> Form 
     is_sequence = isinstance(obj, list | tuple | collections.deque)
     if is_sequence and len(saved_names) + len(empty) != len(obj):
         return None  # Some items are not saved, so the others would move.
-    if empty.keys() & saved_names:
-        return None  # It has both 0 and "0" as keys.
     return attrs.evolve(_bare_form(obj), empty_tuples=empty)
 
 
