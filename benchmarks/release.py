@@ -1,4 +1,4 @@
-"""This checkout beside the release, each in new processes: `python -m benchmarks.release`."""
+"""This checkout beside the last release, each in new processes: `python -m benchmarks.release`."""
 
 import collections
 import json
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.release.make_fixtures import RELEASE, ROOT
+from tests.release.make_fixtures import RELEASES, ROOT
 
 ROUNDS = 7
 WORKLOADS = ["large", "large in torch", "many"]
@@ -35,7 +35,7 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         old = Path(work, "release")
         old.mkdir()
-        command = f"git archive {RELEASE} checkpoint trackable | tar -x -C {old}"
+        command = f"git archive {[*RELEASES.values()][-1]} checkpoint trackable | tar -x -C {old}"
         subprocess.run(command, shell=True, check=True, cwd=ROOT)
         versions = {"release": f"{old}{os.pathsep}{ROOT}", "now": str(ROOT)}
 

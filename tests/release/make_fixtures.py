@@ -1,4 +1,4 @@
-"""Has the release write tests/fixtures/release: `python -m tests.release.make_fixtures`.
+"""Has a release write its folder of fixtures: `python -m tests.release.make_fixtures VERSION`.
 
 It needs the peers' environment and the git history. The tests need neither.
 """
@@ -12,12 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-RELEASE = "6a450b0"
+RELEASES = {"0.1.0": "6a450b0", "0.2.0": "568affe"}
 ROOT = Path(__file__).parents[2]
-FOLDER = ROOT / "tests" / "fixtures" / "release"
+FOLDERS = {version: ROOT / "tests" / "fixtures" / "release" / version for version in RELEASES}
 
 
-def write_with_the_release(checkout):
+def write_with_the_release(checkout, folder):
     import numpy as np
 
     import checkpoint
@@ -34,36 +34,43 @@ def write_with_the_release(checkout):
         "commands": re.findall(r"^\$ ckpt (.*)", console, re.MULTILINE),
     }
     for name, document in ("surface", surface()), ("examples", examples):
-        (FOLDER / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
+        (folder / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
 
     def write(named_runs):
         for name, run in named_runs.items():
             root = run.make(0)
             run.advance(root)
-            root.write(FOLDER / name)
-            np.savez(FOLDER / f"{name}-expected.npz", **run.state(root))
+            root.write(folder / name)
+            np.savez(folder / f"{name}-expected.npz", **run.state(root))
 
     write(runs.RUNS)
-    runs.train_with_a_manager(FOLDER / "manager", [5, 1, 3, 4])
+    runs.train_with_a_manager(folder / "manager", [5, 1, 3, 4])
     from tests.release import peer_runs  # Once torch is imported, its generator is saved too.
 
     write(peer_runs.RUNS)
     os.environ["KERAS_BACKEND"] = "torch"
     model = peer_runs.keras_model()
     model.set_weights([np.full((3, 2), 4), np.full(2, 5)])
-    checkpoint.Checkpoint(model=model).write(FOLDER / "keras_on_torch")
+    checkpoint.Checkpoint(model=model).write(folder / "keras_on_torch")
+    if (checkout / "checkpoint" / "integrations").exists():
+        from tests.release import trainer_runs
+
+        for name, train in trainer_runs.RUNS.items():
+            train(folder / name, trainer_runs.SAVED_STEP)
 
 
-if __name__ == "__main__" and len(sys.argv) > 1:
-    write_with_the_release(Path(sys.argv[1]))
+if __name__ == "__main__" and len(sys.argv) > 2:
+    write_with_the_release(Path(sys.argv[2]), FOLDERS[sys.argv[1]])
 elif __name__ == "__main__":
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    FOLDER.mkdir()
+    version = sys.argv[1]
+    shutil.rmtree(FOLDERS[version], ignore_errors=True)
+    FOLDERS[version].mkdir()
     with tempfile.TemporaryDirectory() as old:
-        subprocess.run(f"git archive {RELEASE} | tar -x -C {old}", shell=True, check=True, cwd=ROOT)
+        command = f"git archive {RELEASES[version]} | tar -x -C {old}"
+        subprocess.run(command, shell=True, check=True, cwd=ROOT)
         shutil.rmtree(f"{old}/tests")
         subprocess.run(
-            [sys.executable, "-P", "-m", "tests.release.make_fixtures", old],
+            [sys.executable, "-P", "-m", "tests.release.make_fixtures", version, old],
             env={**os.environ, "PYTHONPATH": f"{old}{os.pathsep}{ROOT}", "JAX_PLATFORMS": "cpu"},
             check=True,
         )

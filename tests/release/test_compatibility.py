@@ -1,4 +1,4 @@
-"""Programs written against the release keep working, and the files that it wrote still open."""
+"""Programs written against a release keep working, and the files that it wrote still open."""
 
 import json
 import shlex
@@ -11,11 +11,24 @@ from tests.cli.test_commands import example_run
 from tests.docs import PEERS
 from tests.helpers import python
 from tests.release import runs
-from tests.release.make_fixtures import FOLDER
+from tests.release.make_fixtures import FOLDERS
 from tests.release.surface import surface
 
-RELEASED = json.loads((FOLDER / "surface.json").read_text())
-EXAMPLES = json.loads((FOLDER / "examples.json").read_text())
+EXAMPLES = {v: json.loads((folder / "examples.json").read_text()) for v, folder in FOLDERS.items()}
+each_release = pytest.mark.parametrize("version", FOLDERS)
+
+
+def released(version):
+    return json.loads((FOLDERS[version] / "surface.json").read_text())
+
+
+def pages(need_peers):
+    return [
+        (version, page)
+        for version, examples in EXAMPLES.items()
+        for page, code in examples["pages"].items()
+        if bool(PEERS.search(code)) == need_peers
+    ]
 
 
 def accepts_the_same_calls(old, new):
@@ -49,19 +62,24 @@ def test_the_comparison_of_signatures_can_fail():
         assert not accepts_the_same_calls(old, new)
 
 
-def test_names_and_signatures():
+@each_release
+def test_names_and_signatures(version):
     now = surface()
-    assert len(RELEASED["names"]) > 200 and not RELEASED["names"].keys() - now["names"].keys()
-    for name, old in RELEASED["names"].items():
+    assert (
+        len(released(version)["names"]) > 200
+        and not released(version)["names"].keys() - now["names"].keys()
+    )
+    for name, old in released(version)["names"].items():
         new = now["names"][name]
         assert new is None if old is None else accepts_the_same_calls(old, new), name
-    for name, bases in RELEASED["error bases"].items():
+    for name, bases in released(version)["error bases"].items():
         assert set(bases) <= set(now["error bases"][name])
 
 
-def test_commands_and_flags():
+@each_release
+def test_commands_and_flags(version):
     now = surface()["commands"]
-    for command, old in RELEASED["commands"].items():
+    for command, old in released(version)["commands"].items():
         new = now[command]
         assert [n for n in new if n[0] != "-"] == [n for n in old if n[0] != "-"]
         assert not any(new[flag]["required"] for flag in new.keys() - old.keys())
@@ -70,33 +88,36 @@ def test_commands_and_flags():
             assert new[flag] | {"choices": was["choices"]} == was
 
 
-@pytest.mark.parametrize(
-    "page", [n for n, code in EXAMPLES["pages"].items() if not PEERS.search(code)]
-)
-def test_the_examples_in_its_docs(page, tmp_path):
-    python("-c", EXAMPLES["pages"][page], cwd=tmp_path)
+@pytest.mark.parametrize(("version", "page"), pages(need_peers=False))
+def test_the_examples_in_its_docs(version, page, tmp_path):
+    python("-c", EXAMPLES[version]["pages"][page], cwd=tmp_path)
 
 
-def test_its_demo(tmp_path):
-    (tmp_path / "demo.py").write_text(EXAMPLES["scripts"]["train_digits.py"])
+@each_release
+def test_its_demo(version, tmp_path):
+    (tmp_path / "demo.py").write_text(EXAMPLES[version]["scripts"]["train_digits.py"])
     assert "bit-identical" in python("demo.py", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("command", EXAMPLES["commands"])
+@pytest.mark.parametrize(
+    "command", sorted({c for each in EXAMPLES.values() for c in each["commands"]})
+)
 def test_the_commands_in_its_docs(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example_run("run")
-    with pytest.raises(SystemExit, match="1" if command.startswith("diff") else "0"):
+    with pytest.raises(SystemExit, match="^1$" if command.startswith("diff") else "^0$"):
         main(shlex.split(command))
 
 
 @pytest.mark.parametrize("name", runs.RUNS)
-def test_its_files(name):
-    runs.check(runs.RUNS[name], FOLDER / name)
+@each_release
+def test_its_files(version, name):
+    runs.check(runs.RUNS[name], FOLDERS[version] / name)
 
 
-def test_its_run_folder_goes_on(tmp_path):
-    folder = shutil.copytree(FOLDER / "manager", tmp_path / "run")
+@each_release
+def test_its_run_folder_goes_on(version, tmp_path):
+    folder = shutil.copytree(FOLDERS[version] / "manager", tmp_path / "run")
     manager = runs.train_with_a_manager(folder, [2])
     assert (manager.checkpoint.step, manager.checkpoint.w.tolist()) == (5, [15, 15])
     assert manager.checkpoints == [f"{folder}/ckpt-{n}" for n in (2, 4, 5)]

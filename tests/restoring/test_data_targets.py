@@ -62,12 +62,15 @@ def test_clashing_keys_are_refused_whatever_their_items(value, prefix):
 
 
 @pytest.mark.parametrize("target", [lambda: None, dict, lambda: dict.fromkeys(EVERY_FORM)])
-def test_the_golden_file_of_version_1(target, prefix):
-    golden = FIXTURES / "golden" / "forms-v1"
+@pytest.mark.parametrize("name", ["forms-v1", "forms-v1-with-values-v2"])
+def test_the_golden_files_of_version_1(name, target, prefix):
+    golden = FIXTURES / "golden" / name
     root = Checkpoint(x=target())
     root.read(golden).assert_consumed()
     assert described(root.x) == described(EVERY_FORM) and root.x["groups"]["new"] == []
-    assert files(Checkpoint(x=EVERY_FORM).write(prefix)) == files(golden)
+    written = Checkpoint(x=EVERY_FORM).write(prefix)
+    assert files(written) == files(golden.with_name("forms-v1-with-values-v2"))
+    assert checkpoint.diff(golden, written) == []
 
 
 def test_a_history_is_filled_for_its_aliases_and_then_left_alone(prefix, tmp_path):

@@ -2,6 +2,7 @@ import collections
 import copy
 import json
 import math
+import pathlib
 
 import numpy as np
 import pytest
@@ -64,12 +65,27 @@ def test_plain_values_come_back_exactly(value, prefix):
     assert repr(root.x) == repr(value)
 
 
-def test_the_golden_file_of_version_1(prefix):
-    golden = FIXTURES / "golden" / "python-value-v1"
+@pytest.mark.parametrize("name", ["python-value-v1", "python-value-v2-builtin"])
+def test_the_golden_files_of_the_built_in_types(name, prefix):
+    golden = FIXTURES / "golden" / name
     root = Checkpoint(state={})
     root.read(golden).assert_consumed()
     assert repr(root.state) == repr(EVERYTHING)
-    assert files(Checkpoint(state=EVERYTHING).write(prefix)) == files(golden)
+    written = Checkpoint(state=EVERYTHING).write(prefix)
+    assert files(written) == files(golden.with_name("python-value-v2-builtin"))
+    assert checkpoint.diff(golden, written) == []
+
+
+def test_a_key_is_text_or_a_number_as_it_was_saved(prefix):
+    root = Checkpoint(x={0: None, "path": pathlib.Path()})
+    root.read(Checkpoint(x={"0": 1, "path": pathlib.Path("a")}).write(prefix)).assert_consumed()
+    assert root.x == {"0": 1, "path": pathlib.Path("a")}
+
+
+def test_the_golden_file_from_a_format_with_only_text_keys():
+    root = Checkpoint(x={0: None, "1": None})
+    root.read(FIXTURES / "golden" / "python-value-v2-text-keys").assert_consumed()
+    assert root.x == {0: "a", "1": "b"}
 
 
 def test_a_list_is_refilled_for_its_aliases(prefix):

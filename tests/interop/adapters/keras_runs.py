@@ -176,9 +176,10 @@ def torch_optimizer(folder):
 def release_file(_):
     from tests.release import make_fixtures, peer_runs
 
-    model = peer_runs.keras_model()
-    Checkpoint(model=model).read(make_fixtures.FOLDER / "keras_on_torch").assert_consumed()
-    assert [each.mean() for each in model.get_weights()] == [4, 5]
+    for folder in make_fixtures.FOLDERS.values():
+        model = peer_runs.keras_model()
+        Checkpoint(model=model).read(folder / "keras_on_torch").assert_consumed()
+        assert [each.mean() for each in model.get_weights()] == [4, 5]
 
 
 def foreign_files(folder):
