@@ -29,7 +29,10 @@ def test_the_files_that_the_architecture_names_exist():
     ] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_somewhere():
+    links = [
+        page.parent / link
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
+    assert len(links) > 50 and [link for link in links if not link.exists()] == []

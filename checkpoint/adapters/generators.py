@@ -18,6 +18,7 @@ class GlobalRandomState:
     """Stands for the global generators of `random`, numpy and, if it is imported, torch."""
 
     def get_state(self) -> dict[str, Any]:
+        """Return the state of each global generator."""
         state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
         if torch := sys.modules.get("torch"):
             state["torch"] = torch.get_rng_state().numpy()
@@ -26,6 +27,7 @@ class GlobalRandomState:
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Take back what `get_state` gave."""
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         if "torch" in state and (torch := sys.modules.get("torch")):

@@ -39,6 +39,7 @@ class PerRank(Trackable):
 
     @property
     def value(self) -> Any:
+        """This rank's state. Read it again after a restore, which may have replaced it."""
         return self._inner.value
 
     @value.setter

@@ -124,8 +124,9 @@ class SaveQueue:
         if can_run_in_background() and any(task.thread.is_running for task in self._tasks):
             self._add(action, path, False, None).start()
         else:
-            self.wait()
-            action()
+            self.join()
+            if not self._has_failed():
+                action()
 
     def _add(
         self,

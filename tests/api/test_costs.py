@@ -44,8 +44,11 @@ def test_a_restore_with_missing_values_is_linear(how, prefix):
 
         Checkpoint(m=Node(**layers("a", "b", "old"))).write(prefix)
         root = Checkpoint(m=Node(**layers("a", "b", "c")))
+        summaries = []
         with warnings.catch_warnings(action="ignore"):
-            return calls_made_by(lambda: repr(root.read(prefix, **how)))
+            count = calls_made_by(lambda: summaries.append(repr(root.read(prefix, **how))))
+        assert "missing" in summaries[0] or "skipped" in summaries[0]
+        return count
 
     cost(1)  # Imports.
     assert cost(400) < 4.4 * cost(100)

@@ -82,15 +82,18 @@ def test_every_call_that_reads_takes_every_format(path, tmp_path, capsys):
     checkpoint.average([path, path], tmp_path / "mean")
     assert checkpoint.diff(tmp_path / "mean", path) == []
     for command in ["ls"], ["tree"], ["verify"], ["show", "b/bias"], ["graph", "--format=dot"]:
-        with pytest.raises(SystemExit, match="0"):
+        with pytest.raises(SystemExit, match="^0$"):
             main([command[0], str(path), *command[1:]])
     assert "whole, 4 tensors" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["weights.bin", "weights.npz", "weights.safetensors"])
 def test_content_decides_the_format_whatever_the_name(path, name):
-    if not path.name.endswith(".json"):
-        assert len(checkpoint.list_variables(path.rename(path.with_name(name)))) == 4
+    if path.name.endswith(
+        ".json"
+    ):  # An index of shards is known by its name, but its shard is not.
+        [path] = path.parent.glob("*.safetensors")
+    assert len(checkpoint.list_variables(path.rename(path.with_name(name)))) == 4
 
 
 @pytest.mark.parametrize("name", ["model.npz", "model.safetensors"])

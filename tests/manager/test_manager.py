@@ -236,7 +236,7 @@ def test_automatic_numbers_never_overwrite_a_ranked_save(tmp_path):
     manager = run(manager_of(tmp_path, 1, keep_best=2), 1, 2, 8, 9)
     manager.checkpoint.restore(manager.best_checkpoint)
     assert manager.save(metric=50).endswith("ckpt-3") and manager.checkpoint.save_counter == 3
-    with pytest.raises(SystemExit), checkpoint.SaveOnSignal(manager) as guard:
+    with pytest.raises(SystemExit, match="^143$"), checkpoint.SaveOnSignal(manager) as guard:
         signal.raise_signal(signal.SIGTERM)
         guard.step_done(1)
     assert kept(tmp_path) == [1, 2, 4]
@@ -254,7 +254,7 @@ def test_the_folder_remembers_how_the_best_are_kept(tmp_path):
 def test_a_damaged_save_pushes_out_no_whole_one(tmp_path):
     damage(run(manager_of(tmp_path, keep_best=1), 2, 1).latest_checkpoint, "v" + VALUE)
     manager = manager_of(tmp_path)
-    with pytest.warns(CheckpointWarning):
+    with pytest.warns(CheckpointWarning, match=r"from .*ckpt-1.*\n.*ckpt-2.*checksum"):
         manager.restore_or_initialize()
     manager.save(5, metric=3)
     assert manager_of(tmp_path).checkpoints == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-5"]
@@ -280,7 +280,7 @@ def test_a_failed_background_save_does_not_cancel_the_last_one(tmp_path):
         raise OSError("full")
 
     manager.save(options=checkpoint.CheckpointOptions(enable_async=True, progress=fail))
-    with pytest.warns(CheckpointWarning, match="full"), pytest.raises(SystemExit):  # noqa: SIM117
+    with pytest.warns(CheckpointWarning, match="full"), pytest.raises(SystemExit, match="^143$"):  # noqa: SIM117
         with checkpoint.SaveOnSignal(manager):
             signal.raise_signal(signal.SIGTERM)
     assert len(manager.checkpoints) == 1

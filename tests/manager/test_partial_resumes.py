@@ -59,7 +59,10 @@ def test_it_is_never_overwritten(tmp_path):
     full_run(tmp_path)
     manager = CheckpointManager(Checkpoint(m=dense(0)), tmp_path, 1)
     manager.restore_or_initialize(exclude="save_counter")
-    with pytest.warns(CheckpointWarning), pytest.raises(ValueError, match="another number"):
+    with (
+        pytest.warns(CheckpointWarning, match=KEPT),
+        pytest.raises(ValueError, match="another number"),
+    ):
         manager.save(1)
     assert manager.save().endswith("ckpt-2")
 

@@ -12,9 +12,13 @@ MODULES = [trackable, checkpoint, checkpoint.data, checkpoint.analysis, checkpoi
 ONLY_RETURNED = {"CheckpointReader", "RestoreStatus", "Dataset", "DatasetIterator"}
 
 
+def shown(default):
+    return re.sub(" at 0x[0-9a-f]+", "", repr(default))  # An address differs from run to run.
+
+
 def parameters(function):
     return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        [each.name, each.kind.name, None if each.default is each.empty else shown(each.default)]
         for each in inspect.signature(function).parameters.values()
     ]
 

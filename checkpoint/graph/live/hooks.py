@@ -19,10 +19,12 @@ class SaveableCompatibilityConverter(Trackable):
 
     @property
     def obj(self) -> Any:
+        """The object whose saveables these are."""
         return self._converted[0]
 
     @property
     def saveables(self) -> Sequence[SaveableObject]:
+        """The saveables that were given."""
         return self._converted[1]
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:

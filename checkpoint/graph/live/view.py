@@ -38,10 +38,12 @@ class ObjectGraphView:
 
     @property
     def root(self) -> Any:
+        """The object that the view starts from."""
         return self._root() if isinstance(self._root, weakref.ref) else self._root
 
     @property
     def attached_dependencies(self) -> list[TrackableReference]:
+        """The (name, object) pairs that count as the root's last children."""
         return self._attached
 
     def list_children(self, obj: Any) -> list[TrackableReference]:
@@ -52,6 +54,7 @@ class ObjectGraphView:
         return [TrackableReference(name, child) for name, child, _ in listed]
 
     def children(self, obj: Any) -> dict[str, Any]:
+        """Return what `list_children` does, as a dict by name."""
         return dict(self.list_children(obj))
 
     def breadth_first_traversal(self) -> tuple[list[Any], NodePaths]:

@@ -8,7 +8,7 @@ import transformers
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions, convert
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 from tests.interop.conftest import MINILM
 from tests.interop.peer import THEIRS
 
@@ -120,3 +120,11 @@ def test_excluding_the_optimizer_of_a_real_keras_3_model(prefix, tmp_path):
     assert len(written) == 2 and all(key.startswith("model/") for key in written)
     kernel = next(value for key, value in np.load(tmp_path / "w.npz").items() if "kernel" in key)
     assert np.array_equal(kernel, model.get_weights()[0])
+
+
+def test_a_new_process_converts_to_a_torch_file(prefix):
+    checkpoint.save_tensors(prefix, {"w": np.ones(2)})
+    python(
+        "-c", f"from checkpoint import convert; convert({prefix!r}, {prefix!r} + '.pt', 'torch')"
+    )
+    assert torch.load(prefix + ".pt", weights_only=True)["w"].tolist() == [1, 1]

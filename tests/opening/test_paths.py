@@ -113,5 +113,5 @@ def test_what_is_missing_is_named(run, tmp_path):
 
 @pytest.mark.parametrize("path", ["", None, 3, "a\0b", "folder/"])
 def test_what_is_no_prefix_is_refused(path):
-    with pytest.raises(checkpoint.CheckpointError, match="expected a"):
+    with pytest.raises(checkpoint.UsageError, match="expected a (path|file prefix)"):
         save_tensors(path, {"n": 1})

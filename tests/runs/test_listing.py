@@ -1,0 +1,121 @@
+"""Whatever the naming scheme, everything that reads a folder chooses the same save."""
+
+import os
+
+import numpy as np
+import pytest
+
+import checkpoint
+from checkpoint import Checkpoint, CheckpointManager, latest_checkpoint
+from checkpoint.runs.rotation import Rotation
+
+
+def save(path, n):
+    return Checkpoint(n=n).write(path)
+
+
+def saved_model(folder, n):
+    save(folder / "variables" / "variables", n)
+    (folder / "saved_model.pb").touch()
+
+
+def numbered(folder):
+    newest = save(folder / "ckpt-10", 10)
+    save(folder / "ckpt-9", 9)
+    return newest
+
+
+def with_a_state_file(folder):
+    save(folder / "ckpt-20", 20)
+    return Checkpoint(n=10).save(folder / "ckpt")
+
+
+def beside_an_export(folder):
+    saved_model(folder, 1)
+    return with_a_state_file(folder)
+
+
+def step_folders(folder):
+    (folder / "checkpoint-11").mkdir()
+    (folder / "checkpoint-11" / "unfinished").touch()
+    newest = save(folder / "checkpoint-10" / "state", 10)
+    save(folder / "checkpoint-9" / "state", 9)
+    return newest
+
+
+def beside_a_loose_file(folder):
+    np.savez(folder / "statistics.npz", n=0)
+    return step_folders(folder)
+
+
+def beside_the_final_model(folder):
+    step_folders(folder)
+    checkpoint.convert(folder / "checkpoint-10", folder / "model.safetensors")
+    return str(folder / "model.safetensors")
+
+
+def named_folders(folder):
+    os.utime(save(folder / "loss=0.9.ckpt" / "state", 9) + ".index", (0, 0))
+    (folder / "last.ckpt").symlink_to("loss=0.9.ckpt")
+    return save(folder / "loss=0.1.ckpt" / "state", 10)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        *(numbered, with_a_state_file, beside_an_export, step_folders),
+        *(beside_a_loose_file, beside_the_final_model, named_folders),
+    ],
+)
+def test_the_latest_checkpoint_is_what_reading_the_folder_gives(fill, tmp_path, ckpt):
+    newest = fill(tmp_path)
+    assert latest_checkpoint(tmp_path) == newest == ckpt("ls", tmp_path, "--json")["path"]
+    assert checkpoint.load(tmp_path)["n"] == 10
+
+
+def test_ls_lists_the_folders_of_a_run(tmp_path, ckpt):
+    step_folders(tmp_path)
+    saves = [(each["name"], each["latest"]) for each in ckpt("ls", tmp_path, "--json")["saves"]]
+    assert saves == [("checkpoint-9", False), ("checkpoint-10", True)]
+
+
+def test_an_export_beside_a_run_is_read_by_its_own_file(tmp_path):
+    beside_an_export(tmp_path)
+    assert checkpoint.load(tmp_path / "saved_model.pb")["n"] == 1
+
+
+@pytest.mark.parametrize("fill", [saved_model, lambda folder, n: np.savez(folder / "a.npz", n=n)])
+def test_a_folder_that_holds_no_run_has_no_latest_save(fill, tmp_path):
+    fill(tmp_path, 1)
+    assert latest_checkpoint(tmp_path) is None and checkpoint.load(tmp_path)["n"] == 1
+
+
+def test_our_folders_are_not_ranked_against_a_trainers_own_files(tmp_path):
+    named_folders(tmp_path)
+    (tmp_path / "later.ckpt").write_bytes(b"")
+    assert latest_checkpoint(tmp_path) is None
+
+
+def test_a_save_whose_writer_died_after_the_commit_is_everyones_latest(tmp_path, monkeypatch):
+    manager = CheckpointManager(root := Checkpoint(n=1), tmp_path, 2)
+    manager.save()
+    monkeypatch.setattr(Rotation, "rotate", lambda *_: None)
+    root.n = 2
+    newest = manager.save()
+    assert checkpoint.get_checkpoint_state(tmp_path).model_checkpoint_path.endswith("ckpt-1")
+    assert latest_checkpoint(tmp_path) == manager.latest_checkpoint == newest
+    assert checkpoint.load(tmp_path)["n"] == 2
+
+
+@pytest.mark.parametrize("notes", ["{", '{"version": 2}'])
+def test_a_reader_does_without_notes_that_it_cannot_read(notes, tmp_path):
+    newest = CheckpointManager(Checkpoint(n=1), tmp_path, 2).save(metric=1)
+    (tmp_path / "checkpoint.notes.json").write_text(notes)
+    assert latest_checkpoint(tmp_path) == newest
+
+
+def test_a_manager_refuses_the_notes_of_a_later_release(tmp_path):
+    (tmp_path / "checkpoint.notes.json").write_text('{"version": 2}')
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="expected version 1, found 2"):
+        CheckpointManager(Checkpoint(n=1), tmp_path, 2).save()
+    assert os.listdir(tmp_path) == ["checkpoint.notes.json"]
