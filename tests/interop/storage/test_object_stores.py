@@ -145,7 +145,14 @@ def test_a_server_that_is_killed_mid_upload(tmp_path):
                 )
         server.start()
         assert (checkpoint.load_variable(prefix, "w" + VALUE, server.options) == 1).all()
-        newer.write(prefix, server.options)
+        deadline = time.monotonic() + 60
+        while True:  # For a while after a restart, SeaweedFS may have no volume to write to.
+            try:
+                newer.write(prefix, server.options)
+                break
+            except checkpoint.StorageError as error:
+                assert "internal error" in str(error) and time.monotonic() < deadline
+                time.sleep(1)
         assert (checkpoint.load_variable(prefix, "w" + VALUE, server.options) == 2).all()
 
 
