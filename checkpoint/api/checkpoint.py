@@ -134,7 +134,9 @@ class Checkpoint(Trackable):
         The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch`, `on_missing` and
         `on_unused`.
         """
-        return _restore(self, save_path, Request(options or DEFAULTS, False, False, **how))
+        return _restore(
+            self, save_path, Request(options or DEFAULTS, dry_run=False, verify_all=False, **how)
+        )
 
     @guarded
     def restore(
@@ -157,7 +159,9 @@ class Checkpoint(Trackable):
 
         With `verify_first=False` it reads no tensor data.
         """
-        return _restore(self, save_path, Request(options or DEFAULTS, True, False, **how))
+        return _restore(
+            self, save_path, Request(options or DEFAULTS, dry_run=True, verify_all=False, **how)
+        )
 
     def sync(self) -> None:
         """Wait for a background save, and raise its failure."""

@@ -37,7 +37,8 @@ from checkpoint.support.turns import Turns
 from checkpoint.support.workers import Workers
 from trackable import untracked
 
-# Where a `Checkpoint` keeps the two. `trackable` takes no name with that prefix for a child.
+# The attributes in which a `Checkpoint` keeps its `Given` and its sessions. `trackable` takes no
+# name that begins with "_trackable:" for a child.
 OWN_ATTRIBUTES = _GIVEN, _SESSIONS = "_private", "_trackable:sessions"
 
 # A root that was given as a weak reference is stored as an edge that is no attribute.

@@ -299,7 +299,7 @@ class CheckpointManager(HoldsNoState):
         The keywords are those of `Checkpoint.read`.
         """
         chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
-        request = Request(chosen, False, True, **how)
+        request = Request(chosen, dry_run=False, verify_all=True, **how)
         session = session_of(self._checkpoint)
 
         def in_turn() -> str | None:

@@ -83,7 +83,9 @@ class Adapter:
     is_container = False  # A list, dict, tuple or record whose items are nodes.
     is_plain = False  # Plain data that is saved in one piece.
     warns_of_plain_values = False
-    has_own_rules = False  # It overrides a method that needs to know the types of what was saved.
+    # Whether it overrides `for_saved`, `metadata`, `unrestorable` or `load`. A save then records
+    # the types of all nodes, and a restore calls those methods.
+    has_own_rules = False
     stands_for: Any = None  # As in `Adapted`.
 
     def __init_subclass__(cls, **keywords: Any) -> None:

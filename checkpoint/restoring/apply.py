@@ -39,10 +39,10 @@ def apply(
         verified.fill()
         for step, arrays in verified.with_arrays(Stage.COPY):
             _note_result(step, run(step, step.apply, arrays, source.path), replaced)
-        return b""
+        return b""  # A round of the rendezvous needs a result for the ranks to compare.
 
-    with _undone_on_failure([step for step, _ in verified.hooks]) as undo:
-        for step, value in verified.hooks:
+    with _undone_on_failure([step for step, _ in verified.undoable]) as undo:
+        for step, value in verified.undoable:
             _note_result(step, run(step, step.apply, value, source.path), replaced)
         review.judge(has_loaded=True)
         review.warn()
@@ -56,11 +56,11 @@ def apply(
 
 
 @guarded_context
-def _undone_on_failure(hooks: Sequence[Step]) -> Iterator[list[Undo]]:
+def _undone_on_failure(steps: Sequence[Step]) -> Iterator[list[Undo]]:
     undo: list[Undo] = []
     try:
         # Note every state before any is set, because asking one object may change another.
-        for step in hooks:
+        for step in steps:
             if step.remember is not None:
                 # An object that cannot yet tell its state has none to go back to.
                 with contextlib.suppress(Exception), silenced():

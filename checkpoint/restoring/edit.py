@@ -1,4 +1,4 @@
-"""Step 2 of a restore: every change to the saved graph. No later step changes it."""
+"""Step 2 of a restore: the changes to the saved graph. The later steps only read it."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class Remark(enum.Enum):
 
     TIED = enum.auto()  # The file has separate values for one live object.
     OTHER_BASE = enum.auto()  # A frozen value was left out of the file, and the live one differs.
-    OTHER_NUMBER = enum.auto()  # A plain number on a `Trackable` differs from the one then.
+    OTHER_NUMBER = enum.auto()  # A plain number on a `Trackable` was another at the save.
     EMPTY_CONTAINER = enum.auto()  # It holds no value, and the file does not say what type it has.
 
 
@@ -64,7 +64,8 @@ class Ledger:
         self.saved: dict[int | str, Fate] = {}
         self.earlier: Ledger | None = None  # Only a draft has one.
         self.live: dict[Pair | str, Fate] = {}
-        self.reasons: dict[Pair, str] = {}  # Why each was skipped. For a slot of such a one, "".
+        # Why each pair does not fit. It is "" for a slot that is skipped along with its variable.
+        self.reasons: dict[Pair, str] = {}
         self.pairs: list[Pair] = []  # All that were matched, with or without a value.
         self.waiting: Mapping[Pair, Awaited] = {}
         # The objects that took all beneath them at once, each with the saved values that it took.

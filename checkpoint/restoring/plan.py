@@ -37,7 +37,7 @@ class RestorePlan:
     """The work that is to be done. What will become of each value is in the ledger."""
 
     direct: list[Read] = attrs.Factory(list)  # Reads straight into live memory.
-    views: list[Read] = attrs.Factory(list)  # Those of them whose memory others may have too.
+    views: list[Read] = attrs.Factory(list)  # Those of them that are checked for overlap.
     filled: list[Pair] = attrs.Factory(list)  # The objects whose adapters hear of such a read.
     steps: list[Step] = attrs.Factory(list)
     slots: list[Pair] = attrs.Factory(list)  # They are handed to their optimizers at the end.
@@ -117,7 +117,7 @@ class _Planner:
             named = {key for each in self._graph.attributes.values() for key in each.values()}
             checked = [key for key in source.tensors if key not in named]
         plan.checked = [Read(key, None) for key in checked]
-        # What a saver does cannot be undone, so savers go after the hooks that can be.
+        # What a saver does cannot be undone, so savers go after the steps that can be.
         plan.steps += (hooks.saver_step(source, *item) for item in self._savers.items())
         return plan
 

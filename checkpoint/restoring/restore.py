@@ -57,6 +57,6 @@ def restore(
     # 6. Apply. Then watch the objects whose saved children do not exist yet.
     replaced = apply(plan, verified, match, review, rendezvous)
     deferred = Deferred(catalog, matcher, ledger, live.lister.itemized)
-    deferred.take_over(match, ledger, replaced)
+    deferred.watch_after(match, ledger, replaced)
     stays_open = deferred.is_waiting
     return ledger

@@ -23,7 +23,7 @@ class Review:
     """Raises what the caller asked to be an error, and words the rest as warnings."""
 
     def __init__(self, ledger: Ledger, walk: Callable[[], Walk]) -> None:
-        """`walk` gives the live objects that were matched. It is called only if some may lack."""
+        """`walk` gives the live objects that were matched. It is called only when needed."""
         self._ledger, self._walk = ledger, walk
         self._is_first = True
         self._reports_judged: int | None = None

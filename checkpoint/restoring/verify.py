@@ -24,20 +24,20 @@ class Verified:
 
     def __init__(self, plan: RestorePlan, source: Source, options: CheckpointOptions) -> None:
         self._plan, self.source, self.workers = plan, source, source.workers(options)
-        # Carries out the reads into live memory.
+        # Carries out the reads into live memory. `verify` replaces it by the source's second pass.
         self.fill: Callable[[], None] = functools.partial(source.fill, plan.direct, self.workers)
-        self.hooks: list[tuple[Step, Any]] = []  # Each with the value to apply.
+        self.undoable: list[tuple[Step, Any]] = []  # Each with the value to apply.
         self.built: list[tuple[Step, Any]] = []  # Each with the object that it made.
         self._is_prepared = False
 
     def prepare(self) -> None:
-        """Read and decode what the hooks need, and build the new objects, unless that is done."""
+        """Read and decode what the undoable steps need, and build the new objects, once."""
         if self._is_prepared:
             return
         self._is_prepared, path = True, self.source.path
         check_aliases(self._plan.views, self.source)
-        for step, arrays in self.with_arrays(Stage.HOOK):
-            self.hooks.append((step, run(step, step.decode, arrays, path)))
+        for step, arrays in self.with_arrays(Stage.UNDOABLE):
+            self.undoable.append((step, run(step, step.decode, arrays, path)))
         for step, arrays in self.with_arrays(Stage.BUILD):
             value = run(step, step.decode, arrays, path)
             self.built.append((step, run(step, step.apply, value, path)))
@@ -74,7 +74,7 @@ def verify(
         return verified
     verified.fill = source.verify(plan.direct, verified.workers)
     copied = [Read(key, None, box) for s in _of_stage(plan, Stage.COPY) for key, box in s.reads]
-    if copied or plan.checked:
+    if copied or plan.checked:  # A read into None only checks.
         source.fill([*copied, *plan.checked], verified.workers)
     verified.prepare()
     return verified

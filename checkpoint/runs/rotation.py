@@ -95,7 +95,7 @@ class Rotation:
         if new and records.exists(new.name):  # Another manager may have rotated it out already.
             saves.append(new)
         if self._settings.max_to_keep or len(saves) <= _WORTH_PRUNING:
-            saves = self._after_deleting(records, saves)
+            saves = self._delete_unwanted(records, saves)
         records.saves = saves
         if saves:
             records.write_state(saves)
@@ -108,8 +108,8 @@ class Rotation:
             retention.best(records.keep_best, records.best_mode),
         ]
 
-    def _after_deleting(self, records: Records, saves: list[Save]) -> list[Save]:
-        """Both lists are in the order of the state file, which has the oldest first."""
+    def _delete_unwanted(self, records: Records, saves: list[Save]) -> list[Save]:
+        """Return the saves that stay in the rotation. As in the state file, the oldest is first."""
         listing = Listing(records.storage, self._folder)
         present = [save for save in reversed(saves) if listing.has_prefix(save.name)]
         kept, others = retention.split(present, *self._policies(records))

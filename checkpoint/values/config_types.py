@@ -27,7 +27,8 @@ class Atom(NamedTuple):
     tag: str
     to_data: Callable[[Any], Any]
     from_data: Callable[[Any, Any], Any]  # Takes the data, and the live value there or None.
-    framework: str | None = None  # With one, `load` rebuilds it only along with those tensors.
+    # If it is a framework's type, `load` rebuilds it only when it gives that framework's tensors.
+    framework: str | None = None
 
 
 def _path(text: str, like: Any) -> Any:

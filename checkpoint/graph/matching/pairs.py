@@ -93,7 +93,7 @@ class Match:
         self.lister = lister
         self.pairs: list[Pair] = []  # Parents come before their children.
         self.incomplete = False  # Some live object or slot has no saved counterpart.
-        self.has_own_rules = False  # That is true of some pair's adapter.
+        self.has_own_rules = False  # Whether any pair's adapter has `has_own_rules`.
         self.optional: list[str] = []  # The paths of live values that such a file need not have.
         self.ignored: set[int] = set()  # The saved values that an adapter says nothing needs.
         self.waiting: dict[Pair, Awaited] = {}

@@ -55,7 +55,7 @@ def hook_step(source: Source, pair: Pair, saved: Attributes) -> Step | None:
         return obj
 
     remember = remembering(functools.partial(_copied_values, hooks), hooks.restore)
-    return Step(pair, Stage.HOOK, reads, apply, remember)
+    return Step(pair, Stage.UNDOABLE, reads, apply, remember)
 
 
 def attributes_not_read(source: Source, step: Step, saved: Attributes) -> list[str]:
@@ -77,7 +77,7 @@ def saver_step(source: Source, saver: str, pairs: Mapping[str, Pair]) -> Step:
         SAVERS[saver].restore_fn(trackables=objects, merged_prefix=prefix)
         return next(iter(objects.values()))
 
-    return Step(next(iter(pairs.values())), Stage.HOOK, [], apply)
+    return Step(next(iter(pairs.values())), Stage.UNDOABLE, [], apply)
 
 
 def _checked_box(source: Source, key: str, spec: Any, value: Any) -> Box | None:

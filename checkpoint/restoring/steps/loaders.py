@@ -62,4 +62,6 @@ def loader_step(
             ledger.enter_whole(pair, subtree.values, missing, unused)
         return obj
 
-    return Step(pair, Stage.HOOK, subtree.reads, apply, functools.partial(adapter.snapshot, obj))
+    return Step(
+        pair, Stage.UNDOABLE, subtree.reads, apply, functools.partial(adapter.snapshot, obj)
+    )

@@ -59,7 +59,7 @@ class StateRestorer:
         return all(not f or f.kind == "tensor" or f.type == "container" for f in forms)
 
     def step(self) -> Step:
-        return Step(self._pair, Stage.HOOK, self._reads, self._apply, self._remember)
+        return Step(self._pair, Stage.UNDOABLE, self._reads, self._apply, self._remember)
 
     def add_array(self, pair: Pair) -> None:
         self._nodes.add(pair.node)

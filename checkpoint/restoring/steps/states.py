@@ -126,5 +126,5 @@ def _giving_step(
         lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
     )
     # A tuple is immutable, but the lists inside it are refilled in place.
-    stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.HOOK
+    stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.UNDOABLE
     return Step(pair, stage, reads, apply, remember, decode)

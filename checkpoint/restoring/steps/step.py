@@ -19,7 +19,7 @@ class Stage(enum.Enum):
     """When a step is applied, which follows from whether it can fail and changes anything."""
 
     BUILD = enum.auto()  # Makes a new object and changes nothing, so it is part of verifying.
-    HOOK = enum.auto()  # Runs user code that may fail, so it goes first and is undone if need be.
+    UNDOABLE = enum.auto()  # Runs an object's own code, which may fail, so it precedes the copy.
     COPY = enum.auto()  # Cannot fail, so its values are checked early and read only when due.
 
 

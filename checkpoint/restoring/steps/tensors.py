@@ -44,5 +44,5 @@ def tensor_step(
         return Step(pair, Stage.BUILD, reads, apply)
     if dtype is dtypes.STRING:  # The strings may turn out to be too long for the live array.
         remember = remembering(lambda: [np.array(adapter.value(obj), object)], apply)
-        return Step(pair, Stage.HOOK, reads, apply, remember)
+        return Step(pair, Stage.UNDOABLE, reads, apply, remember)
     return Step(pair, Stage.COPY, reads, apply)

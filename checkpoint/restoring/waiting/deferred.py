@@ -56,7 +56,7 @@ class Deferred:
     def is_waiting(self) -> bool:
         return bool(self._watchers)
 
-    def take_over(self, match: Match, entries: Ledger, replaced: Replacements) -> None:
+    def watch_after(self, match: Match, entries: Ledger, replaced: Replacements) -> None:
         """Watch what a restored match still waits for. `entries` has that match's fates."""
         restored = entries.pairs_with(Fate.RESTORED)
         self._precedence.claim(replaced.get(pair, pair.obj) for pair in restored)
@@ -160,7 +160,7 @@ class Deferred:
         return was_data and lister.has_only_data(child) and not is_placeholder(child, lister)
 
     def _restore(self, match: Match) -> Replacements:
-        """Run the last three steps of `restore` for one child."""
+        """Plan, verify and apply, as `restore` does, for one child."""
         draft, options = self._ledger.draft(), self._ledger.request.options
         with collector_paused():
             newer = {pair for pair in match.pairs if self._precedence.has_yielded(pair.obj)}
@@ -169,7 +169,7 @@ class Deferred:
             review.judge()
         replaced = apply(plan, verify(plan, self._catalog.source, options, False), match, review)
         draft.commit()
-        self.take_over(match, draft, replaced)
+        self.watch_after(match, draft, replaced)
         return replaced
 
     def _walk(self, match: Match) -> Walk:
