@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 import tracemalloc
 from unittest import mock
 
