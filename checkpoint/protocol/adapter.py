@@ -44,6 +44,8 @@ class SavedValues(NamedTuple):
     values: Mapping[str, Callable[[Any], Any]]
     #: The saved objects and containers above those values. The object's own path is "".
     holders: Mapping[str, SavedNode]
+    #: The metadata of the object and its parts, also if it was saved with a state dict above it.
+    metadata: Mapping[str, Mapping[str, Any]]
     #: The live values that were excluded or skipped, and must stay as they are.
     kept: Sequence[str]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkpoint.adapters.pytorch import internals
+from checkpoint.protocol.registry import registered_adapter
 
 # Class name -> the attribute that holds the real module. Importing these classes takes seconds.
 _WRAPPERS = {
@@ -72,11 +73,19 @@ def unwrapped(module: Any) -> Any:
     return module
 
 
+def _registered_wrapper(module: Any) -> str | None:
+    """Return the name of the submodule that a user's adapter says this module stands for."""
+    adapter = registered_adapter(type(module))
+    inner = adapter.inner(module) if adapter and adapter.is_wrapper else None
+    members = internals.submodules(module).items() if inner is not None else ()
+    return next((name for name, each in members if each is inner), None)
+
+
 def respelled(module: Any, name: str, *, as_key: bool) -> str:
     """Turn a dotted path into its key in the module's state dict, or such a key into its path."""
     steps, result = name.split(".") if name else [], []
     while steps and module is not None:
-        wrapped = _looked_through(module)
+        wrapped = _looked_through(module) or _registered_wrapper(module)
         if wrapped and wrapped != _HIDES_ITSELF:
             steps = steps[1:] if steps[0] == wrapped else steps
             result += [wrapped] if as_key else []

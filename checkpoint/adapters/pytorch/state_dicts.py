@@ -6,7 +6,7 @@ import collections
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,12 @@ def load(
     for key, tensor in empty.items():
         if tensor.is_meta and (key in state or key not in live):
             give_data(tensor, torch.zeros_like(tensor, device="cpu"))
+    # The state dict may have a kept tensor in a narrower type, so loading that would round it.
+    kept_keys = {respelled(module, path, as_key=True) for path in saved.kept}
+    tensors = _named_tensors(module) if kept_keys else {}
+    put_back = _remembered([tensors[key] for key in kept_keys & tensors.keys()], {})
     result = call(module.load_state_dict, state, strict=False)
+    put_back()
     if not hasattr(result, "unexpected_keys"):
         return None
     missing, unused = result.missing_keys, result.unexpected_keys
@@ -155,21 +160,42 @@ def _as_entry(value: Any, like: Any) -> Any:
 
 def _saved_metadata(module: Any, saved: SavedValues) -> dict[str, dict[str, Any]]:
     by_path = {path: {"version": 1} for path, node in saved.holders.items() if node.is_object}
-    for path, node in saved.holders.items():
-        for inner, entry in node.metadata.items():
-            by_path[".".join(filter(None, [path, inner]))] = copy.deepcopy(dict(entry))
+    by_path |= {path: copy.deepcopy(dict(entry)) for path, entry in saved.metadata.items()}
     # The extra step makes a path go through the wrappers that it ends at.
     keys = (respelled(module, f"{path}.?" if path else "?", as_key=True)[:-2] for path in by_path)
     return dict(zip(keys, by_path.values(), strict=True))
 
 
+def _remembered(tensors: Iterable[Any], memo: dict[int, Any]) -> Callable[[], None]:
+    """Return the function that gives ordinary tensors their present values again, bit for bit."""
+    ordinary = (t for t in tensors if elements_of(t) != id(t) and not t.is_quantized)
+    pairs = [(tensor, copy.deepcopy(tensor.detach(), memo)) for tensor in ordinary]
+
+    def put_back() -> None:
+        for tensor, old in pairs:
+            if (tensor.dtype, tensor.shape) == (old.dtype, old.shape):
+                tensor.data.copy_(old)
+            else:
+                give_data(tensor, old)
+
+    return put_back
+
+
 def snapshot(module: Any) -> Callable[[], object]:
+    """A state dict may have converted copies, so the module's own tensors are remembered too."""
     on_meta: Sequence[Any] = [t for t in _named_tensors(module).values() if t.is_meta]
-    state = copy.deepcopy(call(module.state_dict))
+    memo: dict[
+        int, Any
+    ] = {}  # With this, the two copies share the memory that they have in common.
+    state = copy.deepcopy(call(module.state_dict), memo)
+    put_back = _remembered([*module.parameters(), *module.buffers()], memo)
 
     def undo() -> None:
         for tensor in on_meta:
             give_data(tensor, torch.empty_like(tensor, device="meta"))
-        call(module.load_state_dict, state, strict=False)
+        try:
+            call(module.load_state_dict, state, strict=False)
+        finally:
+            put_back()
 
     return undo

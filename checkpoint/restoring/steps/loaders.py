@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.subtree import Builder, Subtree
 from checkpoint.graph import keys
 from checkpoint.graph.matching.pairs import Pair
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Kind, SavedValues
 from checkpoint.restoring.ledger import Ledger
@@ -57,7 +58,8 @@ def loader_step(
     def apply(arrays: list[Array]) -> Any:
         build = Builder(subtree, arrays, {}).build
         values = {path: functools.partial(build, node) for path, node in nodes.items()}
-        if (gaps := adapter.load(obj, SavedValues(values, holders, kept_paths))) is not None:
+        saved = SavedValues(values, holders, _metadata(graph, pair, holders), kept_paths)
+        if (gaps := adapter.load(obj, saved)) is not None:
             missing, unused = ([path.replace(".", "/") for path in each] for each in gaps)
             ledger.enter_whole(pair, subtree.values, missing, unused)
         return obj
@@ -65,3 +67,19 @@ def loader_step(
     return Step(
         pair, Stage.UNDOABLE, subtree.reads, apply, functools.partial(adapter.snapshot, obj)
     )
+
+
+def _metadata(
+    graph: SavedGraph, pair: Pair, holders: Mapping[str, SavedNode]
+) -> dict[str, Mapping[str, Any]]:
+    """Gather what was saved of the pair's object and its parts, by their dotted paths in it."""
+    found: dict[str, Mapping[str, Any]] = {}
+    above, start = pair, ""
+    while above.parent and not above.is_root:  # A state dict has that of all its submodules.
+        above, start = above.parent, f"{above.name}.{start}"
+        for path, entry in SavedNode(graph, above.node).metadata.items():
+            if f"{path}.".startswith(start):
+                found.setdefault(path[len(start) :], entry)
+    for holder, node in holders.items():
+        found |= {".".join(filter(None, [holder, p])): entry for p, entry in node.metadata.items()}
+    return found

@@ -198,11 +198,11 @@ class LoadingAdapter(ModuleAdapter):
                 set_data(live[key], torch.empty_like(live[key], device="cpu"))
             value = make(live.get(key))
             state[key] = value if key.endswith(EXTRA) else as_torch(value)
-        for holder, node in saved.holders.items():
+        for holder in saved.holders:
             # The built-in adapter leaves version 1 out of the file.
             state._metadata.setdefault(respell(obj, holder, True), {"version": 1})
-            for path, facts in node.metadata.items():
-                state._metadata[respell(obj, join(holder, path), True)] = dict(facts)
+        for path, facts in saved.metadata.items():
+            state._metadata[respell(obj, path, True)] = dict(facts)
         # Hooks expect every key, but a converted copy would round the parameter that is kept.
         kept = {respell(obj, path, True) for path in saved.kept} & set(live)
         state.update({key: live[key] for key in kept})

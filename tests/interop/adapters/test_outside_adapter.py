@@ -51,10 +51,6 @@ def reader(request):
     return request.param
 
 
-def known_fault(request, applies, reason, raises=AssertionError):
-    request.applymarker(pytest.mark.xfail(applies, reason=reason, raises=raises, strict=True))
-
-
 class Noted(nn.Linear):
     def __init__(self, note=None):
         super().__init__(2, 2)
@@ -231,10 +227,7 @@ def test_a_file_without_types_gives_torch_tensors(kind, reader, tmp_path):
 
 
 @either_kind
-def test_a_wrapper_leaves_no_step_in_paths(kind, write, reader, request):
-    reason = "The built-in adapter looks for a registered wrapper's step inside a hooked module."
-    known_fault(request, reader is builtin and kind is hooked, reason, CheckpointWarning)
-
+def test_a_wrapper_leaves_no_step_in_paths(kind, write, reader):
     def wrapped():
         return Wrapper(kind(nn.Sequential(Wrapper(nn.Linear(2, 2)))))
 
@@ -259,8 +252,7 @@ def test_the_saved_version_reaches_the_module(kind, version, write, reader):
 
 
 @either_kind
-def test_the_version_in_a_state_dict_reaches_a_submodule(kind, reader, tmp_path, request):
-    known_fault(request, kind is plain, "A state dict's metadata does not reach beneath its root.")
+def test_the_version_in_a_state_dict_reaches_a_submodule(kind, reader, tmp_path):
     target = reader(kind(net(Versioned)))
     path = Checkpoint(model=net(Versioned).state_dict()).write(tmp_path / "ckpt")
     Checkpoint(model=target).read(path).assert_consumed()
@@ -308,9 +300,7 @@ def test_missing_and_unused_keys_are_those_of_torch(kind, write, reader):
         (Renaming, "model/0/old/kernel"),
     ],
 )
-def test_what_is_excluded_stays(kind, first, pattern, write, reader, request):
-    reason = "The built-in adapter loads an excluded parameter from its converted copy."
-    known_fault(request, reader is builtin and first is Halving, reason)
+def test_what_is_excluded_stays(kind, first, pattern, write, reader):
     source, target = kind(net(first)), reader(kind(net(first)))
     weight = target[0].weight.clone()
     status = Checkpoint(model=target).read(write(source), exclude=pattern)
@@ -322,10 +312,7 @@ def test_what_is_excluded_stays(kind, first, pattern, write, reader, request):
 
 @either_kind
 @pytest.mark.parametrize("second", [nn.Linear, Halving])
-def test_a_later_failure_puts_the_module_back(kind, second, write, reader, request):
-    reason = "The built-in adapter puts a parameter back from its converted copy."
-    known_fault(request, reader is builtin and second is Halving, reason)
-
+def test_a_later_failure_puts_the_module_back(kind, second, write, reader):
     def model(rows):
         return kind(nn.Sequential(Growing(rows), second(2, 2), Noted(rows), nn.Linear(2, 2)))
 

@@ -59,7 +59,7 @@ def test_an_old_version_is_upgraded_and_a_new_one_is_not(wrap, as_dict, prefix):
         Checkpoint(m=saved.state_dict() if as_dict else saved).write(prefix)
         Checkpoint(m=fresh).read(prefix).assert_consumed()
         assert fresh[0].gain.item() == gain
-        assert fresh[0].met == (None if as_dict and wrap is not hooked else version)
+        assert fresh[0].met == version
 
 
 @EITHER_WAY
