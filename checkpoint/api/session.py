@@ -24,7 +24,7 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.serialization import serialize_live_graph
 from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.protocol.adapter import TensorAdapter
-from checkpoint.restoring.ledger import Ledger
+from checkpoint.restoring.ledger import SavedSide
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
@@ -108,7 +108,7 @@ class Session:
         self.queue = SaveQueue()
         self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
-        self.partly_restored: Ledger | None = None
+        self.partly_restored: SavedSide | None = None
 
     @property
     def checkpoint(self) -> Any:

@@ -5,6 +5,7 @@ This is an edit of the saved graph. It comes before the match, which then goes b
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -34,32 +35,58 @@ def _children(graph: SavedGraph, node: int, child: Child, lister: Lister) -> lis
     return lister.children(obj, container_adapter_for(obj, adapter, graph, node, lister))
 
 
-def _align(graph: SavedGraph, queue: list[tuple[int, list[Child]]], lister: Lister) -> None:
-    """Go down the live and the saved graph together. `queue` has nodes with their live children."""
+class _Place:
+    """A saved node, as one live object meets it."""
+
+    def __init__(self, node: int, children: list[Child], above: _Place | None, name: str) -> None:
+        self.node, self.children, self.above, self.name = node, children, above, name
+        self.is_shared = False  # Another live object has met the node first.
+
+    def unshare(self, graph: SavedGraph) -> None:
+        """Give this object a node of its own, so that other names here leave the first alone."""
+        shared, place = [], self
+        while place.is_shared and place.above:
+            shared.append((place, place.above))
+            place = place.above
+        for place, above in reversed(shared):
+            place.node, place.is_shared = graph.add_twin(place.node), False
+            graph.link(above.node, place.name, place.node)
+
+
+def _align(graph: SavedGraph, starts: list[tuple[int, list[Child]]], lister: Lister) -> None:
+    """Go down the live and the saved graph together. `starts` has nodes with live children."""
     edges_of, has_dots = graph.children.__getitem__, graph.has_compound_names
-    seen: set[tuple[int, int]] = set()
-    for node, children in queue:  # It grows as we go.
-        names = {name for name, _, _ in children}
-        if not names.issuperset(edges_of(node)):
-            _regroup(graph, node, names)
-        edges = edges_of(node)
-        for child in children:
+    queue = [_Place(node, children, None, "") for node, children in starts]
+    met_by: dict[int, set[int]] = collections.defaultdict(set)
+    for place in queue:  # It grows as we go.
+        names = {name for name, _, _ in place.children}
+        if not names.issuperset(edges_of(place.node)):
+            _regroup(graph, place, names)
+            has_dots = has_dots or any("." in name for name in edges_of(place.node))
+        edges = edges_of(place.node)
+        for child in place.children:
             inner = edges.get(child[0])
             if inner is None or not (below := edges_of(inner)):
                 continue
             # Leaves whose names have no dots can be neither split nor joined.
             may_change = has_dots or any(map(edges_of, below.values()))
-            if may_change and (id(child[1]), inner) not in seen:
-                seen.add((id(child[1]), inner))
-                queue.append((inner, _children(graph, inner, child, lister)))
+            if may_change and id(child[1]) not in (objects := met_by[inner]):
+                queue.append(_Place(inner, _children(graph, inner, child, lister), place, child[0]))
+                has_state = inner in graph.attributes or inner in graph.slots
+                queue[-1].is_shared = bool(objects) and not has_state
+                objects.add(id(child[1]))
 
 
-def _regroup(graph: SavedGraph, node: int, live_names: Collection[str]) -> None:
-    """Split and join the names of a node's edges, in place, to fit those of live children."""
-    edges = graph.children[node]
+def _regroup(graph: SavedGraph, place: _Place, live_names: Collection[str]) -> None:
+    """Split and join the names of a node's edges to fit those of live children."""
+    edges = graph.children[place.node]
     groups = {head for name in live_names if name not in edges for head in _heads(name)}
-    changed, queue = False, list(edges)
-    for name in queue:
+    spare = [name for name in edges if name not in live_names]
+    if not any(name in groups or any(h in live_names for h in _heads(name)) for name in spare):
+        return
+    place.unshare(graph)
+    node, edges = place.node, graph.children[place.node]
+    for name in spare:  # It grows as we go.
         if name in live_names or name not in edges:
             continue
         child = edges[name]
@@ -68,12 +95,10 @@ def _regroup(graph: SavedGraph, node: int, live_names: Collection[str]) -> None:
             if inside and not inside.keys() & edges.keys():
                 del edges[name]
                 edges.update(inside)
-                queue += inside
-                changed = True
+                spare += inside
         elif head := next((each for each in _heads(name) if each in live_names), None):
-            changed |= _move_under(graph, node, head, name)
-    if changed:
-        graph.forget_paths()
+            _move_under(graph, node, head, name)
+    graph.forget_paths()
 
 
 def _heads(name: str) -> Iterator[str]:
@@ -83,14 +108,13 @@ def _heads(name: str) -> Iterator[str]:
         yield name[:dot]
 
 
-def _move_under(graph: SavedGraph, node: int, head: str, name: str) -> bool:
+def _move_under(graph: SavedGraph, node: int, head: str, name: str) -> None:
     edges, rest = graph.children[node], name[len(head) + 1 :]
     if head in edges and (edges[head] in graph.attributes or rest in graph.children[edges[head]]):
-        return False
+        return
     has_values = graph.has_values
     if head not in edges:
         edges[head] = graph.add_node()
         has_values.append(False)
     has_values[edges[head]] |= has_values[edges[name]]
     graph.link(edges[head], rest, edges.pop(name))
-    return True

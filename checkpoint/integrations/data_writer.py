@@ -15,8 +15,10 @@ class DataWriter:
     """Unlike a `Checkpoint`, it may take a snapshot while earlier ones are still being written."""
 
     def __init__(self, max_snapshots: int = 1) -> None:
-        self._max_snapshots, self._holder = max_snapshots, DataCheckpoint()
-        self.queue = session_of(self._holder).queue = SaveQueue(max_snapshots)
+        self._max_snapshots, self.queue = max_snapshots, SaveQueue(max_snapshots)
+        # A holder is kept for its caches. A signal handler's save in the middle of another one
+        # finds none here, and makes its own.
+        self._idle_holders: list[DataCheckpoint] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DataWriter, (self._max_snapshots,)  # Lightning pickles plugins for new processes.
@@ -28,8 +30,11 @@ class DataWriter:
             self.queue.make_room()
         else:
             self.queue.wait()
-        self._holder.hold(value)
+        holder = self._idle_holders.pop() if self._idle_holders else DataCheckpoint()
+        session_of(holder).queue = self.queue
+        holder.hold(value)
         try:
-            session_of(self._holder).save(options, lambda: Destination(prefix))
+            session_of(holder).save(options, lambda: Destination(prefix))
         finally:
-            self._holder.hold(None)
+            holder.hold(None)
+            self._idle_holders.append(holder)

@@ -25,7 +25,8 @@ _STOCK_FILES = ("*.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt", "r
 def saves_in(run: str, options: CheckpointOptions) -> list[Save]:
     """Return them with the highest step first."""
     with storage_errors(f"read {run}"):
-        return list(Listing(storage_for(run, options), run).step_folders("checkpoint-"))
+        saves = Listing(storage_for(run, options), run).step_folders("checkpoint-")
+        return [save for save in saves if save.state is not State.MISSING]
 
 
 def verify(folder: SaveFolder, options: CheckpointOptions) -> None:

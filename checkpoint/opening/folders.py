@@ -47,11 +47,15 @@ def latest_in(
         problem = f"{records.path(state_name)} names {newest.name!r}, which is not in the folder"
         newest = next(committed(listing.prefixes(records)), None)
     found = newest and newest.path
-    if not found and (newest := next(committed(listing.folders()), None)):
-        # A trainer exports its final model beside its saves, and the folder then stands for that.
-        found = _as_a_whole(storage, folder, listing) or newest.path
+    for save in () if found else listing.folders():
+        if save.state is State.MISSING:
+            problem = problem or f"{save.path} is a link that leads nowhere"
+        elif save.state is State.COMMITTED:
+            # A trainer exports its final model beside its saves, and the folder stands for that.
+            found = _as_a_whole(storage, folder, listing) or save.path
+            break
     if problem:
-        warn(f"{problem}; " + (f"using {found}" if found else "the folder has no checkpoint"))
+        warn(f"{problem}; " + (f"using {found}" if found else "the folder has no other save"))
     return found or None
 
 

@@ -44,7 +44,35 @@ _NOT_TAKEN = (Fate.WAITING, Fate.UNUSED)
 _LEFT_IN_THE_FILE = (*_NOT_TAKEN, Fate.SKIPPED)
 
 
-class Ledger:
+class SavedSide:
+    """The half of a `Ledger` that is about saved values. It keeps no object and no data alive."""
+
+    def __init__(self, path: str, graph: SavedGraph, saved: dict[int | str, Fate]) -> None:
+        self.path, self.graph, self.saved = path, graph, saved
+
+    def saved_paths(self, *fates: Fate) -> list[str]:
+        """Return the paths of the saved values with these fates, in the order of the file."""
+        entered = [key for key, fate in self.saved.items() if fate in fates]
+        nodes = {key for key in entered if isinstance(key, int)}
+        if Fate.WAITING in fates:
+            nodes |= (self.graph.attributes.keys() | self.graph.savers.keys()) - self.saved.keys()
+        return [*map(self.graph.path, sorted(nodes)), *(k for k in entered if isinstance(k, str))]
+
+    def not_taken(self) -> list[str]:
+        return self.saved_paths(*_NOT_TAKEN)
+
+    def is_partial(self) -> bool:
+        """Tell whether the file has values that are not in memory and were not excluded."""
+        entered, graph = self.saved.keys(), self.graph
+        has_all = entered >= graph.attributes.keys() and entered >= graph.savers.keys()
+        return not has_all or any(fate in self.saved.values() for fate in _LEFT_IN_THE_FILE)
+
+    def only_in_the_file(self) -> list[str]:
+        paths = self.saved_paths(*_LEFT_IN_THE_FILE)
+        return [path for path in paths if path != keys.SAVE_COUNTER]
+
+
+class Ledger(SavedSide):
     """It outlives the open files, so it keeps only their index.
 
     A value is entered under its pair or its node if it has one, and otherwise under its path. A
@@ -59,9 +87,9 @@ class Ledger:
         unedited: SavedGraph,
         infos: Mapping[str, TensorInfo],
     ) -> None:
-        self.path, self.request, self.graph, self.infos = path, request, graph, infos
+        super().__init__(path, graph, {})
+        self.request, self.infos = request, infos
         self.unedited = unedited  # The graph before the recipe and the renames.
-        self.saved: dict[int | str, Fate] = {}
         self.earlier: Ledger | None = None  # Only a draft has one.
         self.live: dict[Pair | str, Fate] = {}
         # Why each pair does not fit. It is "" for a slot that is skipped along with its variable.
@@ -78,8 +106,8 @@ class Ledger:
 
     def draft(self) -> Ledger:
         """Return an empty ledger for a child that is attached later. `commit` adds it to this."""
-        draft = self.saved_side()
-        draft.saved, draft.earlier = {}, self
+        draft = Ledger(self.path, self.request, self.graph, self.unedited, self.infos)
+        draft.earlier = self
         return draft
 
     def commit(self) -> None:
@@ -90,11 +118,9 @@ class Ledger:
         self.earlier.pairs += self.pairs
         self.earlier.whole |= self.whole
 
-    def saved_side(self) -> Ledger:
-        """Return a view that stays current but has only the saved values. It keeps no object."""
-        view = Ledger(self.path, self.request, self.graph, self.unedited, self.infos)
-        view.saved = self.saved
-        return view
+    def saved_side(self) -> SavedSide:
+        """Return a view that stays current."""
+        return SavedSide(self.path, self.graph, self.saved)
 
     def enter(self, fate: Fate, pairs: Collection[Pair]) -> None:
         """Give the live and the saved value of each pair one fate."""
@@ -121,7 +147,8 @@ class Ledger:
             self.reports += 1
             self.may_lack_values |= bool(missing)
             start = self.graph.path(pair.node)
-            self.enter_live(Fate.MISSING, (keys.join_path(pair.path, path) for path in missing))
+            for path in missing:  # One that was excluded stays so.
+                self.live.setdefault(keys.join_path(pair.path, path), Fate.MISSING)
             self.enter_saved(Fate.UNUSED, (keys.join_path(start, path) for path in unused))
 
     def pairs_with(self, *fates: Fate) -> Iterator[Pair]:
@@ -139,27 +166,6 @@ class Ledger:
     def is_taken(self, node: int) -> bool:
         """Tell whether a saved value has met a live one, or was excluded."""
         return self.fate_of(node) not in _NOT_TAKEN
-
-    def saved_paths(self, *fates: Fate) -> list[str]:
-        """Return the paths of the saved values with these fates, in the order of the file."""
-        entered = [key for key, fate in self.saved.items() if fate in fates]
-        nodes = {key for key in entered if isinstance(key, int)}
-        if Fate.WAITING in fates:
-            nodes |= (self.graph.attributes.keys() | self.graph.savers.keys()) - self.saved.keys()
-        return [*map(self.graph.path, sorted(nodes)), *(k for k in entered if isinstance(k, str))]
-
-    def not_taken(self) -> list[str]:
-        return self.saved_paths(*_NOT_TAKEN)
-
-    def is_partial(self) -> bool:
-        """Tell whether the file has values that are not in memory and were not excluded."""
-        entered, graph = self.saved.keys(), self.graph
-        has_all = entered >= graph.attributes.keys() and entered >= graph.savers.keys()
-        return not has_all or any(fate in self.saved.values() for fate in _LEFT_IN_THE_FILE)
-
-    def only_in_the_file(self) -> list[str]:
-        paths = self.saved_paths(*_LEFT_IN_THE_FILE)
-        return [path for path in paths if path != keys.SAVE_COUNTER]
 
     def missing(self, walk: Walk, base: str = "") -> dict[str, int | None]:
         """Return the missing values among the objects in `walk`: path -> node, if it is one.

@@ -114,6 +114,7 @@ class Listing:
         yield from self.step_folders()
         # Beside the trainer's own files, the newest of our folders need not be the newest save.
         ours = [name for name in self.names if name.endswith(NAMED_SUFFIX)]
+        ours = [name for name in ours if not SaveFolder(self._storage, self._path(name)).is_link()]
         if ours and all(self._storage.is_folder(self._path(name)) for name in ours):
             yield from self.named_folders(NAMED_SUFFIX)
 
@@ -126,13 +127,19 @@ class Listing:
         steps = [m for m in steps if (m[1] == stem if stem else not _TEMPORARY.search(m[0]))]
         if len({match[1] for match in steps}) == 1:
             for match in sorted(steps, key=lambda m: (int(m[2]), m[0]), reverse=True):
-                path = self._path(name := match[0])
-                if registry.is_marked(self._storage, path):
-                    yield Save(name, path=path)
-                elif save := self._trainers_save(name):
+                if save := self._step_folder(match[0]):
                     yield save
-                elif self._storage.is_folder(path):
-                    yield Save(name, path=path, state=State.UNKNOWN)
+
+    def _step_folder(self, name: str) -> Save | None:
+        path = self._path(name)
+        try:
+            if registry.is_marked(self._storage, path):
+                return Save(name, path=path)
+            if not (save := self._trainers_save(name)) and self._storage.is_folder(path):
+                return Save(name, path=path, state=State.UNKNOWN)
+        except DanglingLink:
+            return Save(name, path=path, state=State.MISSING)
+        return save
 
     def named_folders(self, suffix: str = "") -> list[Save]:
         """Return our folders whose names say nothing of their order, by the time of the commit."""

@@ -43,6 +43,7 @@ class Records:
         self.best_mode = "min"
         self.keep_best = 0
         self.notes: list[Note] = []
+        self._names: frozenset[str] | None = None
         self.has_taken_over = False  # Some save was committed, but its rotation never ran.
         # A damaged file counts as an empty one. Readers and writers have different things to say.
         self.notes_damage: CorruptCheckpointError | None = None
@@ -149,10 +150,18 @@ class Records:
             name for name in meanings if state_paths.is_inside(self.storage, self.folder, name)
         ]
         if len(names) > 1:
-            names = [name for name in names if self.exists(name)] or names
-        elif names and names[0] != listed and not self.exists(names[0]):
+            names = [name for name in names if self._is_there(name)] or names
+        elif names and names[0] != listed and not self._is_there(names[0]):
             return None
         return names[0] if names else None
+
+    def _is_there(self, name: str) -> bool:
+        """A state file from another machine may name thousands of saves, so list only once."""
+        if "/" in name:
+            return self.exists(name)
+        if self._names is None:
+            self._names = frozenset(self.storage.names_in(self.folder))
+        return name + INDEX_SUFFIX in self._names
 
     def write_state(self, saves: list[Save]) -> None:
         names, times = [save.name for save in saves], [save.time for save in saves]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 class State(enum.Enum):
     COMMITTED = enum.auto()  # It may be damaged even so, which only reading it can tell.
     UNFINISHED = enum.auto()  # Its writer is still at work, or was killed.
-    MISSING = enum.auto()  # The state file names it as the newest, but it is not there.
+    MISSING = enum.auto()  # The state file or a link names it, but it is not there.
     UNKNOWN = enum.auto()  # It is a trainer's own folder, which only that trainer can judge.
 
 

@@ -7,7 +7,6 @@ import logging
 import operator
 import os
 import threading
-import weakref
 from collections.abc import Callable
 
 from checkpoint.errors import UsageError
@@ -21,7 +20,7 @@ _exiting: list[bool] = []
 
 
 class Task:
-    """One action on a thread of its own. A failure that nobody takes is logged in the end."""
+    """One action on a thread of its own. A failure is logged, since a wait may be hours away."""
 
     def __init__(
         self,
@@ -32,10 +31,15 @@ class Task:
         undo: Callable[[], None] | None = None,
     ) -> None:
         self.path, self.is_save, self._undo = path, is_save, undo
-        self.failure: BaseException | None = None
+        self._process = os.getpid()
+        self._failure: BaseException | None = None
         self._follows_failure = False
-        self._unheard: Callable[[], object] | None = None
         self.thread = Background(functools.partial(self._run, action, previous))
+
+    @property
+    def failure(self) -> BaseException | None:
+        """A forked child does not inherit it."""
+        return self._failure if self._process == os.getpid() else None
 
     def start(self) -> None:
         always(self.thread.settle_start)
@@ -52,9 +56,8 @@ class Task:
                 guarded(action)()
         except BaseException as error:
             error.add_note(f"This comes from the background save of {self.path}.")
-            self.failure = error
-            # Only now, because a finalizer swallows a Ctrl-C that comes while it runs.
-            self._unheard = weakref.finalize(self, _log_unheard, str(error), os.getpid()).detach
+            self._failure = error
+            logging.getLogger("checkpoint").error("A background save failed: %s", str(error))
         finally:
             _running.discard(self.thread)
 
@@ -76,10 +79,9 @@ class Task:
 
     def take_failure(self) -> BaseException | None:
         """Return the failure of a task that has ended, once that has been undone."""
-        if self._unheard:
-            self._unheard()
-            if self._undo:
-                self._undo()
+        if self.failure and (undo := self._undo):
+            self._undo = None
+            undo()
         return self.failure
 
 
@@ -89,7 +91,7 @@ class SaveQueue:
     def __init__(self, max_snapshots: int = 1) -> None:
         self._max_snapshots = max_snapshots
         self._tasks: list[Task] = []
-        self._snapshots: list[Buffers] = []  # The memory of the last saves, oldest first.
+        self._snapshots: list[Buffers] = []  # The memory of saves that have ended.
 
     def _running_saves(self) -> int:
         return sum(task.is_save and task.thread.is_running for task in self._tasks)
@@ -104,8 +106,7 @@ class SaveQueue:
 
     def spare_buffers(self) -> Buffers:
         """Return the memory of a snapshot that has been written, for the next one to use again."""
-        has_spare = len(self._snapshots) > self._running_saves()
-        return self._snapshots.pop(0) if has_spare else {}
+        return self._snapshots.pop() if self._snapshots else {}
 
     def add_save(
         self,
@@ -115,8 +116,15 @@ class SaveQueue:
         undo: Callable[[], None] | None,
     ) -> Task:
         """Return the task, for the caller to start. If it fails, `wait` calls `undo`."""
-        self._snapshots.append(buffers)
-        return self._add(write, path, True, undo)
+        spare = self._snapshots
+
+        def write_and_give_back() -> None:
+            try:
+                write()
+            finally:
+                spare.append(buffers)
+
+        return self._add(write_and_give_back, path, True, undo)
 
     @guarded
     def then(self, action: Callable[[], object], path: str) -> None:
@@ -196,8 +204,3 @@ def _wait_at_exit() -> None:
         operator.attrgetter("_register_atexit")(threading)(wait)
     except RuntimeError:  # The exit has begun.
         _exiting.append(True)
-
-
-def _log_unheard(failure: str, process: int) -> None:
-    if process == os.getpid():
-        logging.getLogger("checkpoint").error("A background save failed: %s", failure)

@@ -86,3 +86,15 @@ def test_a_name_that_is_there_whole_is_not_split(prefix):
     root = Checkpoint(s=scores(0), n=0)
     root.read(Checkpoint(s=scores(1), n=1).write(prefix), exclude="s/0")
     assert root.s == {"0": 0, "0.5": 1}
+
+
+@SHAPES
+@TARGETS
+@pytest.mark.parametrize("other", [dict, nested, half_nested])
+def test_one_saved_object_fills_two_that_spell_their_names_differently(saved, live, other, prefix):
+    shared = {"inner": saved(flat(1))}
+    Checkpoint(model=shared, best=shared).write(prefix)
+    first, second = flat(0), flat(0)
+    root = Checkpoint(model={"inner": live(first)}, best={"inner": other(second)})
+    root.read(prefix).assert_consumed()
+    assert first == second == flat(1)

@@ -1,6 +1,8 @@
 """Warnings, errors, the status and `check` all tell one story, and matching changes nothing."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -109,3 +111,15 @@ def test_the_matcher_only_reads_the_saved_graph(prefix):
     match = Matcher(graph).match_root(Checkpoint(m=Node(a=dense(0))), None, Lister())
     assert [pair.path for pair in match.pairs] == ["", "m"]
     assert (graph.children, graph.attributes) == (untouched.children, untouched.attributes)
+
+
+def test_a_partial_restore_keeps_nothing_of_its_request_alive(prefix):
+    def progress(*_):
+        pass
+
+    root, reference = Checkpoint(a=np.zeros(2), b=np.zeros(2)), weakref.ref(progress)
+    Checkpoint(a=np.ones(2), b=np.ones(3)).write(prefix)
+    root.read(prefix, CheckpointOptions(progress=progress), on_mismatch="skip")
+    del progress
+    gc.collect()
+    assert reference() is None

@@ -44,3 +44,19 @@ def test_a_folder_means_its_list_of_shards_before_any_other_file(prefix, tmp_pat
     convert(save_tensors(prefix, {"w": full(1)}), tmp_path / "hub" / "m.safetensors.index.json")
     np.savez(tmp_path / "hub" / "statistics.npz", x=full(0))
     assert diff(tmp_path / "hub", prefix) == []
+
+
+def test_a_selection_leaves_the_names_of_the_other_tensors_as_they_are(tmp_path):
+    np.savez(tmp_path / "a.npz", **{"enc.w": np.ones(2), "head.w": np.ones(2)})
+    convert(tmp_path / "a.npz", tmp_path / "a.safetensors")
+    root = Checkpoint(x=Variable(np.zeros(2), name="enc.w"))
+    root.read(tmp_path / "a.safetensors", exclude="head").assert_consumed()
+    assert root.x.numpy().tolist() == [1, 1]
+
+
+def test_a_value_that_was_skipped_waits_for_a_variable_that_fits(prefix):
+    save_tensors(prefix, {"body": np.ones(2), "head": np.ones(3)})
+    root = Checkpoint(a=Variable(np.zeros(2), name="body"), b=Variable(np.zeros(5), name="head"))
+    root.read(prefix, on_mismatch="skip")
+    root.c = Variable(np.zeros(3), name="head")
+    assert root.c.numpy().tolist() == [1, 1, 1]

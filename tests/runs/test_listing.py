@@ -8,6 +8,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, latest_checkpoint
 from checkpoint.runs.rotation import Rotation
+from checkpoint.storage.local import LocalStorage
 
 
 def save(path, n):
@@ -119,3 +120,25 @@ def test_a_manager_refuses_the_notes_of_a_later_release(tmp_path):
     with pytest.raises(checkpoint.CorruptCheckpointError, match="expected version 1, found 2"):
         CheckpointManager(Checkpoint(n=1), tmp_path, 2).save()
     assert os.listdir(tmp_path) == ["checkpoint.notes.json"]
+
+
+def test_a_link_that_leads_nowhere_is_passed_over_with_a_warning(tmp_path):
+    newest = step_folders(tmp_path)
+    (tmp_path / "checkpoint-12").symlink_to("unmounted")
+    with pytest.warns(checkpoint.CheckpointWarning, match="checkpoint-12 is a link that leads"):
+        assert latest_checkpoint(tmp_path) == newest
+
+
+def test_a_link_to_a_deleted_save_does_not_hide_a_file(tmp_path):
+    np.savez(tmp_path / "a.npz", n=1)
+    (tmp_path / "last.ckpt").symlink_to("deleted.ckpt")
+    assert latest_checkpoint(tmp_path) is None and checkpoint.load(tmp_path)["n"] == 1
+
+
+def test_a_long_state_file_from_another_machine_costs_few_requests(tmp_path, monkeypatch):
+    newest = save(tmp_path / "ckpt-500", 1)
+    lines = [f'all_model_checkpoint_paths: "/other/ckpt-{n}"' for n in range(1, 501)]
+    (tmp_path / "checkpoint").write_text("\n".join(['model_checkpoint_path: "ckpt-500"', *lines]))
+    asked, is_file = [], LocalStorage.is_file
+    monkeypatch.setattr(LocalStorage, "is_file", lambda *a: asked.append(a) or is_file(*a))
+    assert latest_checkpoint(tmp_path) == newest and 0 < len(asked) < 10

@@ -39,6 +39,7 @@ class SavedGraph:
         # Only without objects: each value by its name, and the values that have several names.
         self.nodes_by_name: dict[str, int] = {}
         self.tied: frozenset[int] = frozenset()
+        self._separator = "/"
         self._proto = TrackableObjectGraph()
 
     @classmethod
@@ -48,6 +49,7 @@ class SavedGraph:
         """Group names into a tree. `ties` has further names, each with the name that is stored."""
         graph = cls(dialect)
         graph.children.append({})
+        graph._separator = separator
         for name in names:
             node = graph.nodes_by_name[name] = graph.make_path(name.split(separator))
             graph.attributes[node] = {keys.VARIABLE_VALUE: name}
@@ -123,7 +125,10 @@ class SavedGraph:
         self.__dict__.pop("has_values", None)
         self.forget_paths()
         if not self.dialect.has_objects:
-            self.nodes_by_name = {self.path(n): n for n in self.attributes if n in self.origins}
+            # A value that has not moved keeps the name that the file has for it.
+            names = {name.replace(self._separator, "/"): name for name in self.nodes_by_name}
+            paths = ((self.path(n), n) for n in self.attributes if n in self.origins)
+            self.nodes_by_name = {names.get(path, path): n for path, n in paths}
 
     def forget_paths(self) -> None:
         for cached in "origins", "slot_origins", "has_compound_names":
@@ -157,6 +162,17 @@ class SavedGraph:
     def add_node(self) -> int:
         self.children.append(NO_CHILDREN)
         return len(self.children) - 1
+
+    def add_twin(self, node: int) -> int:
+        """Add a node that has the children of `node`, which itself holds no value."""
+        has_values, twin = self.has_values, self.add_node()
+        has_values.append(has_values[node])
+        self.children[twin] = dict(self.children[node])
+        if node in self.forms:
+            self.forms[twin] = self.forms[node]
+        if node in self.optional:
+            self.optional[twin] = self.optional[node]
+        return twin
 
     def link(self, parent: int, name: str, child: int) -> None:
         if self.children[parent] is NO_CHILDREN:

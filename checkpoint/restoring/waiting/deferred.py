@@ -50,6 +50,7 @@ class Deferred:
         self._precedence = Precedence()
         is_selective = ledger.request.include or ledger.request.exclude
         self._has_selection = bool(is_selective and Fate.EXCLUDED in ledger.live.values())
+        self._named_values = list(catalog.graph.nodes_by_name.values())  # Any may still wait.
         self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
     @property
@@ -107,11 +108,12 @@ class Deferred:
 
         After a selection they do not wait at all, since it cannot be applied to later objects.
         """
-        graph, ledger = self._catalog.graph, self._ledger
-        if graph.dialect.has_objects:
+        if self._catalog.graph.dialect.has_objects:
             return False
-        may_have_all = len(ledger.saved) >= len(graph.attributes)
-        return self._has_selection or (may_have_all and all(map(ledger.is_taken, graph.attributes)))
+        named, fate_of = self._named_values, self._ledger.fate_of
+        while named and fate_of(named[-1]) in (Fate.RESTORED, Fate.EXCLUDED):
+            named.pop()
+        return self._has_selection or not named
 
     def _attach(self, parent: Pair, awaited: Awaited, name: str, child: Any) -> Attached:
         lister, adapter = RememberingLister(self._itemized), parent.adapter
