@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 from checkpoint.graph.live.children import Child, Lister
@@ -64,13 +65,13 @@ def _align(graph: SavedGraph, starts: list[tuple[int, list[Child]]], lister: Lis
             _regroup(graph, place, names)
             has_dots = has_dots or any("." in name for name in edges_of(place.node))
         edges = edges_of(place.node)
-        for child in place.children:
+        # Leaves whose names have no dots can be neither split nor joined.
+        grandchildren = chain.from_iterable(map(dict.values, map(edges_of, edges.values())))
+        for child in place.children if has_dots or any(map(edges_of, grandchildren)) else ():
             inner = edges.get(child[0])
-            if inner is None or not (below := edges_of(inner)):
+            if inner is None or not edges_of(inner):
                 continue
-            # Leaves whose names have no dots can be neither split nor joined.
-            may_change = has_dots or any(map(edges_of, below.values()))
-            if may_change and id(child[1]) not in (objects := met_by[inner]):
+            if id(child[1]) not in (objects := met_by[inner]):
                 queue.append(_Place(inner, _children(graph, inner, child, lister), place, child[0]))
                 has_state = inner in graph.attributes or inner in graph.slots
                 queue[-1].is_shared = bool(objects) and not has_state
