@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoint import (
     Checkpoint,
     CheckpointOptions,
     CheckpointWarning,
-    MismatchError,
     UnsavableError,
 )
 
@@ -183,20 +182,6 @@ def expected(value, target):
         has_less = None in everything_in(target) or (target == () and not has_more)
         return Expected("no values", None, (NO_VALUE,) * has_less + (NO_PLACE,) * has_more, (TOP,))
 
-    # The docs promise that the rest come back equal, but these two kinds do not yet.
-    for path, saved, live in found:
-        has_arrays = any(hasattr(each, "shape") for each in everything_in(live))
-        if is_one_document(saved) and has_arrays and not is_one_document(live):
-            cause = f"{pattern(path)}: expected tensors or objects, found plain Python data"
-            return Expected("records into arrays alone", MismatchError, (cause,))
-    nested = [place for place in found if place[0] != TOP]
-    nones = [path for path, saved, live in nested if is_empty_tuple(saved) and live is None]
-    tuples = {path: saved for path, saved, live in nested if is_empty_tuple(live) and saved}
-    if nones or tuples:
-        is_named = not all(map(has_no_values, tuples.values()))
-        messages = (NO_VALUE,) * bool(nones) + (NO_PLACE,) * is_named
-        return Expected("a nested () on one side", None, messages, (*nones, *tuples))
-
     return Expected("equal")
 
 
@@ -238,14 +223,6 @@ def check(value, target, prefix):
     return kind
 
 
-def is_left_out(value, target):
-    """Tell whether a `()` hides a clash of names. What comes of that follows no short rule."""
-    return any(
-        path[-1] == "a.b" and is_empty_tuple(live) and saved and has_no_values(value)
-        for path, saved, live in places(value, target)
-    )
-
-
 def check_generated(tensors, examples, prefix):
     """Check that many nestings, of which the large majority must come back equal."""
     kinds = collections.Counter()
@@ -254,7 +231,6 @@ def check_generated(tensors, examples, prefix):
     @given(value=nestings(tensors), how=TARGETS, random=st.randoms())
     def check_one(value, how, random):
         target = target_for(value, how, random)
-        assume(not is_left_out(value, target))
         kinds[check(value, target, prefix)] += 1
 
     check_one()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -9,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from trackable import first_values
+from trackable.first_values import FirstValues, Mark, first_value, new_record, record_of
 from trackable.watchers import Watchers
 
 T = TypeVar("T")
@@ -19,6 +23,9 @@ _PRIVATE = "_trackable:"
 _EDGE = _PRIVATE + "edge:"
 _UNTRACKED = _PRIVATE + "untracked"
 _WATCHERS = _PRIVATE + "watchers"
+
+# On an `__init__`: whether it notes the first values, or else each first assignment does.
+_IS_KNOWN = "_trackable_notes_first_values"
 
 _PLACEHOLDERS = (type(None), int, float, str, bytes)
 
@@ -41,6 +48,19 @@ class Trackable:
     """Base class for objects that hold state. Subclasses need not call `super().__init__()`."""
 
     if not TYPE_CHECKING:  # Type checkers would accept any attribute on a class with __setattr__.
+
+        def __new__(cls, *args, **kwargs):
+            # Only now is the class complete: a decorator such as `dataclass` adds `__init__` late.
+            if cls.__init__ is not object.__init__ and not hasattr(cls.__init__, _IS_KNOWN):
+                cls.__init__ = _noting_first_values(cls)
+            if (new := super().__new__) is not object.__new__:
+                return new(cls, *args, **kwargs)
+            if (args or kwargs) and cls.__init__ is object.__init__:
+                raise TypeError(f"{cls.__name__}() takes no arguments")
+            return new(cls)
+
+        def __getstate__(self):
+            return _with_record(self, super().__getstate__())
 
         def __setattr__(self, name, value):
             _assign(self, name, value, super().__setattr__)
@@ -82,6 +102,10 @@ class Trackable:
         held[_EDGE + name] = trackable
         return trackable
 
+    def _hands_over(self, name: str) -> bool:
+        """Tell whether the child `name` is saved even if it is plain data that never changed."""
+        return False
+
     def _serialize_to_tensors(self) -> Mapping[str, Any]:
         """Override to save the object's own values: arrays, `SaveSpec`s or dicts of slices."""
         return {}
@@ -120,6 +144,21 @@ class Trackable:
             setattr(cls, name, method)
 
 
+def no_constructor(init: T) -> T:
+    """Mark an `__init__` that leaves it to later assignments to give attributes their values."""
+    setattr(init, _IS_KNOWN, False)
+    return init
+
+
+def mark_restored(owner: Trackable, name: str) -> None:
+    """Keep an attribute state, so that later saves have it even if it does not change again."""
+    record = record_of(owner)
+    record = new_record(owner, Mark.UNKNOWN) if record is None else record
+    first = Mark.UNKNOWN if record.is_open else record[name]
+    if not isinstance(first, first_values.Restored):
+        record[name] = first_values.Restored(first)
+
+
 def watchers_of(owner: Trackable) -> Watchers:
     """Return the callbacks that see each child as it is attached to `owner`."""
     watchers: Watchers | None = owner.__dict__.get(_WATCHERS)
@@ -137,7 +176,11 @@ def stored_child(owner: Trackable, name: str) -> object:
 def replace_child(owner: Trackable, name: str, value: object) -> None:
     """Point an existing edge at `value`, even on a frozen class, without notifying watchers."""
     held = owner.__dict__
-    if _EDGE + name in held:
+    if value is Mark.ABSENT:
+        held.pop(_EDGE + name, None)
+        with contextlib.suppress(AttributeError):
+            object.__delattr__(owner, name)
+    elif _EDGE + name in held:
         if held.get(name) is held[_EDGE + name]:
             held[name] = value
         held[_EDGE + name] = value
@@ -162,12 +205,58 @@ def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any],
         value = np.array(value)  # Arithmetic on a 0-d array gives a scalar, which is not saved.
     if held.get(_WATCHERS):
         value = held[_WATCHERS].notify(owner, name, value)
+    if not getattr(type(owner).__init__, _IS_KNOWN, False):
+        _note_first_assignment(owner, name, value)
     was_placeholder = name in held and isinstance(held[name], _PLACEHOLDERS)
     store(name, value)
     if _EDGE + name in held:
         held[_EDGE + name] = value
     elif was_placeholder and not isinstance(value, _PLACEHOLDERS) and name in held:
         held[name] = held.pop(name)  # As in TensorFlow, `self.w = None` reserves no position.
+
+
+def _noting_first_values(cls: Any) -> Callable[..., None]:
+    own = vars(cls).get("__init__")
+
+    @functools.wraps(cls.__init__)
+    def wrapper(self: Trackable, /, *args: Any, **kwargs: Any) -> None:
+        init = own.__get__(self) if own else super(cls, self).__init__
+        if (record := record_of(self)) is not None and record.is_open:  # A subclass has called us.
+            init(*args, **kwargs)
+            return
+        record = new_record(self)
+        record.is_open = True
+        try:
+            init(*args, **kwargs)
+        finally:
+            del record.is_open
+        for name, value in Trackable._trackable_children(self).items():
+            _note(record, self, name, value)
+
+    setattr(wrapper, _IS_KNOWN, True)
+    return wrapper
+
+
+def _note_first_assignment(owner: Trackable, name: str, value: Any) -> None:
+    if name not in owner.__dict__ and not hasattr(type(owner), name):
+        record = record_of(owner)
+        _note(new_record(owner) if record is None else record, owner, name, value)
+
+
+def _note(record: FirstValues, owner: Trackable, name: str, value: Any) -> None:
+    if not (name in record or isinstance(value, Trackable) or owner._hands_over(name)):
+        record[name] = first_value(value)
+
+
+def _with_record(owner: Trackable, state: Any) -> Any:
+    """Add the first values to what `__getstate__` gave: an instance dict, or that and the slots."""
+    if (record := record_of(owner)) is None:
+        return state
+    if type(state) is tuple and len(state) == 2:
+        return _with_record(owner, state[0]), state[1]
+    if state is None or type(state) is dict:
+        return {**(state or {}), first_values.KEY: copy.copy(record)}
+    return state
 
 
 def _slot_values(owner: Any) -> dict[str, Any]:
@@ -219,8 +308,8 @@ def _through_assign(store: Callable[..., None]) -> Callable[..., Any]:
     return wrapper
 
 
-def _get_state(owner: Trackable) -> dict[str, Any]:
-    return _slot_values(owner) | owner.__dict__
+def _get_state(owner: Trackable) -> Any:
+    return _with_record(owner, _slot_values(owner) | owner.__dict__)
 
 
 def _set_state(owner: Trackable, state: dict[str, Any]) -> None:

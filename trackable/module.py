@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trackable.base import Trackable
+from trackable.base import Trackable, no_constructor
 from trackable.variable import Variable
 from trackable.watchers import unwrap
 
@@ -19,6 +19,7 @@ class Module(Trackable):
     The lists are in TensorFlow's order: its own attributes by name, and then each submodule's.
     """
 
+    @no_constructor
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
             self._name = name

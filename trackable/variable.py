@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from trackable.base import Trackable
+from trackable.base import Trackable, no_constructor
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -47,6 +47,7 @@ class Variable(Trackable, NDArrayOperatorsMixin):
     name: str
     trainable: bool
 
+    @no_constructor
     def __init__(
         self,
         value: Any = _NOT_GIVEN,

@@ -51,16 +51,36 @@ def _set_cuda_states(torch: Any, states: list[Any]) -> None:
         torch.cuda.set_rng_state(torch.from_numpy(states[device]), device)
 
 
+class _SeedSequenceAdapter(StateAdapter):
+    def state(self, obj: np.random.SeedSequence) -> Any:
+        entropy = np.array(obj.entropy, object).tolist()
+        return {**obj.state, "entropy": entropy, "spawn_key": tuple(map(int, obj.spawn_key))}
+
+    def with_state(self, obj: np.random.SeedSequence, state: Any) -> Any:
+        np.random.SeedSequence.__init__(obj, **state)  # Its attributes are read-only.
+        return obj
+
+
 class _NumpyAdapter(StateAdapter):
+    """A generator's seed sequence decides which children `spawn` gives next."""
+
     def state(self, obj: Any) -> Any:
-        return getattr(obj, "bit_generator", obj).state
+        bits = getattr(obj, "bit_generator", obj)
+        if isinstance(bits.seed_seq, np.random.SeedSequence):
+            return {**bits.state, "seed_sequence": _SeedSequenceAdapter().state(bits.seed_seq)}
+        return bits.state
 
     def with_state(self, obj: Any, state: Any) -> Any:
-        getattr(obj, "bit_generator", obj).state = state
+        bits, state = getattr(obj, "bit_generator", obj), dict(state)
+        sequence = state.pop("seed_sequence", None)
+        bits.state = state
+        if sequence and isinstance(bits.seed_seq, np.random.SeedSequence):
+            _SeedSequenceAdapter().with_state(bits.seed_seq, sequence)
         return obj
 
 
 def register() -> None:
+    register_builtin(np.random.SeedSequence, _SeedSequenceAdapter())
     register_builtin(np.random.Generator, _NumpyAdapter())
     register_builtin(np.random.BitGenerator, _NumpyAdapter())
     register_builtin(

@@ -29,7 +29,7 @@ from checkpoint.protocol.registry import register_builtin
 from checkpoint.restoring.request import Keywords, Request
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.runs.state_file import write_state
-from checkpoint.save_util import ObjectGraphView, serialize_graph_view
+from checkpoint.save_util import serialize_graph_view
 from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
 from checkpoint.support.cleanup import guarded, guarded_context
 from trackable import Trackable, Variable
@@ -65,7 +65,7 @@ class Checkpoint(Trackable):
             else:
                 setattr(self, name, child)
         if root is not None:
-            own = ObjectGraphView(root).children(root)
+            own = lister.lasting_children(root)
             for name in own.keys() & children.keys():
                 if own[name] is not children[name]:
                     raise UsageError(f"the root already has another child named {name!r}")
@@ -82,6 +82,10 @@ class Checkpoint(Trackable):
         if isinstance(children.get("root"), weakref.ref):
             children["root"] = children["root"]()
         return children
+
+    def _hands_over(self, name: str) -> bool:
+        # A subclass is often a model, whose other attributes are configuration.
+        return type(self) is Checkpoint or name in given_to(self).names
 
     @property
     def save_counter(self) -> Variable:
@@ -192,11 +196,7 @@ def _restore(checkpoint: Checkpoint, path: PathArg | None, request: Request) -> 
 class _CheckpointAdapter(TrackableAdapter):
     def children(self, obj: Trackable) -> Mapping[Any, Any]:
         children = obj._trackable_children().items()
-        return {name: Handed(c) if self.hands_over(obj, name) else c for name, c in children}
-
-    def hands_over(self, obj: Any, name: str) -> bool:
-        # A subclass is often a model, whose other attributes are configuration.
-        return type(obj) is Checkpoint or name in given_to(obj).names
+        return {name: Handed(c) if obj._hands_over(name) else c for name, c in children}
 
 
 register_builtin(Checkpoint, _CheckpointAdapter())

@@ -21,7 +21,7 @@ from checkpoint.formats.bundle.commit import Bookkeeping
 from checkpoint.graph.live.children import Lister, RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.serialization import serialize_live_graph
+from checkpoint.graph.serialization import BASE_DIGESTS, serialize_live_graph
 from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.restoring.ledger import SavedSide
@@ -214,6 +214,8 @@ class Session:
             if not request.dry_run:
                 rendezvous = call.enter_context(self.rendezvous(request.options, live))
             ledger = restore(path, checkpoint, live, request, rendezvous)
+        if not request.dry_run and (base := ledger.graph.frozen_by_path()):
+            self._proto_cache[BASE_DIGESTS] = base
         if not request.dry_run and ledger.is_partial():
             self.partly_restored = ledger.saved_side()
         elif not request.dry_run and self.partly_restored:

@@ -36,7 +36,9 @@ class Form:
     metadata: dict[str, dict[str, Any]] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(dict), instance_of(dict))
     )
-    # The `repr` of each plain number on a `Trackable`. They are never restored, only compared.
+    # The children that are data, and were saved because they had changed since construction.
+    changed: list[str] = attrs.field(factory=list, validator=_NAMES)
+    # Only version 0.2 wrote this: the text of each plain number on a `Trackable`.
     numbers: dict[str, str] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))
     )

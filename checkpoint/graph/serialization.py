@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapp
 from typing import Any, NamedTuple
 
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
-from checkpoint.errors import UnsavableError, warn
+from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
-from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
@@ -23,11 +22,12 @@ from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_pr
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.protocol.adapter import Adapter, Kind
 from checkpoint.support.collector import collector_paused
-from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Tensor
 from trackable.variable import memory_of
+
+BASE_DIGESTS = "frozen"  # In a cache, the digest of each tensor that may be left out, by its path.
 
 
 class TrackableData(NamedTuple):
@@ -87,15 +87,11 @@ def _frozen_in(
     held = ((walk.path(node), walk.objects[node], walk.adapters[node]) for node in nodes)
     digests = frozen_digests(held, Workers(threads=options.threads))
     found = {node: digest for node, digest in zip(nodes, digests, strict=True) if digest}
-    if cache is not None:
-        by_path = {walk.path(node): digest for node, digest in found.items()}
-        first = cache.setdefault("frozen", by_path)
-        if changed := [path for path in by_path if first.get(path) != by_path[path]]:
-            warn(
-                f"trainable_only leaves out {some_of(changed)}, which changed or was frozen after "
-                "the first such save, so the base model will not bring it back. Use incremental"
-            )
-    return found
+    if cache is None:
+        return found
+    # The base model cannot bring back what has changed or was frozen since it was first left out.
+    base = cache.setdefault(BASE_DIGESTS, {walk.path(n): digest for n, digest in found.items()})
+    return {node: digest for node, digest in found.items() if base.get(walk.path(node)) == digest}
 
 
 def _serialize(
@@ -107,9 +103,7 @@ def _serialize(
     check_nothing_is_unseen(walk)
     nodes = _gather_trackable_data(walk, object_map, frozen)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
-    numbers = plain_numbers.numbers_in(walk)
-    plain_numbers.warn_of_changes(walk, numbers)
-    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, numbers, frozen))
+    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, frozen))
     tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
     registered_savers = _collect_registered_savers(registered_nodes, description)
     if cache is not None and cache.get("description") == description:

@@ -90,7 +90,8 @@ def _note_result(step: Step, result: Any, replaced: Replacements) -> None:
     """Note if a step made an object that must take the place of the live one."""
     pair = step.pair
     # A method that changes its object in place may well forget to return it.
-    forgot = result is None and not pair.adapter.immutable and step.stage is not Stage.BUILD
+    is_in_place = not (pair.adapter.immutable or pair.adapter.is_plain or step.stage is Stage.BUILD)
+    forgot = result is None and is_in_place
     if result is not pair.obj and not forgot:
         replaced[pair] = result
     elif is_in_a_pytree(pair):

@@ -78,5 +78,8 @@ def _as_graph(walk: Walk) -> SavedGraph:
     graph = SavedGraph()
     graph.children = [dict(edges) for edges in walk.edges]
     graph.attributes = {node: {} for node in value_nodes(walk)}
+    for node, obj in enumerate(walk.objects) if walk.lister.changed else ():
+        changed = walk.lister.changed.get(id(obj), ())  # Even an empty container is a value then.
+        graph.attributes |= {child: {} for name, child in walk.edges[node] if name in changed}
     graph.slots = walk.slots
     return graph

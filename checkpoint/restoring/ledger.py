@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from checkpoint.formats.source import TensorInfo
 from checkpoint.graph import keys
+from checkpoint.graph.live.builtin import is_handed
 from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.awaited import Awaited
@@ -182,6 +183,7 @@ class Ledger(SavedSide):
         if self.request.options.experimental_skip_slot_variables:
             nodes = [node for node in nodes if node < walk.first_slot]
         nodes = [node for node in nodes if not _is_array_of_a_python_state(walk, node)]
+        nodes = [node for node in nodes if not _is_changed_plain_data(walk, node)]
         if not nodes:
             return {}
         # An object that is replaced rather than filled is known by its path.
@@ -211,6 +213,14 @@ def _is_array_of_a_python_state(walk: Walk, node: int) -> bool:
         holder = walk.parents[holder]
     is_held = holder >= 0 and walk.adapters[holder].value_kind is Kind.PYTHON_STATE
     return is_held and adapter.value_kind is Kind.TENSOR and not adapter.is_trackable
+
+
+def _is_changed_plain_data(walk: Walk, node: int) -> bool:
+    """It is never missing either, because a save that lacks it is from before the change."""
+    holder = walk.parents[node]
+    if not walk.adapters[node].is_plain or holder < 0 or is_handed(walk.adapters[holder]):
+        return False
+    return walk.names[node] in walk.lister.changed.get(id(walk.objects[holder]), ())
 
 
 def _beneath(walk: Walk, paths: set[str], base: str) -> set[int]:

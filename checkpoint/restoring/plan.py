@@ -66,6 +66,7 @@ def plan_restore(
         match.pairs if match.has_own_rules else ()
     ).items():
         planner.add_loader(loader, beneath)
+    planner.add_first_values(pair for pair in match.first_values if pair not in excluded)
     planner.add_all(pairs)
     plan = planner.finish()
 
@@ -156,6 +157,12 @@ class _Planner:
                 self._restored += [pair for pair in given if pair.node != NOWHERE] or [loader]
         except (Misfit, MismatchError) as misfit:
             ledger.reasons[loader] = str(misfit)
+
+    def add_first_values(self, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
+            self._loaded.add(pair)
+            self._ledger.enter_whole(pair)
+            self._plan.steps.append(states.first_value_step(pair, self._match.first_values[pair]))
 
     def add_all(self, pairs: Sequence[Pair]) -> None:
         attributes, find = self._graph.attributes, self._source.tensors.get

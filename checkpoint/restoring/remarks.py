@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from checkpoint.formats.bundle.index import Entry
 from checkpoint.graph import keys
-from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.matching.pairs import Match
 from checkpoint.restoring.ledger import Ledger, Remark
 
@@ -15,14 +14,10 @@ def enter_remarks(ledger: Ledger, match: Match) -> None:
         has_value = node in graph.attributes or graph.is_data(node)
         if has_value and not _are_copies(ledger, pair.node, node):
             ledger.remarks[Remark.TIED].append(f"{pair.path} and {graph.path(node)}")
-    for pair in match.pairs if graph.dialect.has_forms or match.has_own_rules else ():
+    for pair in match.pairs if match.has_own_rules else ():
         if pair.adapter.has_own_rules:
             for path, reason in pair.adapter.unrestorable(pair.obj).items():
                 ledger.remarks[reason].append(keys.join_path(pair.path, path))
-        if (form := graph.forms.get(pair.node)) and form.numbers:
-            for name, saved, live in plain_numbers.differences(pair.obj, form.numbers):
-                path = keys.join_path(pair.path, name)
-                ledger.remarks[Remark.OTHER_NUMBER].append(f"{path} (then {saved}, now {live})")
 
 
 def _are_copies(ledger: Ledger, *nodes: int) -> bool:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint.errors import Misfit, MismatchError
 from checkpoint.graph import keys
+from checkpoint.graph.live.children import Handed
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.restoring.steps.step import Undo
+from trackable.first_values import Mark
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
 
@@ -63,9 +65,7 @@ def put_in_place(
             if pair in match.copies and current is pair.obj:
                 target = copy.copy(pair.obj)
             elif not adapter.immutable:
-                listed = match.lister.children(target, adapter)
-                old = dict.fromkeys(children)  # A child that is not listed was None.
-                old |= {name: child for name, child, _ in listed if name in children}
+                old = _present_children(pair, target, children, match)
                 undo.append(functools.partial(adapter.with_children, target, old))
             result = adapter.with_children(target, children)
         except Exception as error:
@@ -74,3 +74,14 @@ def put_in_place(
         if first_change or (result is not current and result is not None):
             replaced[pair] = target if result is None else result
             tell_parents(pair)
+
+
+def _present_children(pair: Pair, obj: Any, names: Iterable[str], match: Match) -> dict[str, Any]:
+    """Return what `with_children` needs to undo a change of the children with these names."""
+    if pair.adapter.is_trackable or pair.adapter.is_container:
+        # Data that has not changed is no child, although it may be about to be replaced.
+        held = {str(name): child for name, child in pair.adapter.children(obj).items()}
+        found = ((name, held.get(name, Mark.ABSENT)) for name in names)
+        return {name: child.value if type(child) is Handed else child for name, child in found}
+    listed = {name: child for name, child, _ in match.lister.children(obj, pair.adapter)}
+    return {name: listed.get(name) for name in names}  # A child that is not listed was None.

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from checkpoint.errors import MismatchError, warn
 from checkpoint.graph import keys
-from checkpoint.graph.live import plain_numbers
 from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.pairs import Pair
@@ -174,10 +173,6 @@ def _remark_warnings(ledger: Ledger) -> list[str]:
         )
     if ledger.request.on_missing != "ignore":  # The others are about live state that no file has.
         warnings += (f"{some_of(each)}: {why}" for why, each in remarks.items() if type(why) is str)
-        if numbers := remarks.get(Remark.OTHER_NUMBER):
-            warnings.append(
-                f"{ledger.path} does not restore {some_of(numbers)}. {plain_numbers.ADVICE}"
-            )
     return warnings
 
 

@@ -63,7 +63,7 @@ def _is_no_parameter(tag: Tag) -> bool:
 def _may_wait(graph: SavedGraph, pair: Pair, name: str, node: int, may_be_data: bool) -> bool:
     adapter = pair.adapter
     if isinstance(adapter, builtin.TrackableAdapter):
-        return pair.is_root or adapter.hands_over(pair.obj, name) or not is_loose_data(graph, node)
+        return pair.is_root or pair.obj._hands_over(name) or not is_loose_data(graph, node)
     if pair.is_root and _is_attached(graph, pair.node, name, node):
         return True
     if adapter.value_kind is Kind.TENSOR:  # TensorFlow 1 names a slot like a variable's child.

@@ -203,12 +203,6 @@ def test_what_is_handed_to_checkpoint_must_be_savable(value):
         ).object_graph()
 
 
-@pytest.mark.parametrize("value", [3, (1, 2), {1}, collections.Counter("a"), object()])
-def test_values_beside_trackables_warn(value):
-    with pytest.warns(checkpoint.CheckpointWarning, match="state/epoch"):
-        Checkpoint(state={"model": dense(1), "epoch": value}).object_graph()
-
-
 def test_slots_of_variables_outside_the_graph_warn():
     with pytest.warns(checkpoint.CheckpointWarning, match="opt: .*kernel"):
         assert len(Checkpoint(opt=adam_for(dense(1).kernel)).object_graph().nodes) == 2

@@ -46,10 +46,10 @@ def test_nestings_come_back_equal_unless_the_rule_names_them(prefix):
         ([[]], [], "no values"),
         ([()], [], "no values"),
         ([[[]], []], [[], None], "no values"),
-        ([ones(1), [1]], [np.zeros(1), []], "records into arrays alone"),
-        ([ones(1), ()], [np.zeros(1), None], "a nested () on one side"),
-        ({"a": (1, 2), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "a nested () on one side"),
-        ({"a": ([],), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "a nested () on one side"),
+        ([ones(1), [1]], [np.zeros(1), []], "equal"),
+        ([ones(1), ()], [np.zeros(1), None], "equal"),
+        ({"a": (1, 2), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "equal"),
+        ({"a": ([],), "w": ones(1)}, {"a": (), "w": np.zeros(1)}, "equal"),
     ],
 )
 def test_each_kind_of_nesting(value, target, kind, prefix):
@@ -213,25 +213,3 @@ def test_a_subclass_of_list_is_filled_in_place(prefix):
     live = history()
     Checkpoint(x=live).read(Checkpoint(x=history([1, 2])).write(prefix)).assert_consumed()
     assert live == [1, 2]
-
-
-def test_a_plain_list_that_changes_on_a_trackable_is_named(prefix):
-    state = Node(w=Variable(1), log=[], counts={"step": 0}, sizes=[1], layers=[], handed=[])
-    Checkpoint(s=state, handed=state.handed).write(prefix)
-    state.counts["step"] += 1
-    for grown, item in (state.log, 1), (state.layers, dense(1)), (state.handed, 1):
-        grown.append(item)
-    with pytest.warns(CheckpointWarning, match="^s/log, s/counts changed"):
-        Checkpoint(s=state, handed=state.handed).write(prefix)
-
-
-def test_a_number_that_changes_on_a_trackable_is_named_once(prefix):
-    state = Node(w=Variable(1), step=0, units=3, training=True)
-    Checkpoint(s=state).write(prefix)
-    state.step, state.training = 1, False
-    with pytest.warns(CheckpointWarning, match="^s/step changed since the last save"):
-        Checkpoint(s=state).write(prefix)
-    state.step = 2
-    Checkpoint(s=state, losses=[ones(1)]).write(prefix)
-    with pytest.warns(CheckpointWarning, match=r"does not restore s/step \(then 2, now 0\)\. "):
-        Checkpoint(s=Node(w=Variable(0), step=0, units=3)).read(prefix)

@@ -23,8 +23,9 @@ def test_attributes_made_later(prefix):
     root.model.layer.kernel = Variable(np.zeros((3, 2), np.float32))
     assert root.model.layer.kernel[0, 0] == 2
     assert status.unused == ["epoch", "model/table", "model/layer/bias"]
-    root.model.layer.bias, root.model.table, root.epoch = dense(0).bias, np.zeros(2), 0
-    assert (root.model.table.sum(), root.epoch) == (2, 3)
+    root.model.layer.bias, root.model.table = dense(0).bias, Variable(np.zeros(2))
+    root.epoch = None
+    assert (root.model.table.numpy().sum(), root.epoch) == (2, 3)
     status.assert_consumed()
     root.model.table = np.zeros(2)
     assert root.model.table.sum() == 0 and status.missing == ["model/table"]

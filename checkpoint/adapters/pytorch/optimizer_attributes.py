@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.pytorch import internals
-from checkpoint.graph.live.children import CONTAINERS, Lister
+from checkpoint.graph.live.children import Lister
+from checkpoint.graph.live.contents import CONTAINERS
 from checkpoint.values.refill import refilled
 
 # These say where a process runs, so another process must not be given them.

@@ -22,12 +22,14 @@ from checkpoint.values.config_types import Record, record_of
 from checkpoint.values.refill import fields_of, refilled, tuple_of
 from trackable import Optimizer, PythonState, Trackable, Variable
 from trackable.base import replace_child
+from trackable.first_values import Mark
 from trackable.optimizer import slot_name, slot_table
 from trackable.variable import memory_of, variable_over
 from trackable.watchers import unwrap
 
-# What becomes of plain values in a container: configuration, state, or left out with a warning.
-Mode = Literal["ignore", "keep", "warn"]
+# What the plain values in a container are: configuration, or state. A "mixed" one was handed over
+# with `Trackable`s in it. It is saved as TensorFlow would save it, and its data besides.
+Mode = Literal["ignore", "keep", "mixed"]
 
 
 class TrackableAdapter(Adapter):
@@ -39,16 +41,12 @@ class TrackableAdapter(Adapter):
     def children(self, obj: Trackable) -> Mapping[Any, Any]:
         return obj._trackable_children()
 
-    def hands_over(self, obj: Any, name: str) -> bool:
-        """Tell whether the child `name` is saved even if it is a plain value."""
-        return False
-
     def with_children(self, obj: Trackable, replacements: Mapping[str, Any]) -> Any:
         for name, child in replacements.items():
             replace_child(obj, name, child)
         children = obj._trackable_children()
         for name, child in replacements.items():
-            if unwrap(children.get(name)) is not unwrap(child):
+            if unwrap(children.get(name, Mark.ABSENT)) is not unwrap(child):
                 raise TypeError(f"its child {name!r} is immutable, and no attribute has that name")
         return obj
 
@@ -144,7 +142,7 @@ class ContainerAdapter(Adapter):
 
     def __init__(self, mode: Mode) -> None:
         self.keeps_plain_values = mode == "keep"
-        self.warns_of_plain_values = mode == "warn"
+        self.warns_of_plain_values = mode == "mixed"
 
 
 class ListAdapter(ContainerAdapter):
@@ -163,7 +161,10 @@ class DictAdapter(ContainerAdapter):
 
     def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
         for name, child in replacements.items():
-            obj[name if name in obj else int(name)] = child
+            is_number = name not in obj and name.lstrip("-").isdecimal()
+            obj[key := int(name) if is_number else name] = child
+            if child is Mark.ABSENT:
+                del obj[key]
         return obj
 
 
@@ -230,7 +231,7 @@ class Refusal(Adapter):
         self.reason = reason
 
 
-_MODES: tuple[Mode, ...] = ("ignore", "keep", "warn")
+_MODES: tuple[Mode, ...] = ("ignore", "keep", "mixed")
 LISTS = {mode: ListAdapter(mode) for mode in _MODES}
 DICTS = {mode: DictAdapter(mode) for mode in _MODES}
 TUPLES = {mode: TupleAdapter(mode) for mode in _MODES}

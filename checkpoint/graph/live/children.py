@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import collections
 import copy
-import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.builtin import Mode, Refusal
-from checkpoint.protocol.adapter import Adapted, Adapter, Kind
-from checkpoint.protocol.registry import UNSAVABLE, by_class_name, registered_adapter
-from checkpoint.values.config_types import atom_of, record_of
-from trackable import Trackable
-from trackable.base import Untracked
-from trackable.watchers import unwrap
-
-PLAIN_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
-PLAIN_CONTAINERS = frozenset(
-    {list, tuple, dict, set, frozenset, collections.deque}
-    | {collections.OrderedDict, collections.Counter, collections.defaultdict}
+from checkpoint.graph.live.changes import Changes
+from checkpoint.graph.live.contents import (
+    CONTAINERS,
+    NODE_TYPES,
+    PLAIN_CONTAINERS,
+    PLAIN_SCALARS,
+    Contents,
+    has_adapter,
+    is_always_a_node,
+    is_number,
+    is_plain_scalar,
+    makes_a_tuple_a_node,
 )
-CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
-_GROWING = PLAIN_CONTAINERS - {tuple, set, frozenset}
-_NODE_TYPES = (list, dict, collections.OrderedDict)
+from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
+from checkpoint.protocol.adapter import Adapted, Adapter, Kind
+from checkpoint.protocol.registry import UNSAVABLE, by_class_name
+from checkpoint.values.config_types import record_of
+from trackable.base import Untracked
+from trackable.first_values import Mark
+from trackable.watchers import unwrap
 
 Child = tuple[str, Any, Adapter]
 
@@ -37,48 +38,44 @@ class Handed(NamedTuple):
     value: Any
 
 
-class Lister:
+class Lister(Contents):
     """Lists children for one pass over objects that do not change meanwhile."""
 
     # A state dict has a view of a tied weight under each of its names. They are saved as one.
     joins_views = True
 
     def __init__(self, itemized: dict[int, Any] | None = None) -> None:
+        super().__init__()
         # By `id`, the plain containers that a restore has found to be saved item by item.
         self.itemized = {} if itemized is None else itemized
-        self._by_type: dict[type, Adapter | None] = {}
-        self._settled: dict[type, Adapter] = {}  # The types whose values need no closer look.
-        self._holds: dict[tuple[int, str], tuple[object, bool]] = {}
-        # (parent, name, value) of what was no node, but may hide state or was meant to be saved.
+        # (parent, name, value) of what was no node, but may hide state.
         self.opaque: list[tuple[Any, str, Any]] = []
-        self.dropped: list[tuple[Any, str, Any]] = []
-        self.numbers: list[tuple[Any, str, Any]] = []  # And lists and dicts, on a `Trackable`.
+        # By the parent's `id` and then by name, the first value of each child that is saved only
+        # because it has changed. Plain data beside a handed `Trackable` is among them too.
+        self.changed: dict[int, dict[str, Any]] = {}
+        self._changes = Changes()
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
-        mode: Mode = "warn" if adapter.warns_of_plain_values else "ignore"
+        mode: Mode = "mixed" if adapter.warns_of_plain_values else "ignore"
         if adapter.keeps_plain_values:
             mode = "keep"
         listed = []
         settled, candidates = self._settled, adapter.children(obj)
+        if changed := self._changed_among(candidates, obj, adapter, mode):
+            self.changed[id(obj)] = {str(name): first for name, first in changed.items()}
+            candidates = {n: Handed(c) if n in changed else c for n, c in candidates.items()}
         for name, value in candidates.items():
             found = settled.get(type(value))
             if found is None:
                 if mode == "ignore" and (type(value) in PLAIN_SCALARS or is_number(value)):
-                    # An object with hooks may well save its numbers through those.
-                    if is_number(value) and _is_trackable_without_hooks(adapter):
-                        self.numbers.append((obj, name, value))
                     continue
-                if type(value) in _GROWING and _is_trackable_without_hooks(adapter):
-                    self.numbers.append((obj, name, value))
                 value, found = self.classify(value, mode)
                 # An empty tuple is no node, but a form records it under the name of its key.
                 if found is None and mode == "keep" and _is_spelled_alike(name, candidates):
                     found = builtin.PLAIN_VALUE
                 if found is None:
-                    if not _is_plain_scalar(self, value):
+                    if not is_plain_scalar(self, value):
                         self.opaque.append((obj, str(name), value))
-                    if mode == "warn" and not _holds_nothing(value):
-                        self.dropped.append((obj, str(name), value))
                     continue
             elif found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
                 found = builtin.HOOKED
@@ -91,6 +88,36 @@ class Lister:
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
         is_data = mode == "keep" and isinstance(obj, dict)
         return _with_views_joined(listed) if is_data and self.joins_views else listed
+
+    def _changed_among(
+        self, children: Mapping[Any, Any], obj: Any, adapter: Adapter, mode: Mode
+    ) -> dict[Any, Any]:
+        if adapter.is_trackable:
+            # An object with hooks or a saver may well save its numbers through those.
+            has_own_way = adapter.value_kind is not Kind.NONE or (
+                SAVERS and registered_saver_of(obj)
+            )
+            return {} if has_own_way else self._changes.of_trackable(obj, children, self)
+        if mode == "mixed":
+            return {key: Mark.UNKNOWN for key, item in children.items() if self._is_extra(item)}
+        is_configuration = adapter.is_container and mode == "ignore"
+        return self._changes.of_container(obj, children, self) if is_configuration else {}
+
+    def _is_extra(self, item: Any) -> bool:
+        """Tell whether a handed item means something, although TensorFlow would leave it out."""
+        item = unwrap(item)
+        if _holds_nothing(item) or has_adapter(self, item):
+            return False
+        if isinstance(item, CONTAINERS):
+            return self.is_plain(item) and self.has_plain_values(item)
+        return True
+
+    def lasting_children(self, root: Any) -> dict[str, Any]:
+        """Return a root's children, but not the data that is saved only since it has changed."""
+        root, adapter = self.classify(Handed(root), "keep")
+        listed = self.children(root, adapter) if adapter else []
+        changed = self.changed.get(id(root), ())
+        return {name: child for name, child, _ in listed if name not in changed}
 
     def _may_be_key(self, key: object, value: Any, siblings: Any) -> bool:
         # TensorFlow takes strings only. Pytrees, which it cannot express, also have numbers.
@@ -117,7 +144,7 @@ class Lister:
             return value, found
         if isinstance(value, CONTAINERS):
             if handed and self.has_trackables(value):
-                mode = "warn"  # TensorFlow can express this, so the file must be TensorFlow's.
+                mode = "mixed"
             found = self._container_adapter(value, mode)
             if found is None and handed and type(value) is tuple:
                 return value, builtin.PLAIN_VALUE
@@ -125,10 +152,10 @@ class Lister:
                 return value, found
         if mode != "keep" and not handed:
             return value, None
-        if _is_plain_scalar(self, value):
+        if is_plain_scalar(self, value):
             return value, builtin.PLAIN_VALUE
         if record_of(type(value)):
-            is_plain = id(value) not in self.itemized and not self.holds(value, _is_not_plain)
+            is_plain = id(value) not in self.itemized and self.is_all_plain(value)
             found = builtin.plain_adapter(value) if is_plain else None
             return value, found or builtin.container_adapter(value, "keep")
         return value, Refusal(_why_unsavable(value))
@@ -142,77 +169,19 @@ class Lister:
             adapter.stands_for, adapter.has_identity = child.stands_for, False
         return obj, adapter
 
-    def adapter_of(self, cls: type) -> Adapter | None:
-        """Return the adapter of a class, or None for containers, plain values and unknown types."""
-        if cls not in self._by_type:
-            found = None
-            if cls not in PLAIN_SCALARS and cls not in PLAIN_CONTAINERS:
-                found = registered_adapter(cls)
-                if found is None and issubclass(cls, Trackable):
-                    found = builtin.trackable_adapter(cls)
-                elif found is None and issubclass(cls, np.ndarray):
-                    found = builtin.ARRAY
-            self._by_type[cls] = found
-            if not (found is None or found is builtin.ARRAY or found.is_wrapper):
-                self._settled[cls] = found
-        return self._by_type[cls]
-
     def _container_adapter(self, value: Any, mode: Mode) -> Adapter | None:
         if mode == "keep" and id(value) not in self.itemized and self.is_plain(value):
-            like_a_node = isinstance(value, tuple) or type(value) in _NODE_TYPES
+            like_a_node = isinstance(value, tuple) or type(value) in NODE_TYPES
             if not like_a_node or self.has_plain_values(value):
                 return builtin.plain_adapter(value)
         if isinstance(value, set | frozenset):
             return None
         if isinstance(value, tuple):
-            is_node = self.holds(value, _makes_a_tuple_a_node) or (mode == "keep" and value)
+            is_node = self.holds(value, makes_a_tuple_a_node) or (mode == "keep" and value)
             return builtin.TUPLES[mode] if is_node else None
-        if mode == "keep" or _is_always_a_node(value) or self.holds(value, _has_adapter):
+        if mode == "keep" or is_always_a_node(value) or self.holds(value, has_adapter):
             return builtin.container_adapter(value, mode)
         return None
-
-    def holds(self, value: Any, test: Callable[[Lister, Any], bool]) -> bool:
-        """Tell whether `value`, or anything nested in its containers, passes `test`."""
-        known, name = self._holds, test.__name__
-        # A record is opened only as data. Elsewhere it is configuration, as in TensorFlow.
-        opens_records = test in (_is_not_plain, _is_not_data)
-        seen: dict[int, object] = {}
-        trail: list[tuple[object, Iterator[Any]]] = [(None, iter([value]))]
-        while trail:
-            for item in map(unwrap, trail[-1][1]):
-                answer = known.get((id(item), name))
-                if test(self, item) or (answer and answer[1]):
-                    known.update({(id(c), name): (c, True) for c, _ in trail[1:]})
-                    return True
-                is_container = isinstance(item, CONTAINERS) and not self.adapter_of(type(item))
-                record = record_of(type(item)) if opens_records and not is_container else None
-                if (is_container or record) and not answer and id(item) not in seen:
-                    seen[id(item)] = item
-                    held = record.fields(item) if record else item
-                    trail.append((item, iter(held.values() if isinstance(held, dict) else held)))
-                    break
-            else:
-                trail.pop()
-        known.update({(identity, name): (c, False) for identity, c in seen.items()})
-        return False
-
-    def is_plain(self, value: Any) -> bool:
-        """Tell whether a container is data, to be saved whole because it may change its length."""
-        if not self.holds(value, _is_not_plain):
-            return True
-        # A list of records, such as a history, may have numpy arrays among its numbers.
-        is_list = isinstance(value, list | collections.deque)
-        return is_list and not self.holds(value, _is_not_data) and self.has_plain_values(value)
-
-    def has_plain_values(self, value: Any) -> bool:
-        return self.holds(value, _is_plain_scalar_or_record)
-
-    def has_only_data(self, value: Any) -> bool:
-        """Tell whether there are tensors or plain values in `value`, and no objects."""
-        return self.holds(value, _is_value) and not self.holds(value, _is_object)
-
-    def has_trackables(self, value: Any) -> bool:
-        return self.holds(value, _is_trackable)
 
     def slot_adapter(self, slot: Any) -> Adapter:
         found = self.classify(slot, "ignore")[1]
@@ -271,62 +240,11 @@ def _with_views_joined(children: list[Child]) -> list[Child]:
     return [(name, first_view(obj, adapter), adapter) for name, obj, adapter in children]
 
 
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
-
-
-def _is_trackable_without_hooks(adapter: Adapter) -> bool:
-    return adapter.is_trackable and adapter.value_kind is Kind.NONE
-
-
-def _is_always_a_node(value: Any) -> bool:
-    return isinstance(value, list) or type(value) in _NODE_TYPES
-
-
-def _is_trackable(_: Lister, value: Any) -> bool:
-    return isinstance(value, Trackable)
-
-
-def _is_object(lister: Lister, value: Any) -> bool:
-    adapter = lister.adapter_of(type(value))
-    is_tensor = adapter is not None and adapter.value_kind is Kind.TENSOR
-    return isinstance(value, Trackable) or not (adapter is None or is_tensor)
-
-
-def _is_value(lister: Lister, value: Any) -> bool:
-    return _has_adapter(lister, value) or _is_plain_scalar_or_record(lister, value)
-
-
-def _has_adapter(lister: Lister, value: Any) -> bool:
-    return lister.adapter_of(type(value)) is not None
-
-
-def _makes_a_tuple_a_node(lister: Lister, value: Any) -> bool:
-    return _is_always_a_node(value) or type(value) is Untracked or _has_adapter(lister, value)
-
-
-def _is_plain_scalar(lister: Lister, value: Any) -> bool:
-    if type(value) in PLAIN_SCALARS or isinstance(value, np.generic):
-        return True
-    is_atom = isinstance(value, enum.Enum) or atom_of(type(value)) is not None
-    return is_atom and not _has_adapter(lister, value)
-
-
-def _is_plain_scalar_or_record(lister: Lister, value: Any) -> bool:
-    is_record = record_of(type(value)) is not None and not _has_adapter(lister, value)
-    return is_record or _is_plain_scalar(lister, value)
-
-
-def _is_not_plain(lister: Lister, value: Any) -> bool:
-    if type(value) in PLAIN_CONTAINERS or _is_plain_scalar_or_record(lister, value):
-        return False
-    return not isinstance(value, tuple) or _has_adapter(lister, value)
-
-
-def _is_not_data(lister: Lister, value: Any) -> bool:
-    return type(value) is not np.ndarray and _is_not_plain(lister, value)
-
-
 def _holds_nothing(value: Any) -> bool:
     is_empty = isinstance(value, CONTAINERS) and not value
-    return value is None or is_empty or callable(value) or type(value) is Untracked
+    return (
+        value is None
+        or is_empty
+        or (callable(value) and not record_of(type(value)))
+        or type(value) is Untracked
+    )

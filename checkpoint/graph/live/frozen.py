@@ -18,13 +18,15 @@ from checkpoint.tensor.tensors import Array, Lazy, Sliced, describe
 
 
 def frozen_nodes(walk: Walk) -> list[int]:
+    """Return the frozen tensors, but none that an optimizer has trained before it was frozen."""
     found: list[int] = []
     spread: list[int] = []
+    trained = {variable for slots in walk.slots.values() for variable, _, _ in slots}
     is_optimizers = [False] * walk.first_slot
     for node, parent in enumerate(walk.parents[1 : walk.first_slot], 1):
         adapter, obj = walk.adapters[node], walk.objects[node]
         is_optimizers[node] = is_optimizers[parent] or adapter.is_optimizer
-        if is_optimizers[node] or not isinstance(adapter, TensorAdapter):
+        if is_optimizers[node] or node in trained or not isinstance(adapter, TensorAdapter):
             continue
         if adapter.is_frozen(obj if adapter.stands_for is None else adapter.stands_for):
             (spread if adapter.is_spread(obj) else found).append(node)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import gc
+import logging
 import types
 from collections.abc import Iterator, Mapping
+from threading import Thread
 from typing import Any
+
+import numpy as np
 
 from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ArrayAdapter
-from checkpoint.graph.live.children import CONTAINERS, PLAIN_SCALARS
+from checkpoint.graph.live.contents import CONTAINERS, PLAIN_SCALARS
 from checkpoint.graph.live.walk import Walk
 from checkpoint.protocol.adapter import Kind, OptimizerAdapter
 from checkpoint.protocol.registry import UNSAVABLE, by_class_name
@@ -19,11 +23,12 @@ from checkpoint.support.phrases import some_of
 from trackable import Trackable
 from trackable.base import Untracked
 
-# An attribute may hold a data set or lead to the whole interpreter, so the search is bounded.
-_MAX_VALUES = 1000
-_MAX_OBJECTS_DEEP = 2
-_DICT_VALUES: type = type({}.values())
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Untracked)
+_NEVER_STATE = PLAIN_SCALARS | {np.ndarray}
+_ROWS = _NEVER_STATE | {list, tuple, dict}
+_ROW_DEPTH = 3
+_COLLECTIONS: Any = (*CONTAINERS, types.MappingProxyType, type({}.values()))
+# These belong to the whole process and lead to all of it, so the search does not enter them.
+_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, Thread)
 
 
 class HoldsNoState:
@@ -34,9 +39,9 @@ def check_nothing_is_unseen(walk: Walk) -> None:
     def path(parent: Any, name: str) -> str:
         return keys.join_path(walk.path(walk.ids[id(parent)]), name)
 
-    searched: set[tuple[int, int]] = set()
+    searched: dict[tuple[int, bool], Any] = {}
     for parent, name, value in walk.lister.opaque:
-        for hidden, depth in _adapted_inside(walk, value, searched):
+        for hidden, is_in_object in _adapted_inside(walk, value, searched):
             is_foreign = not isinstance(hidden, Trackable)
             if is_foreign and _is_under_hooks(walk, walk.ids[id(parent)]):
                 continue  # The hooks may well be there to save it.
@@ -47,19 +52,13 @@ def check_nothing_is_unseen(walk: Walk) -> None:
                     "which cannot be saved. Register an adapter for it, or assign it as "
                     "untracked(...) to leave it out"
                 )
-            if _has_unsaved_state(walk, hidden, parent if depth else None):
+            if _has_unsaved_state(walk, hidden, parent if is_in_object else None):
                 fix = "a list" if isinstance(value, set | frozenset) else "a Trackable"
                 raise UnsavableError(
                     f"{path(parent, name)}: this {type(value).__name__} holds a "
                     f"{type(hidden).__name__}, which would not be saved. Make it {fix}, or assign "
                     "it as untracked(...) to leave it out"
                 )
-    if dropped := walk.lister.dropped:
-        shown = ", ".join(path(parent, name) for parent, name, _ in dropped[:3])
-        warn(
-            f"{len(dropped)} values beside Trackables in a list or dict are not saved, as in "
-            f"TensorFlow: {shown}. Hand them to Checkpoint itself, as in Checkpoint(epoch=3)"
-        )
     for optimizer in dict.fromkeys(node for node, _ in walk.stray_slots):
         adapter = walk.adapters[optimizer]
         assert isinstance(adapter, OptimizerAdapter)
@@ -81,39 +80,45 @@ def _is_under_hooks(walk: Walk, node: int) -> bool:
 
 
 def _adapted_inside(
-    walk: Walk, value: Any, searched: set[tuple[int, int]]
-) -> Iterator[tuple[Any, int]]:
-    """Yield what looks like state in `value`, with how many objects deep it lies."""
-    queue = collections.deque([(value, 0)])
-    budget = _MAX_VALUES
+    walk: Walk, value: Any, searched: dict[tuple[int, bool], Any]
+) -> Iterator[tuple[Any, bool]]:
+    """Yield what looks like state in `value`, and whether more than containers lead to it."""
+    queue = collections.deque([(value, False)])
     while queue:
-        item, depth = queue.popleft()
-        if type(item) in PLAIN_SCALARS or (id(item), depth) in searched:
+        item, is_in_object = queue.popleft()
+        if (id(item), is_in_object) in searched:
             continue
-        searched.add((id(item), depth))
+        searched[id(item), is_in_object] = item
         adapter = walk.lister.adapter_of(type(item))
         if adapter is not None:
             # Any object may keep an array or a generator; that alone does not make it state.
-            in_set = depth == 0 and not isinstance(adapter, ArrayAdapter)
+            in_set = not (is_in_object or isinstance(adapter, ArrayAdapter))
             if isinstance(item, Trackable) or in_set or adapter.must_be_saved(item):
-                yield item, depth
+                yield item, is_in_object
             continue
-        if (known := by_class_name(UNSAVABLE, type(item))) and known.is_state:
-            yield item, depth
+        if isinstance(item, _COLLECTIONS):
+            inside = list(item.values() if isinstance(item, Mapping) else item)
+        elif (known := by_class_name(UNSAVABLE, type(item))) and known.is_state:
+            yield item, is_in_object
             continue
-        inside: Any = ()
-        if isinstance(item, CONTAINERS):
-            inside = item.values() if isinstance(item, Mapping) else item
-        elif isinstance(item, types.MappingProxyType):
-            inside = item.values()
-        elif isinstance(item, _DICT_VALUES):
-            inside = item
-        elif depth < _MAX_OBJECTS_DEEP and not isinstance(item, (*_CODE, HoldsNoState)):
-            depth += 1
-            inside = _attributes(item)
-        taken = [(each, depth) for each in itertools.islice(inside, budget)]
-        budget -= len(taken)
-        queue += taken
+        elif isinstance(item, (*_SHARED, Untracked, HoldsNoState)):
+            continue
+        else:
+            inside, is_in_object = _attributes(item), True
+        queue += ((each, is_in_object) for each in _without_plain_data(inside))
+
+
+def _without_plain_data(items: list[Any]) -> list[Any]:
+    """An attribute may hold a whole data set, whose rows are best passed over all at once."""
+    level = items
+    for _ in range(_ROW_DEPTH):
+        kinds = set(map(type, level))
+        if kinds <= _NEVER_STATE:
+            return []
+        if not kinds <= _ROWS:
+            break
+        level = gc.get_referents(*(each for each in level if type(each) not in _NEVER_STATE))
+    return [each for each in items if type(each) not in _NEVER_STATE]
 
 
 def _attributes(obj: Any) -> list[Any]:

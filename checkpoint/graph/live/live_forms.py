@@ -22,23 +22,46 @@ from checkpoint.values.tensor_tags import tag_of
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 
 
-def forms_of(
-    walk: Walk, numbers: Mapping[int, dict[str, str]], frozen: Mapping[int, str]
-) -> dict[int, str] | None:
+def forms_of(walk: Walk, frozen: Mapping[int, str]) -> dict[int, str] | None:
     """Return the text of each node's form, or None if the file must be just TensorFlow's."""
-    if not (frozen or _needs_forms(walk)):
+    changed = _changed_children(walk)
+    if not (frozen or changed or _needs_forms(walk)):
         return None
     forms = {}
     for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
         if text := _form_text(walk, node, obj, adapter):
             forms[node] = text
-    for node, each in numbers.items():
-        forms[node] = Form("trackable", numbers=each).text()
+    for node, names in changed.items():
+        forms[node] = attrs.evolve(Form(**json.loads(forms[node])), changed=names).text()
     for node, digest in frozen.items():
         forms[node] = Form("object", frozen=digest).text()
     if walk.attached and 0 in forms:
         forms[0] = attrs.evolve(Form(**json.loads(forms[0])), attached=walk.attached).text()
     return forms
+
+
+def _changed_children(walk: Walk) -> dict[int, list[str]]:
+    """Return by node the names of the children that a restore may give to an object without them.
+
+    A tensor that has slots or a second name is not among them. Only the live one can keep those.
+    """
+    changed = walk.lister.changed
+    if not changed:
+        return {}
+    variables = [variable for slots in walk.slots.values() for variable, _, _ in slots]
+    has_slots = ancestors(walk.edges, variables)
+    names_of = collections.Counter(child for edges in walk.edges for _, child in edges)
+
+    def stands_alone(node: int) -> bool:
+        is_shared = names_of[node] > 1 and walk.adapters[node].value_kind is Kind.TENSOR
+        return not (has_slots[node] or is_shared)
+
+    found = {
+        node: [name for name, child in walk.edges[node] if name in names and stands_alone(child)]
+        for node, names in enumerate(map(changed.get, map(id, walk.objects)))
+        if names
+    }
+    return {node: names for node, names in found.items() if names}
 
 
 def _needs_forms(walk: Walk) -> bool:

@@ -118,7 +118,11 @@ def _with_attached(
     listed = lister.children(obj, adapter)
     if obj is not root:
         return listed
-    own = {name: child for name, child, _ in listed}
+    # A value that is handed over under the name of a changed attribute is saved in its place.
+    changed = lister.changed.get(id(root), {})
+    hidden = {name for name, _ in view.attached_dependencies if name in changed}
+    own = {name: child for name, child, _ in listed if name not in hidden}
+    listed = [child for child in listed if child[0] not in hidden]
     for name, value in view.attached_dependencies:
         child, found = lister.classify(Handed(value), "keep")
         if name in own and own[name] is not child:

@@ -9,7 +9,8 @@ from typing import Any
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import VARIABLE, Refusal
-from checkpoint.graph.live.children import CONTAINERS, Child, Lister
+from checkpoint.graph.live.children import Child, Lister
+from checkpoint.graph.live.contents import CONTAINERS
 from checkpoint.graph.nodes import Edges, SlotReference, node_paths
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter
 from checkpoint.support.phrases import bullets

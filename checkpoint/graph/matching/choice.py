@@ -17,14 +17,14 @@ def container_adapter_for(
 ) -> Adapter:
     """A container with no tensors in it may have been saved as plain data or item by item."""
     is_data = adapter.is_plain or (adapter.is_container and builtin.is_handed(adapter))
-    if not is_data or node == NOWHERE:
+    if not is_data or node == NOWHERE or (adapter.is_plain and node in graph.changed_data):
         return adapter
     record = record_of(type(obj))
     if not (record or isinstance(obj, list | dict | tuple)):
         return adapter
     plain = builtin.plain_adapter(obj)
     if document.ATTRIBUTE in graph.attributes.get(node, ()):
-        return plain if adapter.keeps_plain_values and lister.is_plain(obj) else adapter
+        return plain if adapter.keeps_plain_values and lister.is_data(obj) else adapter
     form = graph.forms.get(node)
     if not (graph.children[node] or (form and form.empty_tuples)):
         return adapter

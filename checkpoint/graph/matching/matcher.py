@@ -13,9 +13,11 @@ from typing import Any
 from checkpoint.errors import CheckpointError, MismatchError, UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live import builtin
-from checkpoint.graph.live.builtin import VARIABLE, Refusal
+from checkpoint.graph.live.builtin import PLAIN_VALUE, VARIABLE, Refusal
 from checkpoint.graph.live.children import Child, Lister
+from checkpoint.graph.live.contents import CONTAINERS
 from checkpoint.graph.matching.awaited import Awaited, awaited_by
+from checkpoint.graph.matching.changed_data import going_back, takers
 from checkpoint.graph.matching.choice import container_adapter_for
 from checkpoint.graph.matching.pairs import GONE, Match, Pair, RootPair, WeakPair, weaken
 from checkpoint.graph.nodes import SlotReference
@@ -47,11 +49,13 @@ class Matcher:
         self._slots = dict(graph.slots)  # A `Translation` may list other slots than the file does.
         self._translations: dict[Pair, Translation] = {}  # Until the pair's children are matched.
         self._count = 0
+        self._may_have_changed_data = graph.dialect.has_forms or graph.dialect.is_foreign
+        self._own_root: Pair | None = None  # Of the two roots, the one whose children were saved.
         # The references to objects that have died. Their `id`s may since belong to others.
         self._dead: list[_Reference] = []
 
     @functools.cached_property
-    def _slots_of_variable(self) -> dict[int, list[tuple[int, str, int]]]:
+    def slots_of_variable(self) -> dict[int, list[tuple[int, str, int]]]:
         found: dict[int, list[tuple[int, str, int]]] = {}
         for optimizer, references in self._slots.items():
             for variable, name, slot in references:
@@ -69,6 +73,7 @@ class Matcher:
             if child[0] == root_name:
                 self._pair(match, child, self.graph.root, match.pairs[0], kind=RootPair)
         roots = list(match.pairs)
+        self._own_root = roots[-1]
         self._match_edges(match, roots[0], [child for child in children if child[0] != root_name])
         self._spread(match, 1)
         if len(roots) == 2:  # Only what neither of the two has is waiting, and it waits for both.
@@ -150,6 +155,8 @@ class Matcher:
         edges, optional = graph.edges_of(parent.node), graph.optional.get(parent.node, ())
         if self._translations and (translation := self._translations.pop(parent, None)):
             edges, optional = _translated(edges, translation), {*optional, *translation.optional}
+        if self._may_have_changed_data or match.lister.changed:
+            children = self._with_changed_data(match, parent, edges, children)
         for child, node in zip(children, self._nodes_for(edges, children), strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:
@@ -172,6 +179,30 @@ class Matcher:
         if awaited := awaited_by(graph, edges, names):
             match.waiting[parent] = awaited
 
+    def _with_changed_data(
+        self, match: Match, parent: Pair, edges: dict[str, int], children: list[Child]
+    ) -> list[Child]:
+        """Return the children to match with `edges`, and pair those that go back with nothing."""
+        graph, lister = self.graph, match.lister
+        if parent.node == NOWHERE or (parent.is_root and parent is not self._own_root):
+            return children
+        # An object that is attached later has no earlier self to go back to.
+        is_whole_graph = match.pairs[0].is_root
+        first = going_back(graph, parent, edges, children, lister) if is_whole_graph else {}
+        for name, obj, _ in children if first else ():
+            if name in first:
+                adapter = builtin.plain_adapter(obj) if isinstance(obj, CONTAINERS) else PLAIN_VALUE
+                match.pairs.append(pair := Pair(self._count, obj, adapter, NOWHERE, parent, name))
+                match.first_values[pair] = first[name]
+                self._count += 1
+        taking = takers(graph, parent, edges, lister)
+        if not (first or taking):
+            return children
+        return [
+            *(c for c in children if c[0] not in first and c[0] not in taking),
+            *taking.values(),
+        ]
+
     def _ask_adapter(self, match: Match, pair: Pair) -> Translation | None:
         """Give the pair the adapter that its own chooses for the saved node."""
         try:
@@ -191,7 +222,7 @@ class Matcher:
         if chosen.slots is not None:
             slots = (SlotReference(v.number, name, s.number) for v, name, s in chosen.slots)
             self._slots[pair.node] = list(slots)
-            vars(self).pop("_slots_of_variable", None)
+            vars(self).pop("slots_of_variable", None)
         return chosen
 
     def _pair(
@@ -240,11 +271,11 @@ class Matcher:
         optimizers = [pair for pair in match.pairs if pair.adapter.is_optimizer]
         due: dict[Pair, list[_DueSlot]] = collections.defaultdict(list)
         for pair in match.pairs if self._slots else ():
-            for optimizer_node, name, slot in self._slots_of_variable.get(pair.node, ()):
+            for optimizer_node, name, slot in self.slots_of_variable.get(pair.node, ()):
                 for optimizer in self._pairs_of_node[optimizer_node]:
                     if not match.includes(optimizer):
                         due[optimizer].append((pair, name, slot))
-            if pair.node in self._slots_of_variable or pair.node in self._slots:
+            if pair.node in self.slots_of_variable or pair.node in self._slots:
                 self._pairs_of_node[pair.node].append(pair)
         for optimizer in optimizers:
             for variable_node, name, slot in self._slots.get(optimizer.node, ()):

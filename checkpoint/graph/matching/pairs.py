@@ -97,6 +97,7 @@ class Match:
         self.optional: list[str] = []  # The paths of live values that such a file need not have.
         self.ignored: set[int] = set()  # The saved values that an adapter says nothing needs.
         self.waiting: dict[Pair, Awaited] = {}
+        self.first_values: dict[Pair, Any] = {}  # Of the data that has changed since the save.
         self.other_parents: dict[Pair, list[tuple[Pair, str]]] = {}
         self.new_slots: set[Pair] = set()  # Those that their optimizer does not have yet.
         # Several saved nodes can lead to one live object. If it is a container, each further pair

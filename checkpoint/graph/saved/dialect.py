@@ -14,6 +14,11 @@ class Dialect(NamedTuple):
     may_have_spare_values: bool = False  # Whether `assert_consumed` accepts unused values.
 
     @property
+    def is_foreign(self) -> bool:
+        """Tell whether a library other than ours and TensorFlow writes such files."""
+        return not (self.may_have_save_counter or self.may_have_spare_values)
+
+    @property
     def is_untyped(self) -> bool:
         """Tell whether it has objects but does not say what they were, as TensorFlow's do not."""
         return self.has_objects and not self.has_forms

@@ -40,6 +40,8 @@ class SavedGraph:
         self.nodes_by_name: dict[str, int] = {}
         self.tied: frozenset[int] = frozenset()
         self._separator = "/"
+        # The data that was saved because it had changed. Its holder need not have it to take it.
+        self.changed_data: frozenset[int] = frozenset()
         self._proto = TrackableObjectGraph()
 
     @classmethod
@@ -100,6 +102,10 @@ class SavedGraph:
             )
         if proto.forms_version:
             graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
+            marked = (
+                (children[n], each.changed) for n, each in graph.forms.items() if each.changed
+            )
+            graph.changed_data = frozenset(e[n] for e, names in marked for n in names if n in e)
         return graph
 
     @functools.cached_property

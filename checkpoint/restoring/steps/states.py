@@ -27,6 +27,7 @@ from checkpoint.values import document
 from checkpoint.values.config_types import record_of
 from checkpoint.values.decoder import from_scalar
 from checkpoint.values.tensor_tags import rebuilt
+from trackable.first_values import Snapshot
 
 _ALIKE_DICTS = (dict, collections.OrderedDict)
 
@@ -112,6 +113,17 @@ def containers_step(
         return adapter.with_state(obj, data)
 
     return _giving_step(pair, adapter, subtree.reads, apply, decode)
+
+
+def first_value_step(pair: Pair, first: Any) -> Step:
+    """Give changed data the value that it had after construction."""
+    obj, adapter = pair.obj, pair.adapter
+    assert isinstance(adapter, StateAdapter)
+
+    def decode(_: list[Array]) -> Any:
+        return first.value() if isinstance(first, Snapshot) else copy.copy(first)
+
+    return _giving_step(pair, adapter, [], functools.partial(adapter.with_state, obj), decode)
 
 
 def _giving_step(

@@ -25,12 +25,13 @@ from checkpoint.restoring.remarks import enter_remarks
 from checkpoint.restoring.replacements import Replacements, put_in_place
 from checkpoint.restoring.review import Review
 from checkpoint.restoring.steps.python_states import state_holding
-from checkpoint.restoring.unused import is_loose_data
 from checkpoint.restoring.verify import verify
 from checkpoint.restoring.waiting.placeholders import is_placeholder
 from checkpoint.restoring.waiting.precedence import Precedence
 from checkpoint.restoring.waiting.watcher import Attached, Watcher, object_of, watch
 from checkpoint.support.collector import collector_paused
+from trackable import Trackable
+from trackable.base import mark_restored
 
 
 class Deferred:
@@ -61,6 +62,7 @@ class Deferred:
         """Watch what a restored match still waits for. `entries` has that match's fates."""
         restored = entries.pairs_with(Fate.RESTORED)
         self._precedence.claim(replaced.get(pair, pair.obj) for pair in restored)
+        _keep_as_state(self._catalog.graph, entries)
         for pair in match.new_slots:
             if pair.obj is not None:
                 self._matcher.first_pair[id(pair.obj)] = pair
@@ -120,15 +122,15 @@ class Deferred:
         graph, node = self._catalog.graph, awaited.edges.get(name)
         keep = adapter.keeps_plain_values
         if isinstance(adapter, TrackableAdapter):
-            keep = adapter.hands_over(object_of(parent), name)
+            keep = object_of(parent)._hands_over(name)
         if state_holding(parent) and lister.has_only_data(child):
             return Attached(child, ends_wait=True)
         if self._is_users_own(parent, node, child, keep, lister):
-            if node is not None:
+            if node is not None and not self._is_all_taken(node):
                 warn(
                     f"{keys.join_path(parent.path, name)} did not exist when {self._ledger.path} "
                     "was read, so its saved value is not used. To restore it, create it before the "
-                    "restore; on a Checkpoint, None will do"
+                    "restore, or hold it in a Variable. On a Checkpoint, None will do"
                 )
             return Attached(child, ends_wait=True)
         obj, found = lister.classify(Handed(child) if keep else child, "ignore")
@@ -158,8 +160,21 @@ class Deferred:
         """Tell whether a new child is data that means something, which nothing may overwrite."""
         if is_handed(parent.adapter):
             return lister.has_only_data(child)
-        was_data = node is not None and (keep or is_loose_data(self._catalog.graph, node))
-        return was_data and lister.has_only_data(child) and not is_placeholder(child, lister)
+        if node is None or not lister.is_data(child):
+            return False
+        if keep:
+            return not is_placeholder(child, lister)
+        # On a `Trackable` a number may hold the place of a variable. What has slots is a variable.
+        return lister.has_tensors(child) and not self._has_slots(node)
+
+    def _has_slots(self, node: int) -> bool:
+        variables = self._matcher.slots_of_variable
+        return any(each in variables for each in self._catalog.graph.descendants([node]))
+
+    def _is_all_taken(self, node: int) -> bool:
+        graph = self._catalog.graph
+        values = (each for each in graph.descendants([node]) if each in graph.attributes)
+        return all(self._ledger.fate_of(each) is Fate.RESTORED for each in values)
 
     def _restore(self, match: Match) -> Replacements:
         """Plan, verify and apply, as `restore` does, for one child."""
@@ -178,6 +193,14 @@ class Deferred:
         """Walk the objects that a new child brings."""
         top, lister = match.pairs[0], match.lister
         return Walk(top.obj, top.adapter, lister.children, lister, _Earlier(self._matcher, match))
+
+
+def _keep_as_state(graph: SavedGraph, entries: Ledger) -> None:
+    """Later saves must have what was restored, even where it equals what the constructor gave."""
+    for pair in entries.pairs_with(Fate.RESTORED) if graph.changed_data else ():
+        owner = object_of(pair.parent) if pair.parent and pair.node in graph.changed_data else None
+        if isinstance(owner, Trackable):
+            mark_restored(owner, pair.name)
 
 
 def _is_data(graph: SavedGraph, node: int) -> bool:
