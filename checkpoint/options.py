@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -33,6 +33,13 @@ def _argument_count(callback: Callable[..., object]) -> int | None:
     return None
 
 
+def _reusable(
+    given: Sequence[Callable[..., object]] | None,
+) -> Sequence[Callable[..., object]] | None:
+    """The check would use a generator up, and every save needs the items again."""
+    return list(given) if isinstance(given, Iterator) else given
+
+
 def _check_callbacks(_: object, __: object, callbacks: Sequence[Any] | None) -> None:
     for callback in callbacks or ():
         if not callable(callback) or _argument_count(callback) is None:
@@ -57,7 +64,7 @@ class CheckpointOptions:
     experimental_io_device: str | None = None
     _experimental_enable_async_checkpoint: bool = attrs.field(default=False, repr=False)
     experimental_write_callbacks: Sequence[Callable[..., object]] | None = attrs.field(
-        default=None, validator=_check_callbacks, hash=False
+        default=None, converter=_reusable, validator=_check_callbacks, hash=False
     )
     enable_async: bool = False
     experimental_skip_slot_variables: bool = False
