@@ -120,8 +120,11 @@ class Source:
         work.arrange(self.storage.tuning)
         return work
 
-    def graph(self) -> SavedGraph:
-        """Return a new copy of the object graph or, if there is none, the tree that names make."""
+    def graph(self, with_ties: bool = False) -> SavedGraph:
+        """Return a new copy of the object graph or, if there is none, the tree that names make.
+
+        Only a restore asks for the names in `ties`. They are no values of the file.
+        """
         from checkpoint.graph.form import Form  # Reading one tensor starts faster without these.
         from checkpoint.graph.saved.saved_graph import SavedGraph
 
@@ -133,7 +136,8 @@ class Source:
                 return SavedGraph.from_proto(proto, self.path)
             has_slashes = self.is_native or any("/" in key for key in self.tensors)
             separator = "/" if has_slashes else "."
-            graph = SavedGraph.from_names(self.tensors, separator, self.name_dialect, self.ties)
+            ties = self.ties if with_ties else {}
+            graph = SavedGraph.from_names(self.tensors, separator, self.name_dialect, ties)
         for key, leaf in self.leaves.items():
             if leaf.tag:
                 graph.forms[graph.nodes_by_name[key]] = Form("tensor", str(leaf.tag))
