@@ -84,12 +84,16 @@ class Format(NamedTuple):
     # folder, where an earlier one is preferred. Reading goes by them only if no content is known.
     suffixes: tuple[str, ...] = ()
     writers: tuple[Writer, ...] = ()
-    # What the file is called in a model's folder. Such a name comes before any other file.
+    # What the file is called in a model's folder. Such a name comes before any other file, and an
+    # earlier one before a later one.
     usual_names: tuple[str, ...] = ()
     # Endings that find the file in a folder if nothing else does, and that mean no more than that.
     usual_suffixes: tuple[str, ...] = ()
     # For a format that is a folder: the files by which it is known, and which stand for it.
     markers: tuple[str, ...] = ()
+    # For one whose markers are there before the commit: whether the save in a folder lacks that.
+    # It is also given the folder of the run's step before, if there is one.
+    is_unfinished: Callable[[Storage, str, str | None], bool] | None = None
 
     def fits_name(self, path: str) -> bool:
         return path.lower().endswith(self.suffixes)

@@ -18,7 +18,8 @@ from checkpoint.errors import (
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.common import wire
-from checkpoint.formats.common.streams import Writing, blaming, stream_of
+from checkpoint.formats.common.streams import Writing, stream_of
+from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.format import Candidate, Export, Format, Writer, refuse_shards
 from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Leaf, unreadable_leaf
 from checkpoint.formats.source import Source
@@ -48,9 +49,10 @@ class Npz(Source):
         super().__init__(storage, path)
         self.threads = 1  # All members are read through one stream.
         self._file = self.open_file(path)
-        with blaming(path, "its list of arrays"):
-            self._archive = zipfile.ZipFile(stream_of(self._file, storage))
+        directory = ZipDirectory(stream_of(self._file, storage), path, "its list of arrays")
+        self._archive = directory.zip
         for member in self._archive.infolist():
+            directory.check_name(member)
             if member.filename.endswith(".npy"):
                 key = member.filename.removesuffix(".npy")
                 try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import storage_errors
+from checkpoint.errors import CorruptCheckpointError, storage_errors
 from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.common.weight_map import plain_file_name
 from checkpoint.formats.format import Format, library
@@ -24,12 +24,14 @@ from checkpoint.formats.leaves import (
 )
 from checkpoint.formats.source import Source
 from checkpoint.formats.tree import Budget, NoLeaves, hold_tree, nested
-from checkpoint.storage import Storage, pathnames
+from checkpoint.storage import Storage, absolute, pathnames
+from checkpoint.storage.interface import DanglingLink
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 
 _TREE, _STEP = "_METADATA", "_CHECKPOINT_METADATA"
+_COMMIT = "commit_success.txt"
 _MAX_JSON = 100_000_000
 _MAX_ZSTD_RATIO = 1 << 15
 _POSITION = 1  # The `key_type` of a place in a sequence.
@@ -43,6 +45,14 @@ class OrbaxFolder(Source):
 
     def __init__(self, storage: Storage, path: str) -> None:
         super().__init__(storage, path)
+        # The folder of one item is committed with the step that it lies in, if we may look there.
+        step = path if self._has(path, _STEP) else pathnames.dirname(absolute(path).rstrip("/"))
+        with contextlib.suppress(PermissionError), storage_errors(f"read {step}"):
+            if not self._has(path, _COMMIT) and _is_unfinished(storage, step, None):
+                raise CorruptCheckpointError(
+                    f"{path}: its save did not finish: expected {_COMMIT} or the time of a commit "
+                    f"in {pathnames.join(step, _STEP)}, found neither"
+                )
         self._tensorstore = library("tensorstore", "orbax", path)
         self._context = self._tensorstore.Context()
         self._arrays: list[Any] = []
@@ -188,8 +198,30 @@ class OrbaxFolder(Source):
         return Leaf(dtype, shape, load)
 
 
+def _is_unfinished(storage: Storage, folder: str, previous: str | None) -> bool:
+    """Where Orbax does not rename a step's folder, the commit is a file that it writes last.
+
+    Older releases wrote no such file when they did rename. So its absence counts only if the step
+    has no time of a commit either, or if the run's step before has the file.
+    """
+    metadata = pathnames.join(folder, _STEP)
+    if not storage.is_file(metadata) or storage.is_file(pathnames.join(folder, _COMMIT)):
+        return False
+    with contextlib.suppress(DanglingLink):
+        if previous and storage.is_file(pathnames.join(previous, _COMMIT)):
+            return True
+    try:
+        stated = json.loads(storage.read_bytes(metadata, _MAX_JSON))
+        return stated["commit_timestamp_nsecs"] is None
+    except json.JSONDecodeError:  # Its writer was killed in the middle of it.
+        return True
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return False
+
+
 FORMAT = Format(
     lambda candidate: candidate.holds(_TREE) or candidate.holds(_STEP),
     lambda candidate: OrbaxFolder(candidate.storage, candidate.path),
     markers=(_TREE, _STEP),
+    is_unfinished=_is_unfinished,
 )

@@ -40,5 +40,11 @@ def markers() -> set[str]:
     return {name for each in formats() for name in each.markers}
 
 
+def is_unfinished(storage: Storage, folder: str, previous: str | None) -> bool:
+    """Tell whether a marked folder lacks its commit. `previous` is that of the step before."""
+    tests = (each.is_unfinished for each in formats() if each.is_unfinished)
+    return any(test(storage, folder, previous) for test in tests)
+
+
 def is_marked(storage: Storage, folder: str) -> bool:
     return any(storage.is_file(pathnames.join(folder, name)) for name in markers())

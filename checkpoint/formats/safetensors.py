@@ -26,10 +26,11 @@ from checkpoint.formats.common import diagnosis
 from checkpoint.formats.common.weight_map import (
     INDEX_SUFFIX,
     beside,
+    is_index,
     joined_shards,
     read_weight_map,
 )
-from checkpoint.formats.format import Export, Format, Writer
+from checkpoint.formats.format import Candidate, Export, Format, Writer
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
 from checkpoint.formats.source import Info, Source
 from checkpoint.storage import ReadFile, Storage, pathnames
@@ -79,9 +80,9 @@ class Safetensors(Source):
         def read(shard: str) -> dict[str, Leaf]:
             return _read_header(self.open_file(shard), metadata)
 
-        is_index = path.lower().endswith(INDEX_SUFFIX)
-        self.leaves = joined_shards(storage, path, read) if is_index else read(path)
+        self.leaves = joined_shards(storage, path, read) if is_index(path) else read(path)
         # `save_model` stores a tied weight once, and notes its other names in the metadata.
+        # Any other note may look the same, so only a live object of that name makes one a tie.
         self.ties = {
             name: stored
             for name, stored in metadata.items()
@@ -245,14 +246,22 @@ def _slabs(array: Array) -> Iterator[bytes]:
         yield stored_bytes(np.asarray(array[regions.index_of(box)])).tobytes()
 
 
+def _recognizes(candidate: Candidate) -> bool:
+    # The usual index is known by its suffix, unless it turns out to list torch's files.
+    is_of_variant = is_index(candidate.path) and not candidate.path.lower().endswith(INDEX_SUFFIX)
+    return is_of_variant or diagnosis.is_safetensors(candidate.head)
+
+
 FORMAT = Format(
-    lambda candidate: diagnosis.is_safetensors(candidate.head),
+    _recognizes,
     lambda candidate: Safetensors(candidate.storage, candidate.path),
     suffixes=(INDEX_SUFFIX, ".safetensors"),
-    usual_names=tuple(
-        f"{stem}.safetensors{ending}"
-        for stem in ("model", "diffusion_pytorch_model", "adapter_model")
-        for ending in ("", INDEX_SUFFIX)
+    # transformers looks for the single file first, and diffusers for the index.
+    usual_names=(
+        *("model.safetensors", "model.safetensors" + INDEX_SUFFIX),
+        "diffusion_pytorch_model.safetensors" + INDEX_SUFFIX,
+        "diffusion_pytorch_model.safetensors",
+        *("adapter_model.safetensors", "adapter_model.safetensors" + INDEX_SUFFIX),
     ),
     writers=(
         Writer(

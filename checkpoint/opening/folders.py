@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from checkpoint.errors import CheckpointNotFoundError, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, SAVED_MODEL_PREFIX, STATE_FILE
+from checkpoint.formats.common import weight_map
+from checkpoint.formats.common.model_shards import whole_of
 from checkpoint.runs.listing import Listing, committed
 from checkpoint.runs.records import Records
 from checkpoint.runs.saves import State
@@ -23,8 +23,8 @@ def checkpoint_in(storage: Storage, folder: str) -> str:
         return found
     storage.confirm_absence(folder)
     names = sorted(listing.names)
-    if len(files := _usual_files(names) or _files_by_suffix(names)) == 1:
-        return pathnames.join(folder, files[0])
+    if len(files := _files_by_suffix(names)) == 1:
+        return whole_of(storage, pathnames.join(folder, files[0]))
     holds = f"it holds {some_of(names)}" if names else "it is empty"
     several = "; name the file to read" if files else ""
     raise CheckpointNotFoundError(f"no checkpoint in the folder {folder or '.'}: {holds}{several}")
@@ -66,14 +66,9 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
         return variables
     if registry.is_marked(storage, folder):
         return folder.removesuffix("/.") or "."
-    files = _usual_files(listing.names)
-    return pathnames.join(folder, files[0]) if len(files) == 1 else None
-
-
-def _usual_files(names: Collection[str]) -> list[str]:
-    """Return the files that have the name which a model's weights usually have."""
-    usual = [name for each in registry.formats() for name in each.usual_names if name in names]
-    return _indexes_first([n for n in usual if n.startswith(usual[0].removesuffix(".index.json"))])
+    # Of several files with a name that a model's weights usually have, its library takes the first.
+    usual = (name for each in registry.formats() for name in each.usual_names)
+    return next((pathnames.join(folder, name) for name in usual if name in listing.names), None)
 
 
 def _files_by_suffix(names: list[str]) -> list[str]:
@@ -82,9 +77,9 @@ def _files_by_suffix(names: list[str]) -> list[str]:
         by_suffix = ([n for n in names if n.lower().endswith(end)] for end in each.suffixes)
         files += next(filter(None, by_suffix), [])
     endings = tuple(end for each in formats for end in each.usual_suffixes)
-    return _indexes_first(files or [name for name in names if name.lower().endswith(endings)])
-
-
-def _indexes_first(files: list[str]) -> list[str]:
-    """A list of shards stands for the shards beside it."""
-    return [name for name in files if name.lower().endswith(".json")] or files
+    files = files or [name for name in names if name.lower().endswith(endings)]
+    # A list of shards stands for the shards beside it. If the same model is there as one file
+    # too, nothing says which of the two is stale.
+    indexes = [name for name in files if name.lower().endswith(".json")]
+    singles = (name[: -len(weight_map.INDEX_SUFFIX)] for name in indexes)
+    return [*indexes, *(name for name in singles if name in names)] or files

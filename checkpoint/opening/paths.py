@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from checkpoint.errors import CheckpointNotFoundError, warn
+from checkpoint.errors import CheckpointNotFoundError, UsageError
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import (
     DATA_SUFFIX,
@@ -12,6 +12,8 @@ from checkpoint.formats.bundle.index import (
     SAVED_MODEL_PREFIX,
     STATE_FILE,
 )
+from checkpoint.formats.common.model_shards import whole_of
+from checkpoint.formats.format import Candidate
 from checkpoint.formats.v1 import shard_names
 from checkpoint.runs.state_paths import exists
 from checkpoint.storage import Storage, pathnames
@@ -26,7 +28,7 @@ def resolve(storage: Storage, path: str) -> str:
     A prefix comes before a file of the same name, so a path that a save returns means that save.
     """
     if storage.is_file(path + INDEX_SUFFIX):
-        _warn_of_newer_file(storage, path)
+        _refuse_newer_file(storage, path)
         return path
     # A web server may answer a folder's address with a page, which then looks like a file.
     if storage.is_file(path) and (storage.lists_folders or not _is_folder(storage, path)):
@@ -39,13 +41,18 @@ def resolve(storage: Storage, path: str) -> str:
     raise CheckpointNotFoundError(_explain_absence(storage, path))
 
 
-def _warn_of_newer_file(storage: Storage, prefix: str) -> None:
+def _refuse_newer_file(storage: Storage, prefix: str) -> None:
     index, is_newer = prefix + INDEX_SUFFIX, False
     with contextlib.suppress(OSError):
         if storage.tuning.cheap_to_open and storage.is_file(prefix):
             is_newer = storage.modified(prefix) > storage.modified(index)
-    if is_newer:
-        warn(f"reading {index}, although the file {prefix} is newer; rename one of the two")
+    file = Candidate(storage, prefix)
+    # The first format is the bundle, which would know the path by its index.
+    if is_newer and any(each.recognizes(file) for each in list(registry.formats())[1:]):
+        raise UsageError(
+            f"{prefix} stands for the save {index}, but the file {prefix} is a newer checkpoint. "
+            f"Rename or delete one of the two, or name {index} to read that"
+        )
 
 
 def _is_folder(storage: Storage, path: str) -> bool:
@@ -77,7 +84,7 @@ def _resolve_file(storage: Storage, path: str) -> str:
     ):
         return folder or "."
     if name not in (*_SAVED_MODEL_FILES, STATE_FILE) or shard_names.has_footer(storage, path):
-        return path
+        return whole_of(storage, path)
     variables = pathnames.join(folder, *SAVED_MODEL_PREFIX)
     is_saved_model = name != STATE_FILE and storage.is_file(variables + INDEX_SUFFIX)
     return variables if is_saved_model else resolve_folder(storage, folder)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -126,14 +127,17 @@ class Listing:
         steps = [m for m in map(_STEP_FOLDER.fullmatch, self.names) if m]
         steps = [m for m in steps if (m[1] == stem if stem else not _TEMPORARY.search(m[0]))]
         if len({match[1] for match in steps}) == 1:
-            for match in sorted(steps, key=lambda m: (int(m[2]), m[0]), reverse=True):
-                if save := self._step_folder(match[0]):
+            names = [m[0] for m in sorted(steps, key=lambda m: (int(m[2]), m[0]), reverse=True)]
+            for name, previous in itertools.zip_longest(names, names[1:]):
+                if save := self._step_folder(name, previous and self._path(previous)):
                     yield save
 
-    def _step_folder(self, name: str) -> Save | None:
+    def _step_folder(self, name: str, previous: str | None) -> Save | None:
         path = self._path(name)
         try:
             if registry.is_marked(self._storage, path):
+                if registry.is_unfinished(self._storage, path, previous):
+                    return Save(name, path=path, state=State.UNFINISHED)
                 return Save(name, path=path)
             if not (save := self._trainers_save(name)) and self._storage.is_folder(path):
                 return Save(name, path=path, state=State.UNKNOWN)

@@ -8,7 +8,8 @@ import zipfile
 from collections.abc import Callable
 
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats.common.streams import Window, blaming, stream_of
+from checkpoint.formats.common.streams import Window, stream_of
+from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Block
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
@@ -20,8 +21,12 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 class Archive:
     def __init__(self, file: ReadFile, storage: Storage) -> None:
         self.file = file
-        with blaming(file.path, "its list of members"):
-            self._zip = zipfile.ZipFile(stream_of(file, storage))
+        directory = ZipDirectory(stream_of(file, storage), file.path, "its list of members")
+        self._zip = directory.zip
+        for member in self._zip.infolist():
+            # torch numbers its many members of data. Its pickle names each, so a loss shows there.
+            if not member.filename.rpartition("/")[2].isdecimal():
+                directory.check_name(member)
         self.members = {member.filename: member for member in self._zip.infolist()}
         self.has_checksums = True
         self._blocks: dict[str, Block] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,9 +12,15 @@ from checkpoint.errors import CorruptCheckpointError, storage_errors
 from checkpoint.storage import Storage, pathnames
 
 INDEX_SUFFIX = ".index.json"
+# The index of a variant of the weights is named like model.safetensors.index.fp16.json.
+_INDEX = re.compile(r"\.(index|safetensors\.index\.\w+)\.json$", re.IGNORECASE)
 _MAX_SIZE = 100_000_000
 
 T = TypeVar("T")
+
+
+def is_index(path: str) -> bool:
+    return _INDEX.search(path) is not None
 
 
 def plain_file_name(name: Any) -> str:

@@ -1,6 +1,7 @@
 """What Keras, Orbax and Flax write, against what their own loaders give."""
 
 import collections
+import json
 
 import flax.serialization
 import jax
@@ -69,6 +70,29 @@ def test_flax_files_restore_as_from_bytes_does(tmp_path, monkeypatch):
     (tmp_path / "checkpoint_1").write_bytes(data)
     ours = checkpoint.load(tmp_path / "checkpoint_1", like=train_state(2))
     assert described(ours) == described(flax.serialization.from_bytes(train_state(2), data))
+
+
+@pytest.mark.parametrize("killed", ["before the time", "before the file"])
+def test_an_orbax_step_without_its_commit_is_passed_over(killed, tmp_path):
+    in_place = ocp.path.atomicity.CommitFileTemporaryPath
+    options = ocp.CheckpointManagerOptions(temporary_path_class=in_place)
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step in 1, 2:
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step)}))
+    assert checkpoint.latest_checkpoint(tmp_path) == str(tmp_path / "2")
+    for marker in list((tmp_path / "2").rglob("commit_success.txt")):
+        marker.unlink()
+    if killed == "before the time":
+        metadata = tmp_path / "2" / "_CHECKPOINT_METADATA"
+        stated = json.loads(metadata.read_text()) | {"commit_timestamp_nsecs": None}
+        metadata.write_text(json.dumps(stated))
+        for path in tmp_path / "2", tmp_path / "2" / "default":
+            with pytest.raises(checkpoint.CorruptCheckpointError, match="save did not finish"):
+                checkpoint.load(path)
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        assert manager.latest_step() == 1
+    assert checkpoint.latest_checkpoint(tmp_path) == str(tmp_path / "1")
+    assert checkpoint.load(tmp_path)["w"].tolist() == [1, 1]
 
 
 def test_the_latest_step_of_an_orbax_manager(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+import checkpoint
 from checkpoint import Checkpoint
 from tests.helpers import FIXTURES, python
 
@@ -69,6 +70,34 @@ def test_a_tie_in_the_metadata_fills_untied_weights(tmp_path):
     fresh.lm_head.weight = torch.nn.Parameter(torch.zeros(20, 8))
     save_model(model, tmp_path / "model.safetensors")
     Checkpoint(fresh).read(tmp_path).assert_consumed()
+    assert torch.equal(fresh(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_single_file_beside_shards_is_chosen_as_transformers_does(tmp_path):
+    tiny().save_pretrained(tmp_path / "model", max_shard_size=2000)
+    tiny().save_pretrained(tmp_path / "new")
+    (tmp_path / "new" / "model.safetensors").rename(tmp_path / "model" / "model.safetensors")
+    theirs, ours = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "model"), tiny()
+    Checkpoint(ours).read(tmp_path / "model").assert_consumed()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["shards", "variant", "torch shards"])
+def test_one_shard_stands_for_the_model(layout, tmp_path):
+    model = tiny()
+    if layout == "torch shards":
+        huggingface_hub.save_torch_model(
+            model, tmp_path, max_shard_size=2000, safe_serialization=False
+        )
+    else:
+        variant = "fp16" if layout == "variant" else None
+        model.save_pretrained(tmp_path, max_shard_size=2000, variant=variant)
+    shards = list(tmp_path.glob("*-of-*"))
+    assert len(shards) > 1
+    listed = json.loads(next(tmp_path.glob("*.index*.json")).read_text())["weight_map"]
+    for shard in shards:
+        assert checkpoint.load(shard).keys() == listed.keys()
+    Checkpoint(fresh := tiny()).read(shards[0]).assert_consumed()
     assert torch.equal(fresh(TOKENS).logits, model(TOKENS).logits)
 
 
