@@ -259,7 +259,7 @@ def diff(options: CheckpointOptions, /, a: str, b: str, as_json: bool, **edits: 
 @click.argument("src")
 @click.argument("dst", type=path_text)
 @format_option
-@click.option("--weights-only", is_flag=True, help="Drop optimizers, counters and strings.")
+@click.option("--weights-only", is_flag=True, help="Drop optimizers, counters and plain data.")
 @edit_options
 @click.option("--dtype", help="Cast float arrays, but not scalars, to this type.")
 @click.option("--recipe", metavar="FILE", help="A TOML recipe, applied first.")

@@ -16,7 +16,7 @@ from checkpoint.graph.nodes import SlotReference
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import describe
-from checkpoint.tools.weights import NOT_THE_MODEL
+from checkpoint.tools.training_state import TrainingState
 
 _MAX_INDENT = 40  # Deeper rows state their level, or the text would grow with its square.
 
@@ -44,6 +44,7 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
     graph, source = catalog.graph, catalog.source
     if not graph.dialect.has_objects:
         graph = _with_slots(graph)
+    training = {edge.node for edge in TrainingState(catalog).edges}
     rows: list[Row] = []
     homes: dict[int, int] = {}
     queues: list[collections.deque[tuple[int, str, int]]] = [collections.deque() for _ in range(3)]
@@ -56,9 +57,8 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
         homes[node] = len(rows)
         rows.append(Row(name, parent, node))
         for name, child in graph.children[node].items():
-            aside = child in graph.slots or bool(NOT_THE_MODEL.fullmatch(name))
             listed = name.isdigit() and child in graph.attributes
-            queues[2 if listed else aside].append((homes[node], name, child))
+            queues[2 if listed else child in training].append((homes[node], name, child))
 
     def add_values(row: Row, node: int) -> list[str]:
         stored = [value for value in catalog.of_node(node) if source.find(value.key)]

@@ -299,6 +299,9 @@ class CheckpointManager(HoldsNoState):
         The keywords are those of `Checkpoint.read`.
         """
         chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
+        for keyword in "include", "exclude":  # Each save that is tried needs the patterns again.
+            if isinstance(patterns := how.get(keyword), Iterator):
+                how[keyword] = list(patterns)
         request = Request(chosen, dry_run=False, verify_all=True, **how)
         session = session_of(self._checkpoint)
 

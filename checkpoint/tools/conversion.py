@@ -18,7 +18,8 @@ from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import some_of
 from checkpoint.tools.export import Written, export, writer_for
-from checkpoint.tools.weights import keep_only_weights, without_common_root
+from checkpoint.tools.training_state import TrainingState
+from checkpoint.tools.weights import in_scaled_layers, keep_only_weights, without_common_root
 
 
 def convert(
@@ -38,8 +39,9 @@ def convert(
     """Write a checkpoint again, changed or in another format. Returns each key's dtype and shape.
 
     The recipe comes first, then `rename`, the selection, and the cast of float arrays to `dtype`.
+    That cast leaves out each layer that has floats of 8 bits or fewer, which may be scaled.
     """
-    target = path_text(destination)
+    target, selection = path_text(destination), Selection(include, exclude)
     float_type = TensorFact(dtype).dtype
     if float_type and not float_type.is_floating:
         raise UsageError(
@@ -52,18 +54,23 @@ def convert(
             result = original.edited(recipe, rename, options)
             graph = result.graph
             _check_nothing_is_buried(original.graph, graph)
-            _select(graph, Selection(include, exclude))
+            # A selection may take away the parts by which the rest is known.
+            training = TrainingState(result).edges if weights_only else []
+            uncast = in_scaled_layers(result) if float_type else []
+            _select(graph, selection)
             if weights_only:
-                keep_only_weights(result.source, graph)
+                keep_only_weights(result, training)
                 if not writer.holds_objects:
                     without_common_root(original.graph, graph)
             if float_type:
+                as_saved = {n: graph.attributes[n] for n in uncast if n in graph.attributes}
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
+                graph.attributes |= as_saved
         if not writer.holds_objects and (frozen := list(original.graph.frozen_by_path())):
             warn(
                 f"{stored.path} was saved with trainable_only, so {target} lacks {some_of(frozen)}"
             )
-        whole = not (weights_only or include or exclude)
+        whole = not (weights_only or selection)
         return export(
             original,
             result,

@@ -73,7 +73,10 @@ def export(
         named = _as_names(original, result, writer.separator, bit_types)
     unnamed = [key for key, kind in bit_types.items() if kind not in writer.bit_types]
     if unnamed and not writer.takes_nested_data:
-        warn(f"{target} gets only the bits of {some_of(unnamed)}, as unsigned integers")
+        raise UnsavableError(
+            f"{target} cannot hold {bit_types[unnamed[0]]}, and would have only the bits of "
+            f'{some_of(unnamed)}; exclude that, or write the format "objects"'
+        )
     if whole or (result.graph.savers and writer.holds_objects):
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
@@ -122,17 +125,17 @@ def write_tensors(
     if not writer.holds_metadata and (lost := sorted(origin.metadata.keys() - {"format"})):
         warn(f"{target} cannot hold the metadata of {origin.path}, so it lacks {some_of(lost)}")
     warn_of_hidden_folder(job.storage, target)
+    with storage_errors(f"read {target}{INDEX_SUFFIX}"):
+        is_file = writer.takes_nested_data or registry.format_of_name(target)
+        is_hidden = is_file and job.storage.is_file(target + INDEX_SUFFIX)
+    if is_hidden:
+        raise UsageError(
+            f"{target} is the prefix of the save {target}{INDEX_SUFFIX}, which would hide a file "
+            "of that name; choose another"
+        )
     if not dry_run:
         writer.write(job)
         run_write_callbacks(job.options, target)
-        with storage_errors(f"read {target}{INDEX_SUFFIX}"):
-            is_file = writer.takes_nested_data or registry.format_of_name(target)
-            hidden = is_file and job.storage.is_file(target + INDEX_SUFFIX)
-        if hidden:
-            warn(
-                f"{target} was written, but reading that path gives the TensorFlow checkpoint "
-                f"{target}{INDEX_SUFFIX}; rename one of the two"
-            )
     return {key: TensorFact(tensor.dtype, tensor.shape) for key, tensor in named.items()}
 
 

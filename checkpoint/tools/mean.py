@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from checkpoint.analysis import Analyser, TensorFact, ops
 from checkpoint.catalog.catalog import Catalog
@@ -14,15 +15,15 @@ from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
+from checkpoint.tensor.dtypes import DType
 from checkpoint.tools.export import Written, export, writer_for
 from checkpoint.tools.pairing import paths_by_node
-from checkpoint.tools.weights import is_counter
-
-_RECORDS = "callbacks/"  # Lightning lists its best checkpoints there, by their paths.
+from checkpoint.tools.training_state import TrainingState
+from checkpoint.tools.weights import maybe_scaled
 
 
 def average(
-    sources: Sequence[PathArg],
+    sources: Iterable[PathArg],
     destination: PathArg,
     weights: Sequence[float] | None = None,
     format: str | None = None,
@@ -32,7 +33,9 @@ def average(
 
     That is the one with the highest save counter or global step, or else the last one given.
     """
-    if not isinstance(sources, list | tuple) or not sources:
+    # The order decides which weight each one gets, and a set has none.
+    is_one_or_unordered = isinstance(sources, str | bytes | os.PathLike | Set | Mapping)
+    if is_one_or_unordered or not isinstance(sources, Iterable) or not (sources := list(sources)):
         raise UsageError(f"expected a list of checkpoints, found {sources!r}")
     mean = ops.Mean(weights)
     if mean.weights is not None and len(mean.weights) != len(sources):
@@ -42,11 +45,14 @@ def average(
         paths = [each.by_path() for each in catalogs]
         position = max(reversed(range(len(paths))), key=lambda i: _progress(catalogs[i], paths[i]))
         newest = catalogs[position]
+        training = TrainingState(newest)
+        for each in catalogs:
+            _refuse_scaled_floats(each)
         own = [set(each) for each in paths]
         paths = [_tied_paths(c) | each for c, each in zip(catalogs, paths, strict=True)]
         for other, its_own, its_paths in zip(catalogs, own, paths, strict=True):
             lone = (its_own - paths[position].keys()) | (own[position] - its_paths.keys())
-            if different := sorted(path for path in lone if not path.startswith(_RECORDS)):
+            if different := sorted(path for path in lone if not training.is_record(path)):
                 raise MismatchError(
                     f"only one of {other.source.path} and {newest.source.path} "
                     f"has {some_of(different)}"
@@ -58,13 +64,14 @@ def average(
                 )
         analyser, graph = Analyser(), newest.graph.copy()
         inputs: dict[str, Stored] = {}
+        counters = training.counters()
         for value in newest.values():
             path, info = newest.path(value), newest.source.info(value.key)
             is_float = info.dtype.is_floating or info.dtype.is_complex
             if value.node is None or value.suffix != keys.VARIABLE_VALUE or not is_float:
                 continue
-            is_record = path.startswith(_RECORDS) and not all(path in each for each in paths)
-            if not (is_counter(path, info.shape) or is_record):
+            is_record = training.is_record(path) and not all(path in each for each in paths)
+            if not (value.node in counters or is_record):
                 stored = {
                     f"\0{i} {path}": Stored(c.source, paths[i][path])
                     for i, c in enumerate(catalogs)
@@ -72,13 +79,37 @@ def average(
                 for edge, (source, key) in stored.items():
                     analyser.hint(edge, TensorFact(source.info(key).dtype, source.info(key).shape))
                 inputs |= stored
-                analyser.add(mean, list(stored), [f"\0 {path}"], path)
+                _add_mean(analyser, mean, list(stored), info.dtype, path)
                 graph.attributes[value.node] = {keys.VARIABLE_VALUE: f"\0 {path}"}
         analyser.analyse()
         result = Catalog(Computed(newest.source, analyser, inputs), graph)
         target = path_text(destination)
         writer = writer_for(target, format, newest.graph.dialect.has_objects)
         return export(newest, result, target, writer, options)
+
+
+def _refuse_scaled_floats(catalog: Catalog) -> None:
+    if scaled := maybe_scaled(catalog):
+        raise MismatchError(
+            f"{catalog.source.path}: expected floats of 16 bits or more, found narrower ones in "
+            f"{some_of(list(map(catalog.graph.path, scaled)))}. They may be scaled, and the mean "
+            "of such numbers is not that of the weights; average before you quantize"
+        )
+
+
+def _add_mean(
+    analyser: Analyser, mean: ops.Mean, edges: list[str], dtype: DType, path: str
+) -> None:
+    result = f"\0 {path}"
+    if not dtype.is_floating or min(mean.weights or [0]) >= 0:
+        analyser.add(mean, edges, [result], path)
+        return
+    # With a negative weight the result may be out of the type's range, which a cast notices.
+    *inputs, output = (f"\0wide{edge}" for edge in (*edges, result))
+    for edge, widened in zip(edges, inputs, strict=True):
+        analyser.add(ops.Cast("float64"), [edge], [widened], path)
+    analyser.add(mean, inputs, [output], path)
+    analyser.add(ops.Cast(dtype), [output], [result], path)
 
 
 def _tied_paths(catalog: Catalog) -> dict[str, str]:

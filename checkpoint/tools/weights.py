@@ -3,64 +3,59 @@
 from __future__ import annotations
 
 import collections
-import re
 
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import is_module
-from checkpoint.formats.source import Source
-from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Found
 from checkpoint.graph.saved.saved_graph import SavedGraph
-
-NOT_THE_MODEL = re.compile(r"_?(opt|optim|optimizer)s?(_state)?|keras_api|_?metrics|save_counter")
-# TensorFlow 1 names a slot after its variable and its optimizer's class.
-_TF1_TRAINING = re.compile(
-    r"(.*/)?((Adam|AdamW|Adamax|Adagrad|Adadelta|Momentum|RMSProp|Ftrl|SGD|LAMB|LAMBOptimizer"
-    r"|AdamWeightDecay|AdamWeightDecayOptimizer)(_[0-9]+)?(/.*)?"
-    r"|(adam|lamb)_[mv]|beta[12]_power(_[0-9]+)?|global_step)"
-)
-# What Lightning and the usual training scripts keep beside a model's state dict.
-_BESIDE_THE_MODEL = re.compile(
-    r"(.*_)?(opt|optim|optimizer|scheduler|scaler|rng)s?(_states?(_dict)?)?"
-    r"|callbacks|loops|trainer_state|(datamodule_)?hyper_parameters|MixedPrecision(Plugin)?"
-)
-_PROGRESS = re.compile("epoch|step|loss|best|metric|accuracy|lr$|learning_rate")
-_COUNTER = re.compile(
-    r"(.*[/.])?(step|count|beta[12]_power(_[0-9]+)?|global_step|lr|_?learning_rate)"
-)
+from checkpoint.values import document
 
 
-def keep_only_weights(source: Source, graph: SavedGraph) -> None:
-    """Drop optimizers with their slots, counters, and all that is not a numeric variable."""
-    edges = [
-        Found(Found(None, "", parent), name, child)
-        for parent in graph.origins
-        for name, child in graph.children[parent].items()
-        if child in graph.slots or _is_aside(graph, parent, name)
-    ]
-    edits.drop(graph, [edge for edge in edges if edge.node != graph.root])
-    top = graph.children[graph.root].values()
-    has_model = any(graph.children[node] for node in top) and not _is_torch_module(
-        graph, graph.root
-    )
-    beside_a_model = set(top) if has_model else set()
+def keep_only_weights(catalog: Catalog, training: list[Found]) -> None:
+    """Drop what the edges `training` lead to, all slots, and all that holds no numbers."""
+    graph = catalog.graph
+    edits.drop(graph, training)
     unwanted = set(graph.slot_origins) | graph.savers.keys()
-    for node, attributes in graph.attributes.items():
-        info = source.find(attributes.get(keys.VARIABLE_VALUE, ""))
-        if info is None or not info.dtype.size:
-            unwanted.add(node)
-        elif not graph.dialect.has_objects:
-            unwanted.update([node] if _TF1_TRAINING.fullmatch(graph.path(node)) else [])
-        elif (
-            node in beside_a_model
-            and graph.kind_of(graph.root) == "container"
-            and not graph.kind_of(node)
-        ):
-            unwanted.update([] if info.shape else [node])  # It is a Python number.
-        elif node in beside_a_model and not info.shape:
-            is_progress = not info.dtype.is_floating or _PROGRESS.search(graph.path(node))
-            unwanted.update([node] if is_progress else [])
+    unwanted |= {node for node in graph.attributes if not _holds_weights(catalog, node)}
     graph.leave_out(unwanted)
+
+
+def _holds_weights(catalog: Catalog, node: int) -> bool:
+    graph = catalog.graph
+    stored = [graph.tensor_key(node) or ""]
+    # A module may have tensors inside plain data, such as its packed quantized weights.
+    if document.ATTRIBUTE in graph.attributes[node] and node in graph.origins:
+        parent, name = graph.origins[node]
+        if is_module(graph, parent) and name in graph.own_edges(parent):
+            stored = list(graph.attributes[node].values())
+    return any(info and info.dtype.size for info in map(catalog.source.find, stored))
+
+
+def maybe_scaled(catalog: Catalog) -> list[int]:
+    """Return the floats of 8 bits or fewer, which are seldom of use without a scale.
+
+    No file format says which tensor is that scale, or whether to multiply or divide by it.
+    """
+    graph, found = catalog.graph, []
+    for node in sorted(graph.attributes.keys() & graph.reachable()):
+        info, form = catalog.source.find(graph.tensor_key(node) or ""), graph.forms.get(node)
+        bit_type = (form and form.tag and form.tag.bit_type) or ""
+        if info and info.dtype.size == 1 and (info.dtype.is_floating or "float" in bit_type):
+            found.append(node)
+    return found
+
+
+def in_scaled_layers(catalog: Catalog) -> list[int]:
+    """Return the floats that may be scaled, and the values beside them, where the scale is."""
+    graph = catalog.graph
+    if not (scaled := maybe_scaled(catalog)):
+        return []
+    # A state dict has the steps of a path in one key, with dots between them.
+    paths = {node: graph.path(node).replace(".", "/") for node in graph.attributes}
+    places = {paths[node] for node in scaled}
+    places |= {path.rpartition("/")[0] for path in places}
+    return [node for node, path in paths.items() if path.rpartition("/")[0] in places]
 
 
 def _has_parameters(graph: SavedGraph, node: int) -> bool:
@@ -70,20 +65,6 @@ def _has_parameters(graph: SavedGraph, node: int) -> bool:
 
 def _is_torch_module(graph: SavedGraph, node: int) -> bool:
     return is_module(graph, node) and _has_parameters(graph, node)
-
-
-def _is_aside(graph: SavedGraph, parent: int, name: str) -> bool:
-    child = graph.children[parent][name]
-    if graph.kind_of(child) == "container" and "param_groups" in graph.children[child]:
-        return True
-    is_data = graph.kind_of(parent) == "container" and graph.kind_of(child) != "tensor"
-    if parent == graph.root and is_data and _BESIDE_THE_MODEL.fullmatch(name):
-        return True
-    # A model may have a part called "opt" too, so that name counts only beside the model.
-    is_clear = name not in ("opt", "opts") or (parent == graph.root and graph.dialect.has_objects)
-    if not (is_clear and NOT_THE_MODEL.fullmatch(name)):
-        return False
-    return not (is_module(graph, parent) and _has_parameters(graph, child))
 
 
 def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
@@ -127,8 +108,3 @@ def first_names_of_ties(graph: SavedGraph) -> dict[int, str]:
         if paths.setdefault(at.node, at) is at:
             stack += (Found(at, *edge) for edge in reversed(graph.children[at.node].items()))
     return {node: paths[node].path for node in tied}
-
-
-def is_counter(path: str, shape: tuple[int, ...]) -> bool:
-    """Tell whether a float is one that says how far training has come."""
-    return not shape and _COUNTER.fullmatch(path) is not None

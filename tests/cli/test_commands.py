@@ -208,7 +208,7 @@ def test_every_command_on_a_real_checkpoint(folder, ckpt, tmp_path):
         ckpt("graph", folder, "-o", tmp_path / f"graph.{format}")
     ckpt("average", folder, folder, "-o", tmp_path / "mean")
     assert "No differences" in ckpt("diff", folder, tmp_path / "mean")
-    no_weights = folder.name.endswith(("graph-only", "config-json", "decision-forest"))
+    no_weights = folder.name.endswith(("graph-only", "config-json"))
     ckpt("convert", folder, tmp_path / "w.safetensors", "--weights-only", status=2 * no_weights)
 
 

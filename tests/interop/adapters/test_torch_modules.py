@@ -187,7 +187,7 @@ def test_bits_are_not_taken_for_numbers(prefix):
     Checkpoint(x=scales).write(prefix)
     with pytest.raises(MismatchError, match="expected torch.uint8, found float8_e8m0fnu"):
         Checkpoint(x=torch.zeros(1, dtype=torch.uint8)).read(prefix)
-    with pytest.warns(CheckpointWarning, match="only the bits of x"):
+    with pytest.raises(checkpoint.UnsavableError, match="only the bits of x"):
         checkpoint.convert(prefix, prefix + ".npz")
     (root := Checkpoint(x=None)).read(prefix)
     assert root.x.dtype is scales.dtype and root.x.float() == 4

@@ -396,6 +396,8 @@ def test_averaging_saves_with_other_ties_and_other_best_lists(tmp_path):
     one, three = torch.ones(2), torch.full((2,), 3.0)
     first = {"a": one, "b": one, "callbacks": {"best": {"x.ckpt": torch.tensor(1.0)}}}
     second = {"a": three, "b": three + 2, "callbacks": {"best": {"y.ckpt": torch.tensor(2.0)}}}
+    for each in first, second:
+        each["pytorch-lightning_version"] = "2.5.0"
     checkpoint.average(
         [saved(first, tmp_path / "1"), saved(second, tmp_path / "2")], tmp_path / "m"
     )
@@ -408,8 +410,12 @@ def test_a_file_and_a_save_of_one_name_are_never_confused_in_silence(tmp_path):
     with pytest.warns(checkpoint.CheckpointWarning, match="best.pt was not changed"):
         checkpoint.save({"n": 2}, path)
     os.utime(saved({"n": 3}, path), (2e9, 2e9))
-    with pytest.warns(checkpoint.CheckpointWarning, match="best.pt is newer"):
+    with pytest.raises(checkpoint.UsageError, match="best.pt is a newer checkpoint"):
         checkpoint.load(path)
+    assert checkpoint.load(f"{path}.index") == {"n": 2}
+    with pytest.raises(checkpoint.UsageError, match="would hide a file of that name"):
+        checkpoint.convert(f"{path}.index", path, "torch")
+    assert torch.load(path) == {"n": 3}
 
 
 def test_an_export_names_the_classes_that_it_cannot_keep(tmp_path):
