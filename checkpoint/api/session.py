@@ -198,6 +198,10 @@ class Session:
         )
         started[0].start()
 
+    def may_leave_out(self, path: str) -> bool:
+        """Tell whether `trainable_only` may take a frozen tensor for a part of the base model."""
+        return path in self._proto_cache.get(BASE_DIGESTS, [path])
+
     def live_graph(self) -> LiveGraph:
         """Return the objects as they are now, for a restore and a rendezvous before it to share."""
         return LiveGraph(view_of(self.checkpoint), RememberingLister())

@@ -90,8 +90,9 @@ def _frozen_in(
     if cache is None:
         return found
     # The base model cannot bring back what has changed or was frozen since it was first left out.
-    base = cache.setdefault(BASE_DIGESTS, {walk.path(n): digest for n, digest in found.items()})
-    return {node: digest for node, digest in found.items() if base.get(walk.path(node)) == digest}
+    by_path = {walk.path(node): digest for node, digest in found.items()}
+    base = cache[BASE_DIGESTS] = dict(by_path.items() & cache.get(BASE_DIGESTS, by_path).items())
+    return {node: digest for node, digest in found.items() if walk.path(node) in base}
 
 
 def _serialize(

@@ -268,12 +268,13 @@ class CheckpointManager(HoldsNoState):
         if (latest := next(committed(self._saves()), None)) is None:
             return
         walk = LiveGraph(view_of(self._checkpoint)).walk()
-        paths = walk.paths(escaped=True)
+        paths, session = walk.paths(escaped=True), session_of(self._checkpoint)
+        frozen = [node for node in frozen_nodes(walk) if session.may_leave_out(walk.path(node))]
         with (
             contextlib.suppress(*DAMAGE),
             opened(latest.path, options) as source,
         ):
-            lost = [n for n in frozen_nodes(walk) if source.find(paths[n] + VARIABLE_SUFFIX)]
+            lost = [n for n in frozen if source.find(paths[n] + VARIABLE_SUFFIX)]
             if lost and latest.name not in self._rotation.kept_for_good:
                 self._rotation.kept_for_good |= {latest.name}
                 warn(
@@ -299,9 +300,6 @@ class CheckpointManager(HoldsNoState):
         The keywords are those of `Checkpoint.read`.
         """
         chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
-        for keyword in "include", "exclude":  # Each save that is tried needs the patterns again.
-            if isinstance(patterns := how.get(keyword), Iterator):
-                how[keyword] = list(patterns)
         request = Request(chosen, dry_run=False, verify_all=True, **how)
         session = session_of(self._checkpoint)
 

@@ -30,7 +30,7 @@ def edit(
     source: Source, owner: Any, root_name: str | None, live: LiveGraph, request: Request
 ) -> Edited:
     """Apply the recipe, the renames and the selection, and then align dotted names."""
-    catalog = unedited = Catalog(source)
+    catalog = unedited = Catalog(source, source.graph(with_ties=True))
     if request.recipe is not None or request.rename:
         catalog = unedited.edited(
             request.recipe, request.rename, request.options, lambda: _by_path(live.walk())

@@ -18,7 +18,7 @@ from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, StateAdapter, TensorAdapter
 from checkpoint.restoring.edit import IsExcluded
-from checkpoint.restoring.ledger import Fate, Ledger, Remark
+from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.remarks import enter_remarks
 from checkpoint.restoring.steps import hooks, loaders, states
 from checkpoint.restoring.steps.python_states import StateRestorer, is_bare_tensor, state_holding
@@ -89,8 +89,9 @@ def _unchanged_base(ledger: Ledger, pairs: Iterable[Pair]) -> list[Pair]:
         if digest == saved[pair.node]:
             unchanged.append(pair)
         else:
-            ledger.enter_saved(Fate.SKIPPED, [pair.node])
-            ledger.remarks[Remark.OTHER_BASE].append(pair.path)
+            ledger.reasons[pair] = (
+                "trainable_only left it out, and it had other values. Load the base model first"
+            )
     return unchanged
 
 

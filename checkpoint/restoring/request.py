@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 import attrs
@@ -26,14 +26,19 @@ class Keywords(TypedDict, total=False):
     on_unused: Literal["warn", "raise", "ignore"]
 
 
+def _reusable(patterns: Patterns) -> Patterns:
+    """A resume may try several saves, and each needs the patterns again."""
+    return list(patterns) if isinstance(patterns, Iterator) else patterns
+
+
 @attrs.frozen
 class Request:
     options: CheckpointOptions
     dry_run: bool = False
     verify_all: bool = False  # Also the values that nothing takes yet.
     rename: Mapping[str, str] | None = None
-    include: Patterns = None
-    exclude: Patterns = None
+    include: Patterns = attrs.field(default=None, converter=_reusable)
+    exclude: Patterns = attrs.field(default=None, converter=_reusable)
     recipe: Recipe | PathArg | None = None
     on_mismatch: str = "raise"
     on_missing: str = "warn"

@@ -132,11 +132,6 @@ def _missing_warnings(ledger: Ledger, get_walk: Callable[[], Walk]) -> list[str]
     groups = grouped(list(missing), met if top.is_root else missing)
     problem = f"{ledger.path} has no value for {some_of(groups)}"
     hint = _hint(ledger, walk, has_status=True) if top.is_root else ""
-    if other := ledger.remarks.get(Remark.OTHER_BASE):
-        hint += (
-            f" It was saved with trainable_only on another base model: {some_of(other, 3)} had "
-            "other values then. Load the base model first"
-        )
     if ledger.request.on_missing == "raise":
         raise MismatchError(f"{problem}, so nothing was restored.{hint}")
     return [f"{problem}; the live values stay as they are.{hint}"]

@@ -1,7 +1,5 @@
 """Small files without the frozen weights."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -14,7 +12,7 @@ from checkpoint import (
     MismatchError,
 )
 from tests.docs import ROOT
-from trackable import Trackable, Variable
+from trackable import Optimizer, Trackable, Variable
 
 GOLDEN = ROOT / "tests" / "fixtures" / "golden" / "forms-v1-frozen"
 
@@ -42,13 +40,12 @@ def test_frozen_weights_are_left_out_and_counters_are_not(prefix, tmp_path, back
         assert fresh.head.numpy().min() == fresh.mean.numpy().min() == fresh.step.numpy() == 7
 
 
-def test_another_base_model_is_named():
+def test_another_base_model_is_refused():
     other = model(base=1)
-    with pytest.raises(MismatchError, match="another base model: net/base"):
-        Checkpoint(net=other).read(GOLDEN, on_missing="raise")
+    with pytest.raises(MismatchError, match="net/base: .* Load the base model first"):
+        Checkpoint(net=other).read(GOLDEN)
     assert not other.head.numpy().any()
-    with pytest.warns(CheckpointWarning, match="another base model: net/base"):
-        assert Checkpoint(net=other).read(GOLDEN).missing == ["net/base"]
+    assert Checkpoint(net=other).read(GOLDEN, on_mismatch="skip").skipped == ["net/base"]
     Checkpoint(net=other).read(GOLDEN, exclude="net/base")
 
 
@@ -57,13 +54,27 @@ def test_data_does_not_say_what_is_frozen(prefix):
         checkpoint.save({"w": np.ones(2)}, prefix, CheckpointOptions(trainable_only=True))
 
 
-def test_a_frozen_weight_that_changes_or_that_was_trained_is_named(prefix):
-    saver, options = Checkpoint(net=model()), CheckpointOptions(trainable_only=True)
-    saver.write(prefix, options)
+def test_a_frozen_weight_that_changes_or_that_was_trained_is_saved_from_then_on(tmp_path):
+    options = CheckpointOptions(trainable_only=True)
+    manager = CheckpointManager(saver := Checkpoint(net=model()), tmp_path, 1, options=options)
+    manager.save()
     saver.net.base.assign_add(np.ones_like(saver.net.base))
-    saver.net.head.trainable = False
-    with pytest.warns(CheckpointWarning, match="leaves out net/base, net/head"):
-        saver.write(prefix, options)
+    saver.net.head.assign_add(np.ones((2, 2))).trainable = False
+    manager.save()
+    manager.save()
+    assert [path.stem for path in tmp_path.glob("*.index")] == ["ckpt-3"]
+    Checkpoint(net=(fresh := model())).restore(tmp_path).assert_consumed()
+    assert fresh.base[0, 0] == fresh.head[0, 0] == 1
+
+
+def test_a_weight_that_has_slots_is_saved_also_by_a_resumed_run_without_them(prefix):
+    options = CheckpointOptions(trainable_only=True)
+    saver, resumed = Checkpoint(net=model(head=7.0), opt=Optimizer()), Checkpoint(net=model())
+    saver.opt.add_slot(saver.net.head, "momentum")
+    saver.net.head.trainable = resumed.net.head.trainable = False
+    resumed.read(saver.write(prefix, options))
+    saved = checkpoint.load(resumed.write(prefix, options))["net"]
+    assert saved["head"].min() == 7 and saved.get("base") is None
 
 
 @pytest.mark.parametrize("first_is_whole", [True, False])
@@ -72,7 +83,7 @@ def test_a_manager_keeps_the_save_that_has_or_names_the_base(tmp_path, first_is_
     first = CheckpointManager(Checkpoint(net=model(base=1)), tmp_path, 1)
     first.save(options=None if first_is_whole else options)
     manager = CheckpointManager(Checkpoint(net=model()), tmp_path, 1, options=options)
-    manager.restore_or_initialize(on_missing="ignore")
+    manager.restore_or_initialize(on_mismatch="skip")
     with pytest.warns(CheckpointWarning, match="net/base.*kept for good"):
         manager.save()
     manager.save()
@@ -80,15 +91,13 @@ def test_a_manager_keeps_the_save_that_has_or_names_the_base(tmp_path, first_is_
 
 
 def test_a_weight_that_is_attached_later_is_compared_too():
-    for base, missing in (0, []), (1, ["net/base"]):
-        net = model(base)
-        weight = net.base
-        del net.base
-        status = Checkpoint(net=net).read(GOLDEN)
-        said = pytest.warns(CheckpointWarning, match="another base model: net/base")
-        with said if base else contextlib.nullcontext():
-            net.base = weight
-        assert status.missing == missing
+    net = model()
+    del net.base
+    status = Checkpoint(net=net).read(GOLDEN)
+    with pytest.raises(MismatchError, match="net/base: .* Load the base model first"):
+        net.base = model(1).base
+    net.base = model().base
+    assert status.assert_consumed().skipped == ["net/base"]
 
 
 def test_diff_and_average_see_another_base(prefix, tmp_path):
