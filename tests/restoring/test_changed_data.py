@@ -11,6 +11,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, MismatchError, UnsavableError
+from tests.docs import ROOT
 from tests.helpers import Node, dense, files
 from tests.nestings import described
 from trackable import Module, Optimizer, Trackable, Variable, untracked
@@ -333,3 +334,9 @@ def test_spawning_goes_on_where_it_was(bits, prefix):
     live.read(saved.write(prefix)).assert_consumed()
     assert live.rng.spawn(1)[0].random() == saved.rng.spawn(1)[0].random()
     assert live.seeds.spawn(1)[0].generate_state(1) == saved.seeds.spawn(1)[0].generate_state(1)
+
+
+def test_the_golden_file():
+    root = Checkpoint(m=Node(w=Variable(0), step=0, log=[], best=None))
+    root.read(ROOT / "tests" / "fixtures" / "golden" / "forms-v1-changed").assert_consumed()
+    assert (root.m.step, root.m.log, root.m.best.tolist()) == (5, [0.5], [1, 1])

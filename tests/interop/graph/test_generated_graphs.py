@@ -29,6 +29,7 @@ NAMES = [
 SHAPES = [(), (), (1,), (3,), (0,), (2, 3), (2, 0, 3), (1, 2, 1, 2), (200, 100)]
 # TensorFlow has no CPU variables of these, so they go through `_serialize_to_tensors`.
 NO_VARIABLES = {"qint16", "quint16", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz"}
+PLAIN = [None, 3, 0.5, "text", (1, 2), ()]
 STORED = [dtype for dtype in dtypes.ALL if dtype is not dtypes.VARIANT]
 
 
@@ -55,7 +56,7 @@ def build(side, seed, value_seed, with_slots=True):
     """Return a checkpoint, a function that lists its values, and the dtypes it has."""
     rng, value_rng = np.random.default_rng(seed), np.random.default_rng(value_seed)
     leaves, floats, made, used = [], [], [], set()
-    objects = [side.Node()]
+    objects, with_plain_data = [side.Node()], set(map(id, PLAIN))
 
     def pick(options):
         return options[rng.integers(len(options))]
@@ -81,7 +82,7 @@ def build(side, seed, value_seed, with_slots=True):
         if kind == 4:
             return pick(objects)
         if kind == 5:
-            return pick([None, 3, 0.5, "text", (1, 2), ()])
+            return pick(PLAIN)
         if kind == 6:
             objects.append(side.Node())
             return objects[-1]
@@ -96,14 +97,19 @@ def build(side, seed, value_seed, with_slots=True):
         else:
             container = Point(*items) if kind == 9 else (list, tuple)[kind - 7](items)
         made.append(side.container(container))
+        if not with_plain_data.isdisjoint(map(id, items)):
+            with_plain_data.add(id(made[-1]))
         return made[-1]
 
     for number, obj in enumerate(objects):
         names = rng.permutation(NAMES).tolist()[: rng.integers(1, 6) if number < 8 else 0]
-        if names and rng.random() < 0.3:
+        has_placeholder = names and rng.random() < 0.3
+        children = [value(0) for _ in names]
+        # Plain data in the place of None would be state, which TensorFlow does not save.
+        if has_placeholder and id(children[-1]) not in with_plain_data:
             setattr(obj, names[-1], None)
-        for name in names:
-            setattr(obj, name, value(0))
+        for name, child in zip(names, children, strict=True):
+            setattr(obj, name, child)
     objects[0].always = leaf()
     optimizers = {f"opt.{i}": side.Optimizer() for i in range(rng.integers(3))}
     slots = []

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, CheckpointWarning
+from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from tests.interop.distributed import ranks
 from tests.interop.launching import launch
 from tests.saving.test_incremental import disk_use
@@ -51,7 +51,7 @@ def test_a_change_by_any_route_is_saved_and_tensorflow_reads_the_last_save_alone
     assert len(list((tmp_path / "run").glob("*.data-*"))) > 1
 
 
-def test_trainable_only_resumes_on_the_same_base_and_warns_on_another(tmp_path):
+def test_trainable_only_resumes_on_the_same_base_and_refuses_another(tmp_path):
     run, same, other = lora(), lora(), lora(seed=1)
     step(run)
     path = run.write(tmp_path / "c", CheckpointOptions(trainable_only=True))
@@ -60,7 +60,7 @@ def test_trainable_only_resumes_on_the_same_base_and_warns_on_another(tmp_path):
     same.read(path).assert_consumed()
     torch.testing.assert_close(same.model.state_dict(), run.model.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(same.opt.state_dict()["state"], run.opt.state_dict()["state"])
-    with pytest.warns(CheckpointWarning, match="another base model"):
+    with pytest.raises(checkpoint.MismatchError, match="Load the base model first"):
         other.read(path)
 
 
