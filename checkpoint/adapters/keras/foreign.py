@@ -14,8 +14,8 @@ from typing import Any
 
 import keras
 
-from checkpoint.adapters.keras import members
-from checkpoint.errors import MismatchError, warn
+from checkpoint.adapters.keras import assets, members, own_variables
+from checkpoint.errors import MismatchError
 from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
 from checkpoint.formats.keras.slot_lists import listed, owners_of
 from checkpoint.graph import keys
@@ -35,7 +35,7 @@ _OLD_SLOTS = {
 _SETTINGS = ("iterations", "learning_rate")
 
 
-class _Listed(Adapter):
+class Listed(Adapter):
     def __init__(self, children: Mapping[str, Any]) -> None:
         self._listed = children
 
@@ -58,13 +58,12 @@ def translate_layer(layer: Any, saved: SavedNode, optimizer_adapter: Adapter) ->
     pairing, optimizer = _Pairing(), getattr(layer, "optimizer", None)
     pairing.add(layer, saved)
     pairing.add_trained_variables(optimizer)
-    children, seeds = _flattened(layer)
-    nodes = _by_path(children, pairing.nodes)
+    children, seeds, nodes = _flattened(layer, pairing)
     if isinstance(children.get("optimizer"), keras.Optimizer) and children["optimizer"].built:
         children["optimizer"] = Adapted(children["optimizer"], optimizer_adapter)
     # Keras 2 saves the running totals of the metrics that `fit` reports. Each epoch resets them.
     totals = _tensors_under(saved, "metrics", "keras_api") - set(pairing.nodes.values())
-    return Translation(_Listed(children), nodes, ignored=totals, optional=seeds)
+    return Translation(Listed(children), nodes, ignored=totals | pairing.spare, optional=seeds)
 
 
 def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
@@ -72,9 +71,12 @@ def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
     return {each for top in tops for each in top.descendants(saved) if each.is_tensor}
 
 
-def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
-    """Return the values under a layer by their paths in a walk, and which of them are seeds."""
+def _flattened(
+    layer: Any, pairing: _Pairing
+) -> tuple[dict[str, Any], set[str], dict[str, SavedNode | None]]:
+    """Return the values under a layer by their paths in a walk, the seeds, and the saved nodes."""
     found, seeds, seen = {}, set(), set()
+    parts: dict[str, SavedNode | None] = {}
     queue = [("", layer)]
     for path, member in queue:
         if id(member) in seen:
@@ -83,12 +85,42 @@ def _flattened(layer: Any) -> tuple[dict[str, Any], set[str]]:
         if isinstance(member, keras.random.SeedGenerator):
             seeds.add(f"{path}/state")
             found[f"{path}/state"] = members.SeedGeneratorAdapter().children(member)["state"]
-        elif isinstance(member, dict | keras.Layer | keras.Metric):
-            inside = member if isinstance(member, dict) else members.members_of(member)
-            queue += ((keys.join_path(path, name), each) for name, each in inside.items())
+        elif isinstance(member, dict):
+            queue += ((keys.join_path(path, name), each) for name, each in member.items())
+        elif isinstance(member, keras.Layer | keras.Metric):
+            inside, nodes = members.members_of(member), pairing.parts[id(member)]
+            inside |= assets.part_of(member, assets.NAME in nodes)
+            if store := nodes.get(own_variables.NAME):
+                variables = _take_variables(member, inside)
+                seen.update(map(id, variables.values()))
+                loader = own_variables.FromKerasFile(member, variables, store, pairing.nodes)
+                inside[own_variables.NAME] = Adapted(member, loader)
+            for name, each in inside.items():
+                if name in nodes or (isinstance(each, Adapted) and each.obj is member):
+                    parts[keys.join_path(path, name)] = nodes.get(name)
+                queue.append((keys.join_path(path, name), each))
         else:
             found[path] = member
-    return found, seeds
+    return found, seeds, _by_path(found, pairing.nodes) | parts
+
+
+def _take_variables(layer: Any, inside: dict[str, Any]) -> dict[str, Any]:
+    """Remove what the layer's `load_own_variables` fills from its members, and return it."""
+    own, taken = set(map(id, members.own_variables(layer))), {}
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        taken = dict(inside.pop("module").state_dict(keep_vars=True))
+
+    def take(holder: dict[str, Any], start: str) -> None:
+        for name, member in list(holder.items()):
+            variable = member.obj if isinstance(member, Adapted) else member
+            if isinstance(member, dict):
+                take(member, keys.join_path(start, name))
+            elif id(variable) in own:
+                taken[keys.join_path(start, name)] = variable
+                del holder[name]
+
+    take(inside, "")
+    return taken
 
 
 def _by_path(
@@ -103,6 +135,9 @@ def _by_path(
 class _Pairing:
     def __init__(self) -> None:
         self.nodes: dict[int, SavedNode] = {}  # By the `id` of a live object.
+        # By the `id` of a layer, the nodes of the children that we make up for it.
+        self.parts: dict[int, dict[str, SavedNode]] = collections.defaultdict(dict)
+        self.spare: set[SavedNode] = set()  # The saved values that nothing needs.
 
     def add(self, live: Any, saved: SavedNode | None) -> None:
         if saved is None or id(live) in self.nodes:
@@ -115,7 +150,8 @@ class _Pairing:
             return
         edges, note = saved.children, saved.annotation
         is_empty = isinstance(live, keras.Layer) and not (live.built or live.weights)
-        if is_empty and saved.has_values:
+        needs_no_build = hasattr(live, "load_assets") or hasattr(live, "bin_boundaries")
+        if is_empty and saved.has_values and not needs_no_build:
             raise not_built(live)
         if note and note.is_old_layout:
             self._add_old_layout(live, saved, note)
@@ -146,10 +182,14 @@ class _Pairing:
         if note:  # These go by their places, and their names are not those of attributes.
             placed = {*note.layers.values(), *(each for _, each in note.weights)}
             edges = {name: each for name, each in edges.items() if each.number not in placed}
+        has_store = own_variables.NAME in self.parts[id(live)]
+        own = set(map(id, members.own_variables(live))) if has_store else ()
         for name, member in members.attributes_of(live).items():
+            if id(member) in own:
+                continue
             spellings = name, name.lstrip("_"), f"_{name}", f"depthwise_{name}"
             self.add(member, next((edges[each] for each in spellings if each in edges), None))
-        for variable in members.own_variables(live):
+        for variable in () if has_store else members.own_variables(live):
             self.add(variable, edges.get(variable.name))
 
     def _add_container(self, items: dict[str, Any], saved: SavedNode) -> None:
@@ -171,29 +211,42 @@ class _Pairing:
         self._zip(live, "weights", weights, [node for _, node in _weights(saved)])
 
     def _add_new_layout(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
-        stored: dict[str, Any] = {}
-        if isinstance(live, keras.Layer):
-            live.save_own_variables(stored)
-        own = members.own_variables(live)
-        if stored and all(isinstance(each, keras.Variable) for each in stored.values()):
-            own = list(stored.values())
-        weights = _weights(saved)
+        self._add_own_variables(live, saved, note)
+        self._add_adapted_state(live, saved, note)
+        layers = getattr(live, "layers", []) if isinstance(live, keras.Model) else []
+        if note.may_be_of_keras_2 and note.layers and layers and not members.has_layer_list(live):
+            layers = _in_order_of_the_file(live, note)
+        layer_keys = class_keys([type(each).__name__ for each in layers])
+        for key, layer in zip(layer_keys, layers, strict=True):
+            self.add(layer, saved.at(note.layers[key]) if key in note.layers else None)
+
+    def _add_own_variables(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
+        own, weights = members.own_variables(live), _weights(saved)
+        if hasattr(live, "load_own_variables"):
+            stored = own_variables.plain_order(live, own)
+            if weights and note.store is not None and not stored:
+                self.parts[id(live)][own_variables.NAME] = saved.at(note.store)
+                return
+            own = stored or own
         if len(own) == len(weights):
             self._zip(live, "weights", own, [node for _, node in weights])
         for variable in own:
             self.add(variable, dict(weights).get(variable.name))
-        layers = getattr(live, "layers", []) if isinstance(live, keras.Model) else []
-        is_in_doubt = (
-            note.may_be_of_keras_2 and note.layers and layers and not members.has_layer_list(live)
-        )
-        if is_in_doubt and list(map(id, _keras_2_layers(live))) != list(map(id, live.layers)):
-            warn(
-                f"the Keras model {live.name!r} keeps layers in a dict, which Keras 2 saves by the "
-                "order of the keys. If that wrote this file, fill the dict in that order"
-            )
-        layer_keys = class_keys([type(each).__name__ for each in layers])
-        for key, layer in zip(layer_keys, layers, strict=True):
-            self.add(layer, saved.at(note.layers[key]) if key in note.layers else None)
+
+    def _add_adapted_state(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
+        for name, number in note.adapted.items():
+            node = saved.at(number)
+            if (
+                name == assets.NAME
+                and hasattr(live, "load_assets")
+                and not assets.part_of(live, True)
+            ):
+                # `TextVectorization` writes the vocabulary of its sublayer once more.
+                self.spare.update(node.descendants())
+                for inner in members.leaves(members.attributes_of(live)):
+                    self.parts[id(inner)].setdefault(name, node)
+            else:
+                self.parts[id(live)][name] = node
 
     def _add_tensorflow_layers(self, model: Any, holder: SavedNode) -> None:
         layers, edges = [each for each in model.layers if each.weights], holder.children
@@ -213,6 +266,19 @@ class _Pairing:
             )
         for each, node in zip(live, saved, strict=True):
             self.add(each, node)
+
+
+def _in_order_of_the_file(model: Any, note: LayerNote) -> list[Any]:
+    """Keras 2 lists the layers in a dict by their keys, and Keras 3 as they were added."""
+    layers = _keras_2_layers(model)
+    if list(map(id, layers)) != list(map(id, model.layers)) and not note.is_of_keras_2:
+        raise MismatchError(
+            f"the Keras model {model.name!r} keeps layers in a dict, which Keras 2 saves by the "
+            "order of the keys and Keras 3 as they were added, and the file does not say which "
+            "wrote it. For Keras 2, fill the dict in the order of its keys. For Keras 3, use "
+            "load_weights"
+        )
+    return layers
 
 
 def _weights(saved: SavedNode) -> list[tuple[str, SavedNode]]:
@@ -236,14 +302,18 @@ def translate_optimizer(
         return Translation(by_slots, own, slots, copies)
     named = members.without_underscores(members.attributes_of(optimizer))
     paths = {id(each): name for name, each in named.items()}
-    children = {
-        paths.get(id(each), f"variables/{number}"): members.as_counter(each)
+    variables = {
+        paths.get(id(each), f"variables/{number}"): each
         for number, each in enumerate(optimizer.variables)
     }
+    if note and note.store is not None and own_variables.has_custom_methods(optimizer):
+        store = saved.at(note.store)
+        loader = own_variables.FromKerasFile(optimizer, variables, store, ())
+        part = {own_variables.NAME: Adapted(optimizer, loader)}
+        return Translation(Listed(part), {own_variables.NAME: store}, None, copies)
+    children = {path: members.as_counter(each) for path, each in variables.items()}
     nodes = _by_position(optimizer, saved, model, named.get("learning_rate"), copies)
-    return Translation(
-        _Listed(children), _by_path(children, nodes), None, copies, {"learning_rate"}
-    )
+    return Translation(Listed(children), _by_path(children, nodes), None, copies, {"learning_rate"})
 
 
 def _by_position(

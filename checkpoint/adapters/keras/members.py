@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
 
+from checkpoint.adapters.keras import assets
+from checkpoint.adapters.keras import own_variables as stores
 from checkpoint.adapters.keras.variables import COUNTER, VariableAdapter
 from checkpoint.adapters.methods import StatePart
 from checkpoint.protocol.adapter import Adapted, Adapter
@@ -98,50 +98,20 @@ def members_of(obj: Any) -> dict[str, Any]:
         for name, member in members.items():
             if isinstance(member, keras.Variable):
                 members[name] = Adapted(member, COUNTER if name == "count" else finalizing)
-    return members | _adapted_state(obj)
+    return members | _bin_boundaries(obj) | stores.part_of(obj) | assets.part_of(obj)
 
 
 def _by_position(name: str, items: Sequence[Any]) -> dict[str, Any]:
     return {name: {str(i): item for i, item in enumerate(items)}} if items else {}
 
 
-def _adapted_state(layer: Any) -> dict[str, StatePart]:
-    """Return what `adapt` may have left outside variables, such as a vocabulary."""
-    if isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None:
-        get = functools.partial(getattr, layer, "bin_boundaries")
-        put = functools.partial(setattr, layer, "bin_boundaries")
-        return {"bin_boundaries": StatePart(lambda: get() and list(get()), put)}
-    has_assets = hasattr(layer, "save_assets") and not isinstance(layer, keras.Model)
-    if not has_assets or isinstance(layer, keras.layers.TextVectorization):  # Its sublayer has.
+def _bin_boundaries(layer: Any) -> dict[str, StatePart]:
+    """`adapt` leaves these outside any variable."""
+    if not isinstance(layer, keras.layers.Discretization) or layer.num_bins is None:
         return {}
-    if getattr(layer, "input_vocabulary", None) is not None:
-        return {}
-    return {"assets": StatePart(lambda: _assets(layer), lambda state: _load_assets(layer, state))}
-
-
-def _assets(layer: Any) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    if not own_variables(layer):
-        layer.save_own_variables(values)
-    with tempfile.TemporaryDirectory() as folder:
-        layer.save_assets(folder)
-        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return {"values": values, "files": files}
-
-
-def _load_assets(layer: Any, state: dict[str, Any]) -> None:
-    if state["values"]:
-        layer.load_own_variables(state["values"])
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name).resolve()
-        for relative, content in state["files"].items():
-            path = (folder / relative).resolve()
-            if folder not in path.parents:
-                raise ValueError(f"the asset {relative!r} would lie outside its folder")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        layer.load_assets(name)
+    get = functools.partial(getattr, layer, "bin_boundaries")
+    put = functools.partial(setattr, layer, "bin_boundaries")
+    return {"bin_boundaries": StatePart(lambda: get() and list(get()), put)}
 
 
 def trained_variables(optimizer: Any) -> list[Any]:
@@ -171,7 +141,9 @@ def optimizer_members(optimizer: Any) -> dict[str, Any]:
     named = {*map(id, members.values()), *(id(slot) for each in slots.values() for slot in each)}
     rest = [each for each in vars(optimizer)["_variables"] if id(each) not in named]
     members |= _by_position("other_variables", rest)
-    return {name: as_counter(member) for name, member in members.items()}
+    return {name: as_counter(member) for name, member in members.items()} | stores.part_of(
+        optimizer
+    )
 
 
 def as_counter(member: Any) -> Any:

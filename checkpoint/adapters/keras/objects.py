@@ -8,12 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.adapters.keras import foreign, members
+from checkpoint.adapters.keras import assets, foreign, members
 from checkpoint.adapters.keras.variables import as_walked
 from checkpoint.errors import MismatchError
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapter, OptimizerAdapter, Translation
 from checkpoint.tensor.regions import Shape
+
+_LORA_FACTORS = ("lora_kernel_b", "lora_embeddings_b")
 
 
 class LayerAdapter(Adapter):
@@ -23,6 +25,10 @@ class LayerAdapter(Adapter):
     def must_be_saved(self, obj: Any) -> bool:
         return isinstance(obj, keras.Layer)
 
+    def metadata(self, obj: Any) -> Mapping[str, Mapping[str, Any]]:
+        alpha = _lora_alpha(obj)
+        return {} if alpha is None else {"": {"lora_alpha": alpha}}
+
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
         nodes, optimizer = saved.children, getattr(obj, "optimizer", None)
         is_unbuilt = isinstance(optimizer, keras.Optimizer) and not optimizer.built and obj.built
@@ -31,10 +37,36 @@ class LayerAdapter(Adapter):
         if foreign.is_foreign(saved):
             return foreign.translate_layer(obj, saved, KerasOptimizerAdapter(obj))
         if not getattr(obj, "built", True):
-            others = nodes.keys() - {*self.children(obj), "optimizer"}
+            others = nodes.keys() - {*self.children(obj), "optimizer", assets.NAME}
             if any(nodes[name].has_values for name in others):
                 raise foreign.not_built(obj)
+        _check_lora(obj, saved)
+        if assets.NAME in nodes and (part := assets.part_of(obj, is_saved=True)):
+            return foreign.Listed({**self.children(obj), **part})
         return self
+
+
+def _lora_alpha(layer: Any) -> float | None:
+    if not (getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_rank")):
+        return None
+    return float(getattr(layer, "lora_alpha", layer.lora_rank))
+
+
+def _check_lora(layer: Any, saved: SavedNode) -> None:
+    """We save the update apart from the weight, so the live layer must add it in the same way."""
+    nodes = saved.children
+    factors = [name for name in _LORA_FACTORS if name in nodes and nodes[name].has_values]
+    if not (factors and hasattr(layer, "enable_lora")):
+        return
+    live = _lora_alpha(layer)
+    alpha = saved.metadata.get("", {}).get("lora_alpha", live)
+    if live is None or live != alpha:
+        raise MismatchError(
+            f"the Keras layer {layer.name!r} was saved with a LoRA update"
+            + (f" and lora_alpha={alpha!r:.40}" if alpha is not None else "")
+            + (", but has no LoRA" if live is None else f", but has lora_alpha={live}")
+            + ". Call enable_lora as it was called then, or exclude '**/lora_*' to drop the update"
+        )
 
 
 class KerasOptimizerAdapter(OptimizerAdapter):

@@ -34,6 +34,8 @@ from checkpoint.support.phrases import did_you_mean, some_of
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array
 
+_AFRESH = "To start the optimizer afresh, leave it out of the Checkpoint that reads this file"
+
 
 @attrs.frozen(eq=False)
 class _Arrange(ops.Op):
@@ -80,8 +82,8 @@ class KerasConversion:
             if found := list(differences(layer, module)):
                 warn(f"{mapping[name]} will not give the outputs of {name!r}: {'; '.join(found)}")
             if kind_of(module) == "Linear" and name not in flattened:
-                _warn_of_flatten(name, flattened_convolution(layer, self._layers, configs))
-        _warn_of_flattened_norms(layers, flattened)
+                _check_flatten(name, flattened_convolution(layer, self._layers, configs))
+        _check_flattened_norms(layers, flattened)
         self._replace(made, list(layers.values()))
 
     def _saved_layer(self, name: str) -> SavedLayer:
@@ -171,10 +173,11 @@ class KerasConversion:
         graph.changed()
 
     def _spent(self, optimizers: Sequence[int]) -> set[int]:
-        """Return what only Keras has a use for: its optimizers, metrics and seeds."""
+        """Return what only Keras has a use for: its optimizers, metrics, seeds and vocabularies."""
         graph = self._graph
         starts = [n for n, (_, name) in graph.origins.items() if name in ("metrics", "keras_api")]
         starts += (n for n, name in graph.variable_names.items() if "seed_generator" in name)
+        starts += (n for note in graph.annotations.values() for n in note.adapted.values())
         weights = {weight.node for layer in self._layers for weight in layer.weights.values()}
         return graph.reach([*optimizers, *starts], weights | {graph.root})
 
@@ -198,7 +201,12 @@ class KerasConversion:
             slots[optimizer_path], doubtful = {}, []
             is_plain_adam = not optimizer.defaults.get("amsgrad")
             if not (any(adams) and is_plain_adam and _is_of_torch(optimizer, "Adam", "AdamW")):
-                warn(f"{optimizer_path} starts afresh: state moves only from plain Adam to Adam")
+                if self._has_slots(saved):
+                    raise MismatchError(
+                        f"{optimizer_path} cannot take the saved optimizer's state, which moves "
+                        "only from Adam to an Adam without amsgrad. A .weights.h5 does not show an "
+                        f"Adam that has amsgrad, use_ema or gradient accumulation. {_AFRESH}"
+                    )
                 continue
             held = {id(each) for group in optimizer.param_groups for each in group["params"]}
             for path, each in made.items():
@@ -210,19 +218,35 @@ class KerasConversion:
                 elif adam:
                     doubtful.append(path)
             if doubtful:
-                warn(
-                    f"{optimizer_path} starts afresh for {some_of(doubtful)}: the file does not "
-                    "show which of several moments of the same shape are theirs"
+                raise MismatchError(
+                    f"{optimizer_path} cannot take the moments of {some_of(doubtful)}: the file "
+                    f"does not show which of several with the same shape are theirs. {_AFRESH}"
                 )
         return slots
+
+    def _has_slots(self, optimizers: Sequence[int]) -> bool:
+        """One that has not trained yet, or that is plain SGD, has no state to lose."""
+        graph = self._graph
+        weights = {weight.node for layer in self._layers for weight in layer.weights.values()}
+        beneath = graph.reach(optimizers, weights | {graph.root})
+        tensors = (node for node in beneath if graph.tensor_key(node))
+        return any(map(graph.slots.get, optimizers)) or any(map(self._bench.shape_of, tensors))
 
     def _moments(self, path: str, made: Made, adam: SavedAdam) -> dict[str, int]:
         pairs = [pair for weight in made.inputs if (pair := adam.moments.get(weight.node))]
         if len(pairs) != len(made.inputs):
             return {}
+        if (batches := adam.accumulation) is None:
+            raise MismatchError(
+                f"expected the number of Adam's updates at {self._graph.path(adam.step)}, found "
+                "the number of batches: it accumulates gradients, and this file does not say over "
+                f"how many. A .keras file of the model does. {_AFRESH}"
+            )
         compute, arrange = self._bench.compute, _Arrange(made.arrange, made.shape)
+        updates = _Arrange(lambda count: np.asarray(count // batches), ())
+        step = compute(updates, [adam.step], f"updates of {path}")
         return {
-            "step": compute(ops.Cast(np.float32), [adam.step], f"step of {path}"),
+            "step": compute(ops.Cast(np.float32), [step], f"step of {path}"),
             "exp_avg": compute(arrange, [pair[0] for pair in pairs], f"exp_avg of {path}"),
             "exp_avg_sq": compute(arrange, [pair[1] for pair in pairs], f"exp_avg_sq of {path}"),
         }
@@ -232,9 +256,7 @@ def _is_of_torch(obj: Any, *names: str) -> bool:
     return any(c.__name__ in names and c.__module__.startswith("torch.") for c in type(obj).__mro__)
 
 
-def _warn_of_flattened_norms(
-    layers: Mapping[str, SavedLayer], flattened: Mapping[str, int]
-) -> None:
+def _check_flattened_norms(layers: Mapping[str, SavedLayer], flattened: Mapping[str, int]) -> None:
     """A norm between a Flatten and its Dense has as many values as that has rows."""
     rows = {
         layers[name].trained[0].shape[:1]: n
@@ -244,16 +266,16 @@ def _warn_of_flattened_norms(
     for name, layer in layers.items():
         shape, *others = {weight.shape for weight in layer.weights.values()}
         if not others and shape in rows and name not in flattened:
-            warn(
+            raise MismatchError(
                 f"{name!r} seems to lie between a Flatten and its Dense. Add {name!r}: "
                 f"{rows[shape]} to flattened to reorder its values, or {name!r}: 1 to keep them"
             )
 
 
-def _warn_of_flatten(name: str, found: tuple[SavedLayer, int] | None) -> None:
+def _check_flatten(name: str, found: tuple[SavedLayer, int] | None) -> None:
     if found:
         convolution, channels = found
-        warn(
+        raise MismatchError(
             f"{name!r} seems to take the {channels} channels of "
             f"{convolution.name or convolution.path!r} flattened, which Keras and torch do in "
             f"different orders. Pass flattened={{{name!r}: {channels}}} to reorder its rows, or "

@@ -42,7 +42,7 @@ def flattened_convolution(
     if dense.name in configs:
         names = _before_flatten(dense.name, configs)
         earlier = [x for n in names for x in reversed(layers) if n in (x.name, *x.path.split("/"))]
-    else:  # Only shapes are left to go by. A wrong guess costs a warning, and a miss the model.
+    else:  # Only shapes are left to go by. A wrong guess costs an argument, and a miss the model.
         place = layers.index(dense)
         earlier = [*reversed(layers[:place]), *layers[place + 1 :]]
         kernels = (each.weights.get("kernel") for each in earlier[:place])

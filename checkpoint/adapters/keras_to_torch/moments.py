@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, is_in_order
+from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, is_in_order, settings_of
 from checkpoint.formats.keras.layer_notes import LayerNote
 from checkpoint.formats.keras.slot_lists import listed, owners_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -22,9 +22,11 @@ _OTHER_OPTIMIZERS = re.compile(
 
 
 class SavedAdam(NamedTuple):
-    step: int  # The node of the step count.
+    step: int  # The node of the count of batches.
     # By a weight's node, those of its first and second moment. None: the file leaves it in doubt.
     moments: Mapping[int, tuple[int, int] | None]
+    # How many batches make one update. None: several do, and the file does not say how many.
+    accumulation: int | None = 1
 
 
 def saved_adam(
@@ -49,6 +51,10 @@ def saved_adam(
         slots = {(variable, name): slot for variable, name, slot in graph.slots[node]}
         both = [v for v, name in slots if name == "m" and (v, "v") in slots]
         return SavedAdam(step, {v: (slots[v, "m"], slots[v, "v"]) for v in both}) if both else None
+    settings = settings_of(note.config)
+    accumulation = settings.get("gradient_accumulation_steps") or 1
+    if type(accumulation) is not int or accumulation < 1 or items("_accumulated_gradients"):
+        accumulation = None
     first, second = items("_momentums"), items("_velocities")
     if note.weights:
         first, second = (
@@ -56,6 +62,7 @@ def saved_adam(
         )
     if note.weights and not first:  # The two alternate, after the count and the learning rate.
         rest = list(itertools.dropwhile(lambda n: not shape_of(n), (n for _, n in note.weights)))
+        rest = _only_moments(rest, settings)
         first, second = rest[::2], rest[1::2]
     if not all(each in graph.attributes for each in first + second):
         return None
@@ -64,7 +71,8 @@ def saved_adam(
         return None
     pairs = list(zip(first, second, strict=True))
     if not note.weights and (owners := owners_of(optimizer, list(map(optimizer.at, first)))):
-        return SavedAdam(step, {v.number: pair for v, pair in zip(owners, pairs, strict=True)})
+        by_owner = {v.number: pair for v, pair in zip(owners, pairs, strict=True)}
+        return SavedAdam(step, by_owner, accumulation)
     trained = [x for x in layers if x.settings.get("trainable", True) and x.trained]
     starts = (_starts_in_order if is_in_order(graph, layers) else _starts_by_shape)(trained, shapes)
     return SavedAdam(
@@ -74,7 +82,15 @@ def saved_adam(
             for layer, start in starts.items()
             for i, weight in enumerate(layer.trained)
         },
+        accumulation,
     )
+
+
+def _only_moments(slots: list[int], settings: Mapping[str, Any]) -> list[int]:
+    """Averaged weights and summed gradients come before the moments, and AMSGrad's maxima after."""
+    before = bool(settings.get("use_ema")) + bool(settings.get("gradient_accumulation_steps"))
+    count, left = divmod(len(slots), before + 2 + bool(settings.get("amsgrad")))
+    return [] if left else slots[before * count : (before + 2) * count]
 
 
 def _shapes(layer: SavedLayer) -> list[Shape]:

@@ -94,7 +94,7 @@ def find_layers(graph: SavedGraph, shape_of: Callable[[int], Shape]) -> list[Sav
 
 
 def _depth_first(graph: SavedGraph) -> Iterator[tuple[tuple[str, ...], int]]:
-    seen: set[int] = set()
+    seen = {node for note in graph.annotations.values() for node in note.adapted.values()}
     stack: list[tuple[tuple[str, ...], int]] = [((), graph.root)]
     while stack:
         path, node = stack.pop()

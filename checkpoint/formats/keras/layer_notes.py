@@ -21,6 +21,12 @@ class LayerNote:
     weights: list[tuple[str, int]] = attrs.field(factory=list)
     # The nodes in its list of layers, by the key that the file has them under.
     layers: dict[str, int] = attrs.field(factory=dict)
+    # In the newer layout, a node with those weights under the keys that `save_own_variables` chose.
+    # No edge leads to it.
+    store: int | None = None
+    # The nodes of what a `.keras` file has beside the weights: "assets" and "bin_boundaries".
+    adapted: dict[str, int] = attrs.field(factory=dict)
+    is_of_keras_2: bool = False  # Only a `.keras` file says so.
     may_be_of_keras_2: bool = False  # Later files have a name with each object's weights.
     knows_order: bool = True  # Whether `layers` is in the model's order.
 

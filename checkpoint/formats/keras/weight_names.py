@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from checkpoint.formats.keras.hdf5 import Group
 from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
 from checkpoint.formats.leaves import Leaf
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
@@ -34,13 +35,18 @@ class _Draft(NamedTuple):
     note: LayerNote
     weights: list[tuple[str, Any]]
     layers: dict[str, Any]
+    store: dict[str, Leaf]
+    adapted: dict[str, Any]
 
 
 class Layout:
     """The tree of a file, and what a Keras model or a conversion needs to know besides."""
 
-    def __init__(self, top: Group, config: Any) -> None:
+    def __init__(self, top: Group, config: Any, assets: Mapping[str, bytes], version: str) -> None:
+        """`assets` has the files of a `.keras` by their paths, which begin as their layers' do."""
         self._drafts: list[_Draft] = []
+        self._version = version
+        self._assets = _by_owner(top, assets)
         weights = top.get("model_weights")
         if not isinstance(weights, Group) or "layer_names" not in weights.names:
             weights = top
@@ -49,24 +55,32 @@ class Layout:
         else:
             self.tree = self._object(top, "", _dict(config))
 
-    def notes(self, nodes: Mapping[int, int]) -> dict[int, LayerNote]:
+    def annotate(self, graph: SavedGraph, nodes: Mapping[int, int]) -> None:
         """`nodes` has the node of each part of the tree, by its `id`."""
+
+        def numbered(parts: Iterable[tuple[str, Any]]) -> list[tuple[str, int]]:
+            return [(name, nodes[id(part)]) for name, part in parts if id(part) in nodes]
+
         found = {}
-        for tree, note, weights, layers in self._drafts:
+        for tree, note, weights, layers, store, adapted in self._drafts:
             if id(tree) in nodes:
-                note.weights = [(name, nodes[id(w)]) for name, w in weights if id(w) in nodes]
-                note.layers = {key: nodes[id(x)] for key, x in layers.items() if id(x) in nodes}
+                note.weights, note.layers = numbered(weights), dict(numbered(layers.items()))
+                note.adapted = dict(numbered(adapted.items()))
+                if store:
+                    note.store = graph.add_node()
+                    for key, node in numbered(store.items()):
+                        graph.link(note.store, key, node)
                 found[nodes[id(tree)]] = note
-        return found
+        graph.annotations = found
 
     def _draft(self, name: str, config: dict[str, Any], is_old_layout: bool) -> _Draft:
-        self._drafts.append(_Draft({}, LayerNote(name, config, is_old_layout), [], {}))
+        self._drafts.append(_Draft({}, LayerNote(name, config, is_old_layout), [], {}, {}, {}))
         return self._drafts[-1]
 
     def _old_model(self, top: Group, weights: Group) -> dict[str, Any]:
         config = _config_in(top, "model_config")
         configs = {str(_settings(each).get("name")): each for each in _layer_configs(config)}
-        tree, _, own_weights, layers = self._draft("", config, True)
+        tree, _, own_weights, layers, *_ = self._draft("", config, True)
         for name in weights.names["layer_names"]:
             layers[name] = self._old_layer(_take(weights, name), name, configs.get(name, {})).tree
             _put(tree, [name], layers[name])
@@ -101,15 +115,18 @@ class Layout:
     def _object(self, group: Group, kind: str, config: dict[str, Any]) -> dict[str, Any]:
         """An object has its weights in `vars`, its layers in a list, and others by attribute."""
         given = _given_name(group) or str(_settings(config).get("name", ""))
-        tree, note, weights, layers = self._draft(given, config, False)
-        note.may_be_of_keras_2 = _given_name(group) is None
+        tree, note, weights, layers, store, adapted = self._draft(given, config, False)
+        note.is_of_keras_2 = self._version.startswith("2.")
+        note.may_be_of_keras_2 = note.is_of_keras_2 or not (self._version or _given_name(group))
         for name, member in group.items():
             if isinstance(member, Leaf):
                 _put(tree, [name], member)
             elif name == "vars":
+                store |= _leaves(member)
                 own = self._object(member, "", {})
                 numbers = sorted(own, key=natural)
-                names = _weight_names(kind, [own[number] for number in numbers]) or numbers
+                is_numbered = all(number.isdigit() for number in numbers)
+                names = _weight_names(kind * is_numbered, [own[n] for n in numbers]) or numbers
                 for weight, number in zip(names, numbers, strict=True):
                     weights.append((weight, own[number]))
                     _put(tree, [weight], own[number])
@@ -130,7 +147,46 @@ class Layout:
             else:
                 compiled = _dict(config.get("compile_config")) if name == "optimizer" else {}
                 _put(tree, [name], self._object(member, _kind(name), _dict(compiled.get(name))))
+        if files := self._assets.get(id(group)):
+            adapted["assets"] = {"files": files}
+        if boundaries := _adapted_boundaries(config):
+            adapted["bin_boundaries"] = boundaries
+        for name, part in adapted.items():
+            _put(tree, [name], part)
         return tree
+
+
+def _adapted_boundaries(config: dict[str, Any]) -> list[Any]:
+    """A `Discretization` keeps what `adapt` found in its configuration."""
+    settings = _settings(config)
+    is_adapted = config.get("class_name") == "Discretization" and settings.get("num_bins")
+    boundaries = settings.get("bin_boundaries")
+    return list(boundaries) if is_adapted and isinstance(boundaries, list) else []
+
+
+def _by_owner(top: Group, assets: Mapping[str, bytes]) -> dict[int, dict[str, bytes]]:
+    """Give each file to the innermost object on its path, by the `id` of that object's group."""
+    owned: dict[int, dict[str, bytes]] = {}
+    for path, content in assets.items():
+        steps = path.split("/")
+        group, owner, start = top, top, 0
+        for depth, step in enumerate(steps[:-1], 1):
+            if not isinstance(inner := group.get(step), Group):
+                break
+            group = inner
+            if "vars" in group:
+                owner, start = group, depth
+        owned.setdefault(id(owner), {})["/".join(steps[start:])] = content
+    return owned
+
+
+def _leaves(group: Group, start: str = "") -> Iterator[tuple[str, Leaf]]:
+    """HDF5 makes groups of a key that has slashes in it."""
+    for name, member in group.items():
+        if isinstance(member, Group):
+            yield from _leaves(member, f"{start}{name}/")
+        else:
+            yield start + name, member
 
 
 def _take(group: Group, path: str) -> Group | Leaf:

@@ -127,10 +127,11 @@ def test_without_a_mapping_one_is_proposed_and_it_works(files):
 def test_what_will_differ_and_what_does_not_fit_is_named(files):
     for name in "3-functional.keras", "2-functional.h5":
         with pytest.warns(CheckpointWarning) as caught:
-            Checkpoint(net=Net(eps=1e-5)).read(files / name, recipe=Recipe.from_keras(LAYERS))
+            Checkpoint(net=Net(eps=1e-5)).read(files / name, recipe=RECIPE)
         said = "\n".join(str(each.message) for each in caught)
-        assert said.count("epsilon=0.001, and the module 1e-05") == 2 and len(caught) == 3
-        assert "flattened={'flat': 4}" in said
+        assert said.count("epsilon=0.001, and the module 1e-05") == 2 and len(caught) == 2
+        with pytest.raises(MismatchError, match="flattened={'flat': 4}"):
+            Checkpoint(net=Net()).read(files / name, recipe=Recipe.from_keras(LAYERS))
     for layers, message in [
         ({"lstm": "net/gru"}, "'lstm' does not fit the GRU at 'net/gru'"),
         ({"conv": "net/conv1"}, "no layer 'conv'"),
@@ -159,14 +160,62 @@ def test_a_flatten_is_noticed_in_a_nested_model_and_a_norm_after_it_is_reordered
         layers = {"conv": "0", "norm": "2", "last": "3"}
         Checkpoint(net).read(path, recipe=Recipe.from_keras(layers, flattened=flattened))
 
-    with pytest.raises(CheckpointWarning, match="flattened={'last': 3}"):
+    with pytest.raises(MismatchError, match="flattened={'last': 3}"):
         read()
-    with pytest.raises(CheckpointWarning, match="Add 'norm': 3"):
+    with pytest.raises(MismatchError, match="Add 'norm': 3"):
         read(last=3)
     read(last=3, norm=3)
     images = keras_models.INPUTS[1]
     found = net.eval()(torch.from_numpy(images).movedim(-1, 1)).detach()
     np.testing.assert_allclose(found, old(images), atol=1e-5)
+
+
+def trained_with(library, optimizer):
+    layers = [library.layers.Dense(2, name="a"), library.layers.Dense(1, name="b")]
+    old = library.Sequential([library.Input((5,)), *layers])
+    old.compile(optimizer, "mse", run_eagerly=True)
+    for _ in range(9):
+        old.train_on_batch(keras_models.INPUTS[0].astype("f4"), keras_models.TARGETS[:, :1])
+    return old
+
+
+def into_torch(path, optimizer=torch.optim.Adam):
+    net = nn.Sequential(nn.Linear(5, 2), nn.Linear(2, 1))
+    opt = optimizer(net.parameters())
+    recipe = Recipe.from_keras({"a": "net/0", "b": "net/1"})
+    Checkpoint(net=net, opt=opt).read(path, recipe=recipe).assert_consumed()
+    return [opt.state[each] for each in net.parameters()]
+
+
+@pytest.mark.parametrize("more", [{}, {"use_ema": True, "amsgrad": True}])
+def test_with_gradient_accumulation_torch_gets_the_number_of_updates(more, tmp_path):
+    import keras
+    import tensorflow as tf
+
+    adam = keras.optimizers.Adam(gradient_accumulation_steps=4, **more)
+    old = trained_with(keras, adam)
+    old.save(tmp_path / "old.keras")
+    states = into_torch(tmp_path / "old.keras")
+    for state, first, second in zip(states, adam._momentums, adam._velocities, strict=True):
+        assert state["step"] == int(adam.iterations) == 2
+        np.testing.assert_array_equal(state["exp_avg"], first.numpy().T)
+        np.testing.assert_array_equal(state["exp_avg_sq"], second.numpy().T)
+    # Neither of these files says how many batches make an update.
+    with pytest.raises(MismatchError, match="found the number of batches"):
+        into_torch(tf.train.Checkpoint(model=old).write(str(tmp_path / "old")))
+    old.save_weights(tmp_path / "old.weights.h5")
+    with pytest.raises(MismatchError, match="gradient accumulation"):
+        into_torch(tmp_path / "old.weights.h5")
+
+
+def test_an_optimizer_that_would_lose_its_state_is_refused(tmp_path):
+    import keras
+
+    trained_with(keras, "rmsprop").save(tmp_path / "old.keras")
+    with pytest.raises(MismatchError, match="leave it out of the Checkpoint"):
+        into_torch(tmp_path / "old.keras", torch.optim.RMSprop)
+    trained_with(keras, "sgd").save(tmp_path / "old.keras")
+    assert into_torch(tmp_path / "old.keras", torch.optim.SGD) == [{}] * 4
 
 
 def test_layers_without_names_go_by_path_and_a_gru_that_resets_first_warns(prefix):

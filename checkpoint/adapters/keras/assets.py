@@ -1,0 +1,87 @@
+"""The state that a Keras layer keeps in files, such as a vocabulary."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from checkpoint.adapters.keras import own_variables
+from checkpoint.adapters.keras.snapshots import snapshot
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapted, Adapter, StateAdapter
+
+NAME = "assets"
+
+
+def part_of(layer: Any, is_saved: bool = False) -> dict[str, Adapted]:
+    """A vocabulary that the constructor got is configuration, but a saved one replaces it."""
+    method = getattr(type(layer), "save_assets", None)
+    if method is None or method is keras.layers.TextVectorization.save_assets:  # Its sublayer has.
+        return {}
+    if getattr(layer, "input_vocabulary", None) is not None and not is_saved:
+        return {}
+    return {NAME: Adapted(layer, _ASSETS)}
+
+
+class _AssetsAdapter(StateAdapter):
+    has_identity = False
+
+    def state(self, obj: Any) -> Any:
+        # A lookup layer has no variables, and stores the weights that go with its vocabulary.
+        has_values = not (obj.variables or own_variables.has_custom_methods(obj))
+        with tempfile.TemporaryDirectory() as folder:
+            obj.save_assets(folder)
+            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return {"values": own_variables.store_of(obj) if has_values else {}, "files": files}
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        if state.get("values"):
+            obj.load_own_variables(state["values"])
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name).resolve()
+            for relative, content in state["files"].items():
+                path = (folder / relative).resolve()
+                if folder not in path.parents:
+                    raise ValueError(f"the asset {relative!r} would lie outside its folder")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+            _load_assets(obj, name)
+        return obj
+
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
+        return _UNDOABLE
+
+
+class _UndoableAssets(_AssetsAdapter):
+    """Loading the earlier assets would not undo a restore, as a fresh layer has none to load.
+
+    So the state that a restore notes, and gives back if it fails, is a function that undoes it.
+    """
+
+    def state(self, obj: Any) -> Any:
+        return snapshot(obj)
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        if callable(state):
+            state()
+            return obj
+        return super().with_state(obj, state)
+
+
+_ASSETS, _UNDOABLE = _AssetsAdapter(), _UndoableAssets()
+
+
+def _load_assets(layer: Any, folder: str) -> None:
+    given = getattr(layer, "input_vocabulary", None)
+    if given is None:
+        layer.load_assets(folder)
+        return
+    # A lookup layer reads and writes no file while it has a vocabulary from its constructor.
+    before, layer.input_vocabulary = layer.get_vocabulary(), None
+    layer.load_assets(folder)
+    if layer.get_vocabulary() == before:
+        layer.input_vocabulary = given
