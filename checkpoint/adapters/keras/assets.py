@@ -23,24 +23,25 @@ def part_of(layer: Any, is_saved: bool = False) -> dict[str, Adapted]:
         return {}
     if getattr(layer, "input_vocabulary", None) is not None and not is_saved:
         return {}
-    return {NAME: Adapted(layer, _ASSETS)}
+    return {NAME: Adapted(own_variables.Part(layer), _ASSETS)}
 
 
 class _AssetsAdapter(StateAdapter):
     has_identity = False
 
     def state(self, obj: Any) -> Any:
+        layer = obj.owner
         # A lookup layer has no variables, and stores the weights that go with its vocabulary.
-        has_values = not (obj.variables or own_variables.has_custom_methods(obj))
+        has_values = not (layer.variables or own_variables.has_custom_methods(layer))
         with tempfile.TemporaryDirectory() as folder:
-            obj.save_assets(folder)
+            layer.save_assets(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        return {"values": own_variables.store_of(obj) if has_values else {}, "files": files}
+        return {"values": own_variables.store_of(layer) if has_values else {}, "files": files}
 
     def with_state(self, obj: Any, state: Any) -> Any:
         if state.get("values"):
-            obj.load_own_variables(state["values"])
+            obj.owner.load_own_variables(state["values"])
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name).resolve()
             for relative, content in state["files"].items():
@@ -49,7 +50,7 @@ class _AssetsAdapter(StateAdapter):
                     raise ValueError(f"the asset {relative!r} would lie outside its folder")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            _load_assets(obj, name)
+            _load_assets(obj.owner, name)
         return obj
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
@@ -63,7 +64,7 @@ class _UndoableAssets(_AssetsAdapter):
     """
 
     def state(self, obj: Any) -> Any:
-        return snapshot(obj)
+        return snapshot(obj.owner)
 
     def with_state(self, obj: Any, state: Any) -> Any:
         if callable(state):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -58,12 +58,12 @@ def translate_layer(layer: Any, saved: SavedNode, optimizer_adapter: Adapter) ->
     pairing, optimizer = _Pairing(), getattr(layer, "optimizer", None)
     pairing.add(layer, saved)
     pairing.add_trained_variables(optimizer)
-    children, seeds, nodes = _flattened(layer, pairing)
+    children, optional, nodes = _flattened(layer, pairing)
     if isinstance(children.get("optimizer"), keras.Optimizer) and children["optimizer"].built:
         children["optimizer"] = Adapted(children["optimizer"], optimizer_adapter)
     # Keras 2 saves the running totals of the metrics that `fit` reports. Each epoch resets them.
     totals = _tensors_under(saved, "metrics", "keras_api") - set(pairing.nodes.values())
-    return Translation(Listed(children), nodes, ignored=totals | pairing.spare, optional=seeds)
+    return Translation(Listed(children), nodes, ignored=totals | pairing.spare, optional=optional)
 
 
 def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
@@ -74,8 +74,8 @@ def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
 def _flattened(
     layer: Any, pairing: _Pairing
 ) -> tuple[dict[str, Any], set[str], dict[str, SavedNode | None]]:
-    """Return the values under a layer by their paths in a walk, the seeds, and the saved nodes."""
-    found, seeds, seen = {}, set(), set()
+    """Return the values under a layer by path, those that the file need not have, and nodes."""
+    found, optional, seen = {}, set(), set()
     parts: dict[str, SavedNode | None] = {}
     queue = [("", layer)]
     for path, member in queue:
@@ -83,25 +83,31 @@ def _flattened(
             continue
         seen.add(id(member))
         if isinstance(member, keras.random.SeedGenerator):
-            seeds.add(f"{path}/state")
+            optional.add(f"{path}/state")
             found[f"{path}/state"] = members.SeedGeneratorAdapter().children(member)["state"]
         elif isinstance(member, dict):
             queue += ((keys.join_path(path, name), each) for name, each in member.items())
         elif isinstance(member, keras.Layer | keras.Metric):
             inside, nodes = members.members_of(member), pairing.parts[id(member)]
             inside |= assets.part_of(member, assets.NAME in nodes)
+            if isinstance(
+                member, keras.layers.RNN
+            ):  # Keras's files lack a stateful layer's states.
+                optional.update(
+                    keys.join_path(path, f"states/{n}") for n in inside.get("states", ())
+                )
             if store := nodes.get(own_variables.NAME):
                 variables = _take_variables(member, inside)
                 seen.update(map(id, variables.values()))
                 loader = own_variables.FromKerasFile(member, variables, store, pairing.nodes)
-                inside[own_variables.NAME] = Adapted(member, loader)
-            for name, each in inside.items():
-                if name in nodes or (isinstance(each, Adapted) and each.obj is member):
-                    parts[keys.join_path(path, name)] = nodes.get(name)
-                queue.append((keys.join_path(path, name), each))
+                inside[own_variables.NAME] = Adapted(own_variables.Part(member), loader)
+                for name, (check, node) in loader.checks.items():
+                    inside[name], nodes[name] = check, node
+            parts |= {keys.join_path(path, name): node for name, node in nodes.items()}
+            queue += ((keys.join_path(path, name), each) for name, each in inside.items())
         else:
             found[path] = member
-    return found, seeds, _by_path(found, pairing.nodes) | parts
+    return found, optional, _by_path(found, pairing.nodes) | parts
 
 
 def _take_variables(layer: Any, inside: dict[str, Any]) -> dict[str, Any]:
@@ -213,9 +219,12 @@ class _Pairing:
     def _add_new_layout(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
         self._add_own_variables(live, saved, note)
         self._add_adapted_state(live, saved, note)
-        layers = getattr(live, "layers", []) if isinstance(live, keras.Model) else []
-        if note.may_be_of_keras_2 and note.layers and layers and not members.has_layer_list(live):
-            layers = _in_order_of_the_file(live, note)
+        held = getattr(live, "layers", None) if note.layers else None
+        layers = list(held.values() if isinstance(held, dict) else held or ())
+        is_subclassed = isinstance(live, keras.Model) and not members.has_layer_list(live)
+        if note.may_be_of_keras_2 and layers and is_subclassed:
+            self._add_attributes(live, saved.children, note)
+            layers = _in_order_of_the_file(live, note, self.nodes)
         layer_keys = class_keys([type(each).__name__ for each in layers])
         for key, layer in zip(layer_keys, layers, strict=True):
             self.add(layer, saved.at(note.layers[key]) if key in note.layers else None)
@@ -229,7 +238,10 @@ class _Pairing:
                 return
             own = stored or own
         if len(own) == len(weights):
-            self._zip(live, "weights", own, [node for _, node in weights])
+            for variable, (_, node) in zip(own, weights, strict=True):
+                # Keras saves a shared variable with each layer that has it, and the last one counts.
+                self.spare.update(filter(None, [self.nodes.get(id(variable))]))
+                self.nodes[id(variable)] = node
         for variable in own:
             self.add(variable, dict(weights).get(variable.name))
 
@@ -247,6 +259,8 @@ class _Pairing:
                     self.parts[id(inner)].setdefault(name, node)
             else:
                 self.parts[id(live)][name] = node
+                if hasattr(live, "load_assets" if name == assets.NAME else name):
+                    self.spare.update(node.descendants())  # It is taken or excluded as a whole.
 
     def _add_tensorflow_layers(self, model: Any, holder: SavedNode) -> None:
         layers, edges = [each for each in model.layers if each.weights], holder.children
@@ -268,7 +282,7 @@ class _Pairing:
             self.add(each, node)
 
 
-def _in_order_of_the_file(model: Any, note: LayerNote) -> list[Any]:
+def _in_order_of_the_file(model: Any, note: LayerNote, elsewhere: Container[int]) -> list[Any]:
     """Keras 2 lists the layers in a dict by their keys, and Keras 3 as they were added."""
     layers = _keras_2_layers(model)
     if list(map(id, layers)) != list(map(id, model.layers)) and not note.is_of_keras_2:
@@ -278,7 +292,10 @@ def _in_order_of_the_file(model: Any, note: LayerNote) -> list[Any]:
             "wrote it. For Keras 2, fill the dict in the order of its keys. For Keras 3, use "
             "load_weights"
         )
-    return layers
+    # Keras 3 also counts the layers that it saved under an attribute, which leaves gaps in the keys.
+    keyed = zip(class_keys([type(each).__name__ for each in layers]), layers, strict=True)
+    has_gaps = note.layers.keys() <= {key for key, each in keyed if id(each) not in elsewhere}
+    return layers if has_gaps else [each for each in layers if id(each) not in elsewhere]
 
 
 def _weights(saved: SavedNode) -> list[tuple[str, SavedNode]]:
@@ -309,7 +326,7 @@ def translate_optimizer(
     if note and note.store is not None and own_variables.has_custom_methods(optimizer):
         store = saved.at(note.store)
         loader = own_variables.FromKerasFile(optimizer, variables, store, ())
-        part = {own_variables.NAME: Adapted(optimizer, loader)}
+        part = {own_variables.NAME: Adapted(own_variables.Part(optimizer), loader)}
         return Translation(Listed(part), {own_variables.NAME: store}, None, copies)
     children = {path: members.as_counter(each) for path, each in variables.items()}
     nodes = _by_position(optimizer, saved, model, named.get("learning_rate"), copies)

@@ -10,11 +10,20 @@ import keras
 import numpy as np
 
 from checkpoint.adapters.keras.snapshots import Undo, snapshot, variable_keeper
+from checkpoint.adapters.keras.variables import VariableAdapter
 from checkpoint.adapters.methods import StatePart
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues, Translation
 
 NAME = "own_variables"
+_UNLISTED = "store"
+
+
+class Part:
+    """Stands for a part of an object's state. The object itself is already a node of the graph."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
 
 
 def has_custom_methods(obj: Any) -> bool:
@@ -34,13 +43,13 @@ def plain_order(obj: Any, own: Sequence[Any]) -> list[Any] | None:
     """Return the variables in the order of the store, if loading it does nothing but fill them."""
     if has_custom_methods(obj):
         return None
-    stored = list(store_of(obj).values())
+    stored = list(_store_if_any(obj).values())
     return stored if set(map(id, stored)) == set(map(id, own)) else None
 
 
 def part_of(obj: Any) -> dict[str, Adapted]:
     """Return the child that holds the store. Keras's own methods store only what we save anyway."""
-    return {NAME: Adapted(obj, _STORE)} if has_custom_methods(obj) else {}
+    return {NAME: Adapted(Part(obj), _STORE)} if has_custom_methods(obj) else {}
 
 
 def _as_array(value: Any) -> np.ndarray[Any, Any]:
@@ -49,27 +58,46 @@ def _as_array(value: Any) -> np.ndarray[Any, Any]:
     return np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value)
 
 
-class _StoreAdapter(Adapter):
-    """A variable in the store is the node that its attribute leads to, so it is saved once."""
+class _CopyAdapter(VariableAdapter):
+    """A second path to the variable itself would keep it from being excluded by its own."""
 
+    has_identity = False
+
+
+class _CheckAdapter(_CopyAdapter):
+    """It lets `check` see a value that does not fit, though the layer's method does the loading."""
+
+    def with_value(self, obj: Any, value: Any) -> Any:
+        return obj
+
+
+_COPY, _CHECK = _CopyAdapter(), _CheckAdapter()
+
+
+class _StoreAdapter(Adapter):
     has_identity = False
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         try:
-            store = store_of(obj)
+            store = store_of(obj.owner)
         except Exception:
             # A restore lists children too, and a fresh object may have nothing to store yet. A save
             # goes on to ask this child for its value, and so meets the error again.
-            return {"store": StatePart(lambda: store_of(obj), obj.load_own_variables)}
+            return {_UNLISTED: StatePart(lambda: store_of(obj.owner), obj.owner.load_own_variables)}
         return {
-            key: value if isinstance(value, keras.Variable) else Adapted(_as_array(value))
-            for key, value in store.items()
+            key: Adapted(each, _COPY)
+            if isinstance(each, keras.Variable)
+            else Adapted(_as_array(each))
+            for key, each in store.items()
         }
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
-        nodes = saved.children
+        live, nodes = _store_if_any(obj.owner), saved.children
         places = {key: Adapted(None) for key, node in nodes.items() if node.has_values}
-        return _FromOurSave(places, list(nodes))
+        for key, each in live.items():
+            if key in nodes and isinstance(each, keras.Variable):
+                places[key] = Adapted(each, _COPY)
+        return _FromOurSave(places, list(nodes)).translation(obj.owner, {}, saved)
 
 
 _STORE = _StoreAdapter()
@@ -85,14 +113,24 @@ class _Loader(Adapter):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return self._children
 
-    def snapshot(self, obj: Any) -> Undo:
-        return snapshot(obj)
+    def translation(
+        self, owner: Any, nodes: Mapping[str, SavedNode], store: SavedNode
+    ) -> Translation:
+        """The child that stands for a store that cannot be listed yet is restored with the rest."""
+        if _UNLISTED not in self._children and not _store_if_any(owner):
+            self._children = {**self._children, _UNLISTED: StatePart(dict, dict)}
+            nodes = {**nodes, _UNLISTED: store}
+        return Translation(self, nodes)
 
-    def _store(self, saved: SavedValues, live: Mapping[str, Any]) -> dict[str, Any]:
+    def snapshot(self, obj: Any) -> Undo:
+        return snapshot(obj.owner)
+
+    def _store(self, owner: Any, saved: SavedValues) -> dict[str, Any]:
         """The object expects every key, so it is given its own value for one that is left out."""
         store = {key: _as_array(make(None)) for key, make in saved.values.items()}
-        left_out = (key for key in self._keys if key not in store and key in live)
-        return store | {key: _as_array(live[key]) for key in left_out}
+        left_out = [key for key in self._keys if key not in store]
+        live = _store_if_any(owner) if left_out else {}
+        return store | {key: _as_array(live[key]) for key in left_out if key in live}
 
 
 def _store_if_any(obj: Any) -> dict[str, Any]:
@@ -105,13 +143,10 @@ class _FromOurSave(_Loader):
     """Our saves have each variable as it was. So the method runs only for the rest of the state."""
 
     def load(self, obj: Any, saved: SavedValues) -> tuple[Sequence[str], Sequence[str]]:
-        live = _store_if_any(obj)
-        store = self._store(saved, live)
-        for key, value in live.items():  # The restore has already refused or skipped such a one.
-            if isinstance(value, keras.Variable) and key in store:
-                store[key] = store[key] if store[key].shape == value.shape else _as_array(value)
-        put_back = variable_keeper(obj.variables)
-        obj.load_own_variables(store)
+        owner = obj.owner
+        store = self._store(owner, saved)
+        put_back = variable_keeper(owner.variables)
+        owner.load_own_variables(store)
         put_back()
         return [], []
 
@@ -125,7 +160,15 @@ class FromKerasFile(_Loader):
         """`filled_by_us` has the `id`s of the variables that are restored one by one."""
         saved = store.children
         keys_of_variables = _keys_of_variables(obj, variables, saved)
-        taken = set(keys_of_variables.values())
+        # Other code than that of Keras may store a variable in any shape.
+        as_they_are = {} if has_custom_methods(obj) else keys_of_variables
+        #: The variables whose entries must fit them, to be listed beside this loader.
+        self.checks = {
+            name: (Adapted(variables[name], _CHECK), saved[key])
+            for name, key in as_they_are.items()
+            if isinstance(variables[name], keras.Variable)
+        }
+        taken = set(as_they_are.values())
         places = {key: Adapted(None) for key in saved if key not in taken}
         super().__init__(places | dict(variables), list(saved))
         self._variables, self._filled_by_us = variables, filled_by_us
@@ -136,19 +179,17 @@ class FromKerasFile(_Loader):
         self._nodes |= {name: saved[key] for name, key in keys_of_variables.items()}
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
-        return Translation(self, self._nodes)
+        return self.translation(obj.owner, self._nodes, saved)
 
     def load(self, obj: Any, saved: SavedValues) -> tuple[Sequence[str], Sequence[str]]:
-        is_partial = any(key not in saved.values for key in self._keys)
-        live = _store_if_any(obj) if is_partial else {}
         kept = [name for name in self._variables if name.replace("/", ".") in saved.kept]
         for name, key in self._keys_of_variables.items():
             if key not in saved.values:
-                is_derived = not isinstance(live.get(key), keras.Variable)
+                is_derived = not isinstance(_store_if_any(obj.owner).get(key), keras.Variable)
                 kept += [name, *(self._dependent if is_derived else ())]
-        others = [each for each in obj.variables if id(each) in self._filled_by_us]
+        others = [each for each in obj.owner.variables if id(each) in self._filled_by_us]
         put_back = variable_keeper([*others, *(self._variables[name] for name in kept)])
-        obj.load_own_variables(self._store(saved, live))
+        obj.owner.load_own_variables(self._store(obj.owner, saved))
         put_back()
         return [], []
 

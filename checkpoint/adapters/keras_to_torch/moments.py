@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, is_in_order, settings_of
 from checkpoint.formats.keras.layer_notes import LayerNote
