@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from checkpoint.adapters.keras import own_variables
-from checkpoint.adapters.keras.snapshots import snapshot
+from checkpoint.adapters.keras.snapshots import Undo, snapshot
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, StateAdapter
 
@@ -37,7 +37,8 @@ class _AssetsAdapter(StateAdapter):
             layer.save_assets(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        return {"values": own_variables.store_of(layer) if has_values else {}, "files": files}
+        values = own_variables.store_of(layer) if has_values else {}
+        return {"values": values, "files": files} | _tokens_unfit_for_lines(layer)
 
     def with_state(self, obj: Any, state: Any) -> Any:
         if state.get("values"):
@@ -50,8 +51,11 @@ class _AssetsAdapter(StateAdapter):
                     raise ValueError(f"the asset {relative!r} would lie outside its folder")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            _load_assets(obj.owner, name)
+            _load_assets(obj.owner, name, state.get("tokens"))
         return obj
+
+    def snapshot(self, obj: Any) -> Undo:
+        return snapshot(obj.owner)
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         return _UNDOABLE
@@ -64,7 +68,7 @@ class _UndoableAssets(_AssetsAdapter):
     """
 
     def state(self, obj: Any) -> Any:
-        return snapshot(obj.owner)
+        return self.snapshot(obj)
 
     def with_state(self, obj: Any, state: Any) -> Any:
         if callable(state):
@@ -76,13 +80,23 @@ class _UndoableAssets(_AssetsAdapter):
 _ASSETS, _UNDOABLE = _AssetsAdapter(), _UndoableAssets()
 
 
-def _load_assets(layer: Any, folder: str) -> None:
-    given = getattr(layer, "input_vocabulary", None)
-    if given is None:
-        layer.load_assets(folder)
-        return
+def _tokens_unfit_for_lines(layer: Any) -> dict[str, list[str]]:
+    """Keras writes a token to a line, so one with a line break would move all later ones."""
+    if not isinstance(layer, keras.layers.StringLookup):
+        return {}
+    tokens = map(str, layer.get_vocabulary(include_special_tokens=False))
+    are_lines = all(token.splitlines() == [token] for token in tokens)
+    return {} if are_lines else {"tokens": list(map(str, layer.get_vocabulary()))}
+
+
+def _load_assets(layer: Any, folder: str, tokens: list[str] | None) -> None:
     # A lookup layer reads and writes no file while it has a vocabulary from its constructor.
-    before, layer.input_vocabulary = layer.get_vocabulary(), None
-    layer.load_assets(folder)
-    if layer.get_vocabulary() == before:
+    if (given := getattr(layer, "input_vocabulary", None)) is not None:
+        before, layer.input_vocabulary = layer.get_vocabulary(), None
+    if tokens is None:
+        layer.load_assets(folder)
+    else:
+        weights = own_variables.store_of(layer).get("idf_weights")
+        layer.set_vocabulary(tokens, None if weights is None else weights[: len(tokens)])
+    if given is not None and layer.get_vocabulary() == before:
         layer.input_vocabulary = given

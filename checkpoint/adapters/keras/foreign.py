@@ -1,4 +1,4 @@
-"""Finding a live Keras object's values in files that Keras or TensorFlow wrote.
+"""Finding a live Keras layer's values in files that Keras or TensorFlow wrote.
 
 Each kind of file has another structure, so the live variables are paired with saved nodes here, by
 the rules of the loader that reads such a file. The matcher then gets one flat `Translation`.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -17,22 +16,10 @@ import keras
 from checkpoint.adapters.keras import assets, members, own_variables
 from checkpoint.errors import MismatchError
 from checkpoint.formats.keras.layer_notes import LayerNote, class_keys
-from checkpoint.formats.keras.slot_lists import listed, owners_of
+from checkpoint.formats.keras.slot_lists import listed
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, Translation
-
-# What the optimizers of TensorFlow up to 2.10 call their slots, and Keras 3's lists of those.
-_OLD_SLOTS = {
-    "m": "momentums",
-    "v": "velocities",
-    "vhat": "velocity_hats",
-    "momentum": "momentums",
-    "rms": "velocities",
-    "mg": "average_gradients",
-    "accumulator": "accumulators",
-}
-_SETTINGS = ("iterations", "learning_rate")
 
 
 class Listed(Adapter):
@@ -62,11 +49,11 @@ def translate_layer(layer: Any, saved: SavedNode, optimizer_adapter: Adapter) ->
     if isinstance(children.get("optimizer"), keras.Optimizer) and children["optimizer"].built:
         children["optimizer"] = Adapted(children["optimizer"], optimizer_adapter)
     # Keras 2 saves the running totals of the metrics that `fit` reports. Each epoch resets them.
-    totals = _tensors_under(saved, "metrics", "keras_api") - set(pairing.nodes.values())
+    totals = tensors_under(saved, "metrics", "keras_api") - set(pairing.nodes.values())
     return Translation(Listed(children), nodes, ignored=totals | pairing.spare, optional=optional)
 
 
-def _tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
+def tensors_under(saved: SavedNode, *names: str) -> set[SavedNode]:
     tops = (child for name, child in saved.children.items() if name in names)
     return {each for top in tops for each in top.descendants(saved) if each.is_tensor}
 
@@ -90,12 +77,9 @@ def _flattened(
         elif isinstance(member, keras.Layer | keras.Metric):
             inside, nodes = members.members_of(member), pairing.parts[id(member)]
             inside |= assets.part_of(member, assets.NAME in nodes)
-            if isinstance(
-                member, keras.layers.RNN
-            ):  # Keras's files lack a stateful layer's states.
-                optional.update(
-                    keys.join_path(path, f"states/{n}") for n in inside.get("states", ())
-                )
+            # The files of Keras lack the states that a stateful layer carries to the next batch.
+            states = inside.get("states", ()) if isinstance(member, keras.layers.RNN) else ()
+            optional.update(keys.join_path(path, f"states/{number}") for number in states)
             if store := nodes.get(own_variables.NAME):
                 variables = _take_variables(member, inside)
                 seen.update(map(id, variables.values()))
@@ -107,14 +91,17 @@ def _flattened(
             queue += ((keys.join_path(path, name), each) for name, each in inside.items())
         else:
             found[path] = member
-    return found, optional, _by_path(found, pairing.nodes) | parts
+    return found, optional, by_path(found, pairing.nodes) | parts
 
 
 def _take_variables(layer: Any, inside: dict[str, Any]) -> dict[str, Any]:
     """Remove what the layer's `load_own_variables` fills from its members, and return it."""
     own, taken = set(map(id, members.own_variables(layer))), {}
     if isinstance(layer, keras.layers.TorchModuleWrapper):
-        taken = dict(inside.pop("module").state_dict(keep_vars=True))
+        inside.pop("other_weights", None)  # These only wrap the module's parameters.
+        state = inside.pop("module").state_dict(keep_vars=True)
+        untied = {id(each): name for name, each in state.items() if keras.ops.is_tensor(each)}
+        taken = {name: state[name] for name in untied.values()}
 
     def take(holder: dict[str, Any], start: str) -> None:
         for name, member in list(holder.items()):
@@ -129,9 +116,7 @@ def _take_variables(layer: Any, inside: dict[str, Any]) -> dict[str, Any]:
     return taken
 
 
-def _by_path(
-    live: Mapping[str, Any], nodes: Mapping[int, SavedNode]
-) -> dict[str, SavedNode | None]:
+def by_path(live: Mapping[str, Any], nodes: Mapping[int, SavedNode]) -> dict[str, SavedNode | None]:
     return {
         path: nodes.get(id(member.obj if isinstance(member, Adapted) else member))
         for path, member in live.items()
@@ -214,7 +199,7 @@ class _Pairing:
                 live, "layers with weights", layers, list(map(saved.at, note.layers.values()))
             )
             weights = members.own_variables(live) if note.weights else []
-        self._zip(live, "weights", weights, [node for _, node in _weights(saved)])
+        self._zip(live, "weights", weights, [node for _, node in weights_of(saved)])
 
     def _add_new_layout(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
         self._add_own_variables(live, saved, note)
@@ -230,7 +215,7 @@ class _Pairing:
             self.add(layer, saved.at(note.layers[key]) if key in note.layers else None)
 
     def _add_own_variables(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
-        own, weights = members.own_variables(live), _weights(saved)
+        own, weights = members.own_variables(live), weights_of(saved)
         if hasattr(live, "load_own_variables"):
             stored = own_variables.plain_order(live, own)
             if weights and note.store is not None and not stored:
@@ -239,28 +224,24 @@ class _Pairing:
             own = stored or own
         if len(own) == len(weights):
             for variable, (_, node) in zip(own, weights, strict=True):
-                # Keras saves a shared variable with each layer that has it, and the last one counts.
+                # Keras saves a shared variable with each layer that has it. The last one counts.
                 self.spare.update(filter(None, [self.nodes.get(id(variable))]))
                 self.nodes[id(variable)] = node
         for variable in own:
             self.add(variable, dict(weights).get(variable.name))
 
     def _add_adapted_state(self, live: Any, saved: SavedNode, note: LayerNote) -> None:
+        places = {*assets.part_of(live, is_saved=True), *members.bin_boundaries(live)}
         for name, number in note.adapted.items():
-            node = saved.at(number)
-            if (
-                name == assets.NAME
-                and hasattr(live, "load_assets")
-                and not assets.part_of(live, True)
-            ):
-                # `TextVectorization` writes the vocabulary of its sublayer once more.
-                self.spare.update(node.descendants())
-                for inner in members.leaves(members.attributes_of(live)):
-                    self.parts[id(inner)].setdefault(name, node)
+            if name in places:
+                takers = [live]
+            elif name == assets.NAME and isinstance(live, keras.layers.TextVectorization):
+                takers = list(members.leaves(members.attributes_of(live)))  # Its lookup layer.
             else:
-                self.parts[id(live)][name] = node
-                if hasattr(live, "load_assets" if name == assets.NAME else name):
-                    self.spare.update(node.descendants())  # It is taken or excluded as a whole.
+                continue
+            for each in takers:
+                self.parts[id(each)][name] = saved.at(number)
+            self.spare.update(saved.at(number).descendants())  # It is taken or excluded as a whole.
 
     def _add_tensorflow_layers(self, model: Any, holder: SavedNode) -> None:
         layers, edges = [each for each in model.layers if each.weights], holder.children
@@ -284,7 +265,7 @@ class _Pairing:
 
 def _in_order_of_the_file(model: Any, note: LayerNote, elsewhere: Container[int]) -> list[Any]:
     """Keras 2 lists the layers in a dict by their keys, and Keras 3 as they were added."""
-    layers = _keras_2_layers(model)
+    layers = keras_2_layers(model)
     if list(map(id, layers)) != list(map(id, model.layers)) and not note.is_of_keras_2:
         raise MismatchError(
             f"the Keras model {model.name!r} keeps layers in a dict, which Keras 2 saves by the "
@@ -292,104 +273,19 @@ def _in_order_of_the_file(model: Any, note: LayerNote, elsewhere: Container[int]
             "wrote it. For Keras 2, fill the dict in the order of its keys. For Keras 3, use "
             "load_weights"
         )
-    # Keras 3 also counts the layers that it saved under an attribute, which leaves gaps in the keys.
+    # Keras 3 also counts the layers that it saved under an attribute, so its keys have gaps.
     keyed = zip(class_keys([type(each).__name__ for each in layers]), layers, strict=True)
     has_gaps = note.layers.keys() <= {key for key, each in keyed if id(each) not in elsewhere}
     return layers if has_gaps else [each for each in layers if id(each) not in elsewhere]
 
 
-def _weights(saved: SavedNode) -> list[tuple[str, SavedNode]]:
+def weights_of(saved: SavedNode) -> list[tuple[str, SavedNode]]:
     """Return the named weights that one of Keras's own files lists for a layer or an optimizer."""
     note = saved.annotation
     return [(name, saved.at(number)) for name, number in note.weights] if note else []
 
 
-def translate_optimizer(
-    optimizer: Any, saved: SavedNode, by_slots: Adapter, model: Any
-) -> Translation:
-    """`by_slots` is the adapter to use if the file says which variable each slot belongs to."""
-    edges, note = saved.children, saved.annotation
-    if "iter" in edges and not note:
-        slots = [(v, _OLD_SLOTS.get(name, name), slot) for v, name, slot in saved.slots]
-        return Translation(by_slots, {"iterations": edges["iter"]}, slots)
-    # A schedule computes the first, and the list of weights has the second too.
-    copies = _tensors_under(saved, "_current_learning_rate", *["inner_optimizer"] * bool(note))
-    if not (note or "_trainable_variables" in edges) and (slots := _named_slots(optimizer, saved)):
-        own = {name: edges[f"_{name}"] for name in _SETTINGS if f"_{name}" in edges}
-        return Translation(by_slots, own, slots, copies)
-    named = members.without_underscores(members.attributes_of(optimizer))
-    paths = {id(each): name for name, each in named.items()}
-    variables = {
-        paths.get(id(each), f"variables/{number}"): each
-        for number, each in enumerate(optimizer.variables)
-    }
-    if note and note.store is not None and own_variables.has_custom_methods(optimizer):
-        store = saved.at(note.store)
-        loader = own_variables.FromKerasFile(optimizer, variables, store, ())
-        part = {own_variables.NAME: Adapted(own_variables.Part(optimizer), loader)}
-        return Translation(Listed(part), {own_variables.NAME: store}, None, copies)
-    children = {path: members.as_counter(each) for path, each in variables.items()}
-    nodes = _by_position(optimizer, saved, model, named.get("learning_rate"), copies)
-    return Translation(Listed(children), _by_path(children, nodes), None, copies, {"learning_rate"})
-
-
-def _by_position(
-    optimizer: Any, saved: SavedNode, model: Any, rate: Any, copies: set[SavedNode]
-) -> dict[int, SavedNode]:
-    """Return the saved node of each of an optimizer's variables, by its `id`."""
-    edges, weights, live = saved.children, _weights(saved), list(optimizer.variables)
-    stored = [each for _, each in weights]
-    if "_variables" in edges and not saved.annotation:
-        holders = dict.fromkeys([saved, edges.get("inner_optimizer", saved)])
-        stored = [each for holder in holders for each in listed(holder, "_variables")]
-    nodes = {id(rate): edges["_learning_rate"]} if "_learning_rate" in edges else {}
-    if weights and re.search(r"\biter(ations)?$", weights[0][0]):
-        nodes = _from_keras_2(optimizer, model, _old_slots(optimizer, weights))
-    elif len(stored) == len(live):
-        nodes = dict(zip(map(id, live), stored, strict=True))
-    elif len(stored) == len(live) - (rate is not None):  # Keras 2 does not list the learning rate.
-        nodes |= zip((id(each) for each in live if each is not rate), stored, strict=True)
-        nodes = _from_keras_2(optimizer, model, nodes)
-    elif any(each.is_tensor and each not in copies for each in stored):
-        raise MismatchError(
-            f"the Keras optimizer {optimizer.name!r} has {len(live)} variables, but the checkpoint "
-            f"has {len(stored)}. To start it afresh, exclude it"
-        )
-    return nodes
-
-
-def _named_slots(optimizer: Any, saved: SavedNode) -> list[tuple[SavedNode, str, SavedNode]]:
-    """Make slots of the lists of a Keras 2 optimizer, whose order is not that of Keras 3."""
-    found = []
-    for name in members.slot_lists(optimizer):
-        slots = listed(saved, name) or listed(saved, f"_{name}")
-        if not slots or (owners := owners_of(saved, slots)) is None:
-            return []
-        found += [(v, name, slot) for v, slot in zip(owners, slots, strict=True) if slot.is_tensor]
-    return found
-
-
-def _from_keras_2(optimizer: Any, model: Any, nodes: dict[int, SavedNode]) -> dict[int, SavedNode]:
-    """Keras 2 lists a model's own weights after those of its layers, and Keras 3 before."""
-    if model is None:
-        return nodes
-    places = {id(each): i for i, each in enumerate(members.trained_variables(optimizer))}
-    order = list(dict.fromkeys(places[id(x)] for x in _keras_2_order(model) if id(x) in places))
-    moved = {
-        id(slots[theirs]): id(slots[ours])
-        for slots in (members.slot_lists(optimizer).values() if len(order) == len(places) else ())
-        for theirs, ours in enumerate(order)
-    }
-    return {moved.get(identity, identity): node for identity, node in nodes.items()}
-
-
-def _keras_2_order(layer: Any) -> list[Any]:
-    own = members.own_variables(layer)
-    inner = [x for each in _keras_2_layers(layer) for x in _keras_2_order(each)]
-    return inner + own if isinstance(layer, keras.Model) else own + inner
-
-
-def _keras_2_layers(layer: Any) -> list[Any]:
+def keras_2_layers(layer: Any) -> list[Any]:
     layers = list(vars(layer).get("_layers", ()))
     for name in members.attributes_of(layer):
         if isinstance(held := getattr(layer, name), dict):  # Keras 2 goes by the keys' order.
@@ -399,15 +295,3 @@ def _keras_2_layers(layer: Any) -> list[Any]:
             in_order = iter(inside)
             layers = [next(in_order) if id(x) in map(id, inside) else x for x in layers]
     return layers
-
-
-def _old_slots(optimizer: Any, weights: list[tuple[str, SavedNode]]) -> dict[int, SavedNode]:
-    """The step count comes first. Each slot's name ends in its kind, as in Adam/dense/kernel/m."""
-    nodes = {id(optimizer.variables[0]): weights[0][1]}
-    by_kind = collections.defaultdict(list)
-    for name, node in weights[1:]:
-        by_kind[_OLD_SLOTS.get(name.rpartition("/")[2])].append(node)
-    for kind, slots in members.slot_lists(optimizer).items():
-        if len(slots) == len(by_kind[kind]):
-            nodes |= zip(map(id, slots), by_kind[kind], strict=True)
-    return nodes

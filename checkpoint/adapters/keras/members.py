@@ -98,14 +98,14 @@ def members_of(obj: Any) -> dict[str, Any]:
         for name, member in members.items():
             if isinstance(member, keras.Variable):
                 members[name] = Adapted(member, COUNTER if name == "count" else finalizing)
-    return members | _bin_boundaries(obj) | stores.part_of(obj) | assets.part_of(obj)
+    return members | bin_boundaries(obj) | stores.part_of(obj) | assets.part_of(obj)
 
 
 def _by_position(name: str, items: Sequence[Any]) -> dict[str, Any]:
     return {name: {str(i): item for i, item in enumerate(items)}} if items else {}
 
 
-def _bin_boundaries(layer: Any) -> dict[str, StatePart]:
+def bin_boundaries(layer: Any) -> dict[str, StatePart]:
     """`adapt` leaves these outside any variable."""
     if not isinstance(layer, keras.layers.Discretization) or layer.num_bins is None:
         return {}

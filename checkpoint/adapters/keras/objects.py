@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.adapters.keras import assets, foreign, members
+from checkpoint.adapters.keras import assets, foreign, foreign_optimizers, members
 from checkpoint.adapters.keras.variables import as_walked
 from checkpoint.errors import MismatchError
 from checkpoint.graph.saved.saved_node import SavedNode
@@ -86,7 +86,7 @@ class KerasOptimizerAdapter(OptimizerAdapter):
                 "Call optimizer.build(model.trainable_variables) first"
             )
         if foreign.is_foreign(saved):
-            return foreign.translate_optimizer(obj, saved, _OneRestore(), self._model)
+            return foreign_optimizers.translate_optimizer(obj, saved, _OneRestore(), self._model)
         return _OneRestore()
 
     def variables(self, obj: Any) -> Iterable[Any]:

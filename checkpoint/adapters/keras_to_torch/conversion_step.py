@@ -31,6 +31,7 @@ from checkpoint.graph.form import Form
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Pattern, steps_of
 from checkpoint.support.phrases import did_you_mean, some_of
+from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array
 
@@ -48,6 +49,22 @@ class _Arrange(ops.Op):
 
     def compute(self, inputs: Sequence[ops.Input], outputs: ops.Facts, which: int) -> Array:
         return self.function(*(each.read() for each in inputs))
+
+    def __str__(self) -> str:
+        return "from_keras"
+
+
+@attrs.frozen
+class _Updates(ops.Op):
+    """Turns Keras's count of batches into torch's count of updates."""
+
+    batches: int
+
+    def infer(self, inputs: ops.Facts, outputs: ops.Facts) -> ops.Inferred:
+        return inputs, [TensorFact(dtypes.find_dtype("float32"), ())]
+
+    def compute(self, inputs: Sequence[ops.Input], outputs: ops.Facts, which: int) -> Array:
+        return np.asarray(inputs[0].read() // self.batches, np.float32)
 
     def __str__(self) -> str:
         return "from_keras"
@@ -243,10 +260,8 @@ class KerasConversion:
                 f"how many. A .keras file of the model does. {_AFRESH}"
             )
         compute, arrange = self._bench.compute, _Arrange(made.arrange, made.shape)
-        updates = _Arrange(lambda count: np.asarray(count // batches), ())
-        step = compute(updates, [adam.step], f"updates of {path}")
         return {
-            "step": compute(ops.Cast(np.float32), [step], f"step of {path}"),
+            "step": compute(_Updates(batches), [adam.step], f"step of {path}"),
             "exp_avg": compute(arrange, [pair[0] for pair in pairs], f"exp_avg of {path}"),
             "exp_avg_sq": compute(arrange, [pair[1] for pair in pairs], f"exp_avg_sq of {path}"),
         }

@@ -6,7 +6,10 @@ import operator
 
 import keras
 import numpy as np
+import pytest
 from keras import layers
+
+from checkpoint import Checkpoint
 
 WORDS = [["cat", "cat", "cat", "dog", "dog", "emu"], ["emu", "emu", "emu", "cat", "cat", "dog"]]
 NUMBERS = [[7, 7, 7, 8, 8, 9], [9, 9, 9, 7, 7, 8]]
@@ -97,8 +100,9 @@ SPECIAL = {
     "JaxLayer": (jax_layer, [SEQUENCE]),
     "FlaxLayer": (flax_layer, [SEQUENCE]),
 }
-# Each of these runs only on that backend. All others run on TensorFlow's, which has strings.
+# The backends to compare these on. All others run only on TensorFlow's, which has strings.
 BACKENDS = {"TorchModuleWrapper": "torch", "JaxLayer": "jax", "FlaxLayer": "jax"}
+BACKENDS["Conv1D"] = "tensorflow torch jax numpy"
 # The first runs a SavedModel, and has no variables but that file's. The others compute nothing.
 NOT_COMPARED = {"TFSMLayer", "Layer", "Wrapper", "InputLayer"}
 
@@ -127,7 +131,8 @@ def default_case(name, cls):
 def cases():
     """Yield the name, a function that makes the layer, its inputs, and the steps after building."""
     for name, cls in built_in_classes().items():
-        if name in NOT_COMPARED or BACKENDS.get(name, "tensorflow") != keras.backend.backend():
+        backends = BACKENDS.get(name, "tensorflow").split()
+        if name in NOT_COMPARED or keras.backend.backend() not in backends:
             continue
         make, inputs = SPECIAL.get(name) or default_case(name, cls)
         layer = make()
@@ -221,3 +226,29 @@ def state_of(model, inputs, seeds=False):
         more = {"training": False} if isinstance(layer, layers.TorchModuleWrapper) else {}
         state.append(keras.ops.convert_to_numpy(layer(*inputs, **more)))
     return state
+
+
+# What `adapt` gave these is in no `.weights.h5`. They keep their own, as with `load_weights`.
+ADAPTED = ("StringLookup", "IntegerLookup", "TextVectorization", "Discretization")
+
+
+def compare(name, make, inputs, steps, folder):
+    def fresh():
+        return model_of(make, inputs, steps, 1)
+
+    saved, peer, ours = model_of(make, inputs, steps, 0), fresh(), fresh()
+    with pytest.raises(AssertionError):
+        np.testing.assert_equal(state_of(ours, inputs, True), state_of(saved, inputs, True))
+    Checkpoint(model=ours).read(Checkpoint(model=saved).write(folder / "ours")).assert_consumed()
+    np.testing.assert_equal(state_of(ours, inputs, True), state_of(saved, inputs, True))
+
+    ours = fresh()
+    saved.save_weights(weights := folder / "peer.weights.h5")
+    peer.load_weights(weights)
+    if name.startswith(ADAPTED):
+        Checkpoint(ours).read(weights, on_missing="ignore")
+        np.testing.assert_equal(state_of(ours, inputs), state_of(peer, inputs))
+        ours, peer = fresh(), saved
+        saved.save(weights := folder / "peer.keras")
+    Checkpoint(ours).read(weights).assert_consumed()
+    np.testing.assert_equal(state_of(ours, inputs), state_of(peer, inputs))

@@ -17,7 +17,7 @@ from checkpoint import (
     UnsavableError,
     list_variables,
 )
-from tests.interop.adapters import keras_models
+from tests.interop.adapters import keras_layers, keras_models
 from trackable import Trackable, Variable
 
 DATA = np.random.default_rng(0).normal(size=(16, 6)).astype("f4")
@@ -112,6 +112,13 @@ def own_files(folder):
     blank.build(DATA.shape)
     Checkpoint(n=blank).read(Checkpoint(n=adapted).write(folder / "g")).assert_consumed()
     np.testing.assert_array_equal(*(keras.ops.convert_to_numpy(n(DATA)) for n in (adapted, blank)))
+
+
+def layers_of_this_backend(folder):
+    cases = list(keras_layers.cases())
+    assert len(cases) >= 2
+    for case in cases:
+        keras_layers.compare(*case, folder)
 
 
 def vocabulary(folder):

@@ -1,5 +1,6 @@
 """A restore gives a Keras layer what Keras's own loading gives it."""
 
+import gc
 from pathlib import Path
 
 import keras
@@ -10,44 +11,24 @@ from keras import layers
 import checkpoint
 from checkpoint import Checkpoint, MismatchError, UnsavableError
 from tests.interop.adapters import keras_layers, keras_models
-from tests.interop.adapters.keras_layers import Holder, model_of, state_of
+from tests.interop.adapters.keras_layers import Holder, model_of
 from tests.interop.adapters.keras_runs import same
 
 X = keras_layers.floats(4)
-# What `adapt` gave these is in no `.weights.h5`. They keep their own, as with `load_weights`.
-ADAPTED = ("StringLookup", "IntegerLookup", "TextVectorization", "Discretization")
+GOLDEN = Path(__file__).parents[2] / "fixtures" / "golden" / "keras-own-variables-v1"
 
 
-def compare(name, make, inputs, steps, folder):
-    def fresh():
-        return model_of(make, inputs, steps, 1)
-
-    saved, peer, ours = model_of(make, inputs, steps, 0), fresh(), fresh()
-    with pytest.raises(AssertionError):
-        np.testing.assert_equal(state_of(ours, inputs, True), state_of(saved, inputs, True))
-    Checkpoint(model=ours).read(Checkpoint(model=saved).write(folder / "ours")).assert_consumed()
-    np.testing.assert_equal(state_of(ours, inputs, True), state_of(saved, inputs, True))
-
-    ours = fresh()
-    saved.save_weights(weights := folder / "peer.weights.h5")
-    peer.load_weights(weights)
-    if name.startswith(ADAPTED):
-        Checkpoint(ours).read(weights, on_missing="ignore")
-        np.testing.assert_equal(state_of(ours, inputs), state_of(peer, inputs))
-        ours, peer = fresh(), saved
-        saved.save(weights := folder / "peer.keras")
-    Checkpoint(ours).read(weights).assert_consumed()
-    np.testing.assert_equal(state_of(ours, inputs), state_of(peer, inputs))
-
-
-def test_every_built_in_layer_with_state_restores_as_with_load_weights(tmp_path, subtests):
+def test_every_built_in_layer_with_state_restores_as_with_load_weights(tmp_path, subtests, request):
+    """None is refused. Quantizing collects garbage, which is slow unless the imports are frozen."""
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
     cases = list(keras_layers.cases())
     names = {name for name, *_ in cases}
     assert {"PReLU", "Dropout", "Conv2D-lora", "Dense-gptq", "Embedding-int4-lora"} <= names
     assert len(names) > 100
     for case in cases:
         with subtests.test(case[0]):
-            compare(*case, tmp_path)
+            keras_layers.compare(*case, tmp_path)
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -247,3 +228,33 @@ def test_layers_in_a_dict_come_right_from_keras_2_unless_the_file_does_not_say_s
     Checkpoint(new).read(path).assert_consumed()
     inputs = keras_models.INPUTS[0].astype("f4")
     np.testing.assert_allclose(new(inputs), old(inputs), rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_our_save_keeps_a_token_that_has_a_line_break(mode, tmp_path):
+    saved, fresh = (layers.StringLookup(output_mode=mode) for _ in range(2))
+    words = np.array([["a\u2028b", "a\u2028b", "c\nd", "e"]])
+    saved.adapt(words)
+    Checkpoint(fresh).read(write(saved, "ours", tmp_path)).assert_consumed()
+    assert fresh.get_vocabulary() == saved.get_vocabulary()
+    np.testing.assert_array_equal(fresh(words), saved(words))
+
+
+def test_the_golden_file_of_a_store_and_of_tokens_opens():
+    fresh, words = scaled(), layers.StringLookup()
+    Checkpoint(model=fresh, words=words).read(GOLDEN).assert_consumed()
+    assert [each.mean() for each in fresh.get_weights()] == [0, 1, 2, 3]
+    layer = fresh.layers[1]
+    assert (layer.factor, layer.total, layer.label) == (5, 16, "trained")
+    assert words.get_vocabulary() == ["[UNK]", "a\nb", "c"]
+
+
+def test_trainable_only_leaves_out_the_copy_of_a_frozen_variable(tmp_path):
+    saved, fresh = scaled(5.0), scaled(2.0)
+    fresh.set_weights(saved.get_weights())
+    saved.layers[1].kernel.trainable = False
+    options = checkpoint.CheckpointOptions(trainable_only=True)
+    path = Checkpoint(saved).write(tmp_path / "ours", options=options)
+    assert not [key for key, _ in checkpoint.list_variables(path) if "own_variables/w" in key]
+    Checkpoint(fresh).read(path).assert_consumed()
+    np.testing.assert_array_equal(fresh(X), saved(X))

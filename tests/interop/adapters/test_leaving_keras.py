@@ -49,9 +49,9 @@ def test_a_run_with_dropout_resumes_bit_for_bit_in_a_new_process(backend, tmp_pa
 @pytest.mark.parametrize("backend", ["jax", "torch", "numpy", "tensorflow"])
 def test_live_models_restore_from_our_files_and_from_those_of_keras(backend, files, tmp_path):
     more = {
-        "torch": ["torch_optimizer", "release_file"],
+        "torch": ["torch_optimizer", "release_file", "layers_of_this_backend"],
         "tensorflow": ["vocabulary", "optimizers_of_tensorflow"],
-    }.get(backend, [])
+    }.get(backend, ["layers_of_this_backend"])
     for each in files.iterdir():
         (tmp_path / each.name).symlink_to(each)
     on(backend, tmp_path, "foreign_files", "own_files", *more)
