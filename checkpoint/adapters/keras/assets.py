@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -45,13 +46,13 @@ class _AssetsAdapter(StateAdapter):
             obj.owner.load_own_variables(state["values"])
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name).resolve()
-            for relative, content in state["files"].items():
+            for relative, content in state.get("files", {}).items():
                 path = (folder / relative).resolve()
                 if folder not in path.parents:
                     raise ValueError(f"the asset {relative!r} would lie outside its folder")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            _load_assets(obj.owner, name, state.get("tokens"))
+            _load_assets(obj.owner, name, state)
         return obj
 
     def snapshot(self, obj: Any) -> Undo:
@@ -89,11 +90,13 @@ def _tokens_unfit_for_lines(layer: Any) -> dict[str, list[str]]:
     return {} if are_lines else {"tokens": list(map(str, layer.get_vocabulary()))}
 
 
-def _load_assets(layer: Any, folder: str, tokens: list[str] | None) -> None:
+def _load_assets(layer: Any, folder: str, state: dict[str, Any]) -> None:
     # A lookup layer reads and writes no file while it has a vocabulary from its constructor.
     if (given := getattr(layer, "input_vocabulary", None)) is not None:
         before, layer.input_vocabulary = layer.get_vocabulary(), None
-    if tokens is None:
+    if "given" in state:  # It is from the configuration in a `.keras` file.
+        layer.set_vocabulary(*json.loads(state["given"]))
+    elif (tokens := state.get("tokens")) is None:
         layer.load_assets(folder)
     else:
         weights = own_variables.store_of(layer).get("idf_weights")

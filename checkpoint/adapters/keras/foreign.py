@@ -87,6 +87,10 @@ def _flattened(
                 inside[own_variables.NAME] = Adapted(own_variables.Part(member), loader)
                 for name, (check, node) in loader.checks.items():
                     inside[name], nodes[name] = check, node
+            else:
+                for name, copy in own_variables.copies_in_store(member).items():
+                    optional.add(place := keys.join_path(path, name))
+                    found[place], parts[place] = copy, None
             parts |= {keys.join_path(path, name): node for name, node in nodes.items()}
             queue += ((keys.join_path(path, name), each) for name, each in inside.items())
         else:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.adapters.keras import assets, foreign, foreign_optimizers, members
+from checkpoint.adapters.keras import assets, foreign, foreign_optimizers, members, own_variables
 from checkpoint.adapters.keras.variables import as_walked
 from checkpoint.errors import MismatchError
 from checkpoint.graph.saved.saved_node import SavedNode
@@ -41,8 +41,11 @@ class LayerAdapter(Adapter):
             if any(nodes[name].has_values for name in others):
                 raise foreign.not_built(obj)
         _check_lora(obj, saved)
-        if assets.NAME in nodes and (part := assets.part_of(obj, is_saved=True)):
-            return foreign.Listed({**self.children(obj), **part})
+        part = assets.part_of(obj, is_saved=True) if assets.NAME in nodes else {}
+        copies = {} if own_variables.NAME in nodes else own_variables.copies_in_store(obj)
+        if part or copies:
+            children = foreign.Listed({**self.children(obj), **part, **copies})
+            return Translation(children, optional=list(copies))
         return self
 
 

@@ -52,6 +52,13 @@ def part_of(obj: Any) -> dict[str, Adapted]:
     return {NAME: Adapted(Part(obj), _STORE)} if has_custom_methods(obj) else {}
 
 
+def copies_in_store(obj: Any) -> dict[str, Adapted]:
+    """Return the entries that are just variables, by path. A file without a store loses none."""
+    store = _store_if_any(obj) if has_custom_methods(obj) else {}
+    variables = {key: each for key, each in store.items() if isinstance(each, keras.Variable)}
+    return {f"{NAME}/{key}": Adapted(each, _COPY) for key, each in variables.items()}
+
+
 def _as_array(value: Any) -> np.ndarray[Any, Any]:
     """Keras's stores give back a numpy array, whatever was put in."""
     is_tensor = isinstance(value, keras.Variable) or keras.ops.is_tensor(value)

@@ -13,6 +13,7 @@ from checkpoint.formats.leaves import Leaf
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 # The new layout only numbers a layer's weights. Its kind and their count tell which is which.
 _WEIGHT_NAMES = {
@@ -149,11 +150,21 @@ class Layout:
                 _put(tree, [name], self._object(member, _kind(name), _dict(compiled.get(name))))
         if files := self._assets.get(id(group)):
             adapted["assets"] = {"files": files}
+        elif vocabulary := _given_vocabulary(config):
+            adapted["assets"] = {"given": vocabulary}
         if boundaries := _adapted_boundaries(config):
             adapted["bin_boundaries"] = boundaries
         for name, part in adapted.items():
             _put(tree, [name], part)
         return tree
+
+
+def _given_vocabulary(config: dict[str, Any]) -> bytes:
+    """A vocabulary from the constructor is in no asset. As JSON it is one value, however long."""
+    settings = _settings(config)
+    if config.get("class_name") not in _LOOKUPS or not isinstance(settings.get("vocabulary"), list):
+        return b""
+    return json.dumps([settings["vocabulary"], settings.get("idf_weights")]).encode()
 
 
 def _adapted_boundaries(config: dict[str, Any]) -> list[Any]:

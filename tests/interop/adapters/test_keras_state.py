@@ -258,3 +258,31 @@ def test_trainable_only_leaves_out_the_copy_of_a_frozen_variable(tmp_path):
     assert not [key for key, _ in checkpoint.list_variables(path) if "own_variables/w" in key]
     Checkpoint(fresh).read(path).assert_consumed()
     np.testing.assert_array_equal(fresh(X), saved(X))
+
+
+@pytest.mark.parametrize("cls", [layers.StringLookup, layers.TextVectorization])
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_a_vocabulary_in_the_configuration_of_a_file_restores(cls, mode, tmp_path):
+    def make(words, weights):
+        layer = cls(
+            vocabulary=words, output_mode=mode, idf_weights=weights * (mode != "int") or None
+        )
+        return keras.Sequential([keras.Input((1,), dtype="string"), layer])
+
+    path = write(make(["cat", "dog"], [1.0, 2.0]), ".keras", tmp_path)
+    fresh, x = make(["dog", "cat"], [3.0, 5.0]), keras.ops.convert_to_tensor([["cat"]], "string")
+    Checkpoint(fresh).read(path).assert_consumed()
+    np.testing.assert_array_equal(fresh(x), keras.models.load_model(path)(x))
+
+
+def test_a_file_without_a_store_lacks_only_the_entries_that_are_no_variables(tmp_path):
+    import tensorflow as tf
+
+    plain = keras.Sequential([keras.Input((4,)), layers.Dense(4), layers.Dense(2)])
+    for path in write(plain, "ours", tmp_path), tf.train.Checkpoint(plain).write(f"{tmp_path}/tf"):
+        fresh = scaled(2.0)
+        missing = Checkpoint(fresh).read(path, on_missing="ignore").missing
+        assert sorted(each.removeprefix("layers/1/") for each in missing) == [
+            *("assets", "own_variables/factor", "own_variables/more/b.ias")
+        ]
+        same(fresh.weights, plain.weights)
