@@ -81,9 +81,9 @@ def _flattened(
             states = inside.get("states", ()) if isinstance(member, keras.layers.RNN) else ()
             optional.update(keys.join_path(path, f"states/{number}") for number in states)
             if store := nodes.get(own_variables.NAME):
-                variables = _take_variables(member, inside)
-                seen.update(map(id, variables.values()))
-                loader = own_variables.FromKerasFile(member, variables, store, pairing.nodes)
+                taken = _take_variables(member, inside)
+                seen.update(map(id, taken.values()))
+                loader = own_variables.FromKerasFile(member, taken, store, pairing.nodes)
                 inside[own_variables.NAME] = Adapted(own_variables.Part(member), loader)
                 for name, (check, node) in loader.checks.items():
                     inside[name], nodes[name] = check, node
@@ -113,7 +113,7 @@ def _take_variables(layer: Any, inside: dict[str, Any]) -> dict[str, Any]:
             if isinstance(member, dict):
                 take(member, keys.join_path(start, name))
             elif id(variable) in own:
-                taken[keys.join_path(start, name)] = variable
+                taken[keys.join_path(start, name)] = member
                 del holder[name]
 
     take(inside, "")

@@ -49,16 +49,15 @@ def translate_optimizer(
         return Translation(by_slots, own, slots, copies)
     named = members.without_underscores(members.attributes_of(optimizer))
     paths = {id(each): name for name, each in named.items()}
-    variables = {
-        paths.get(id(each), f"variables/{number}"): each
+    children = {
+        paths.get(id(each), f"variables/{number}"): members.as_counter(each)
         for number, each in enumerate(optimizer.variables)
     }
     if note and note.store is not None and own_variables.has_custom_methods(optimizer):
         store = saved.at(note.store)
-        loader = own_variables.FromKerasFile(optimizer, variables, store, ())
+        loader = own_variables.FromKerasFile(optimizer, children, store, ())
         part = {own_variables.NAME: Adapted(own_variables.Part(optimizer), loader)}
         return Translation(Listed(part), {own_variables.NAME: store}, None, copies)
-    children = {path: members.as_counter(each) for path, each in variables.items()}
     nodes = _by_position(optimizer, saved, model, named.get("learning_rate"), copies)
     return Translation(Listed(children), by_path(children, nodes), None, copies, {"learning_rate"})
 

@@ -162,10 +162,13 @@ class FromKerasFile(_Loader):
     """A file of Keras has nothing but the store, so the method fills the object's variables too."""
 
     def __init__(
-        self, obj: Any, variables: Mapping[str, Any], store: SavedNode, filled_by_us: Container[int]
+        self, obj: Any, children: Mapping[str, Any], store: SavedNode, filled_by_us: Container[int]
     ) -> None:
         """`filled_by_us` has the `id`s of the variables that are restored one by one."""
         saved = store.children
+        variables = {
+            n: each.obj if isinstance(each, Adapted) else each for n, each in children.items()
+        }
         keys_of_variables = _keys_of_variables(obj, variables, saved)
         # Other code than that of Keras may store a variable in any shape.
         as_they_are = {} if has_custom_methods(obj) else keys_of_variables
@@ -177,7 +180,7 @@ class FromKerasFile(_Loader):
         }
         taken = set(as_they_are.values())
         places = {key: Adapted(None) for key in saved if key not in taken}
-        super().__init__(places | dict(variables), list(saved))
+        super().__init__(places | dict(children), list(saved))
         self._variables, self._filled_by_us = variables, filled_by_us
         self._keys_of_variables = keys_of_variables
         # A variable with no entry of its own, such as a factor of LoRA, depends on the whole store.
