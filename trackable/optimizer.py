@@ -16,16 +16,36 @@ _SLOTS = "_trackable:slots"
 class SlotTable(dict[str, dict[int, tuple[Any, Variable]]]):
     """Slot name -> id of the variable -> (variable, slot). Copies are keyed by the new ids."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # By slot name and id of the variable, the one number that a new slot would be filled with.
+        self.initial: dict[tuple[str, int], Any] = {}
+
+    def is_unused(self, variable: object, name: str) -> bool:
+        """Tell whether a slot is known to be as `add_slot` would make it."""
+        fill, value = self.initial.get((name, id(variable))), self[name][id(variable)][1].numpy()
+        return fill is not None and bool((value == np.full((), fill, value.dtype)).all())
+
+    def clear_slot(self, variable: object, name: str) -> None:
+        """Fill a slot anew, since its optimizer may count on having it. Else remove it."""
+        fill, slot = self.initial.get((name, id(variable))), self[name][id(variable)][1]
+        if fill is None:
+            del self[name][id(variable)]
+        else:
+            slot.assign(np.full(slot.shape, fill, slot.dtype))
+
     def put(self, variable: object, name: str, slot: Variable) -> None:
         self.setdefault(name, {})[id(variable)] = (variable, slot)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         rows = [(var, name, slot) for name, pairs in self.items() for var, slot in pairs.values()]
-        return SlotTable, (), rows
+        return SlotTable, (), [(*row, self.initial.get((row[1], id(row[0])))) for row in rows]
 
-    def __setstate__(self, rows: Iterable[tuple[Any, str, Variable]]) -> None:
-        for row in rows:
-            self.put(*row)
+    def __setstate__(self, rows: Iterable[tuple[Any, str, Variable, Any]]) -> None:
+        for variable, name, slot, fill in rows:
+            self.put(variable, name, slot)
+            if fill is not None:
+                self.initial[name, id(variable)] = fill
 
 
 class Optimizer(Trackable):
@@ -40,9 +60,15 @@ class Optimizer(Trackable):
         `initializer`, a number, an array, "zeros" or "ones".
         """
         table = slot_table(self)
+        fill = (
+            {"zeros": 0, "ones": 1}.get(initializer)
+            if isinstance(initializer, str)
+            else initializer
+        )
+        if isinstance(fill, int | float | complex | np.number):
+            table.initial.setdefault((name, id(var)), fill)
         if id(var) not in table.get(name, ()):
-            fill = initializer
-            if isinstance(fill, str) and (fill := {"zeros": 0, "ones": 1}.get(fill)) is None:
+            if fill is None and initializer is not None:
                 raise ValueError(f'initializer: expected "zeros" or "ones", found {initializer!r}')
             value = np.full(var.shape if shape is None else shape, fill, var.dtype)
             table.put(var, name, Variable(value, name=slot_name(var, name), trainable=False))

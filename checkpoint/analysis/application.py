@@ -21,6 +21,7 @@ from checkpoint.graph.saved.patterns import Found, Pattern, steps_of
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.registry import RECIPE_STEPS
 from checkpoint.support.phrases import natural
+from checkpoint.tensor import floats
 from checkpoint.tensor.regions import Shape
 
 _EDGE_NUMBERS = itertools.count()
@@ -64,7 +65,11 @@ class Application:
         self.analyser.analyse()
 
     def cast_floats(self, dtype: object) -> None:
-        for node in filter(self._is_tensor, self.graph.value_nodes()):
+        nodes = list(filter(self._is_tensor, self.graph.value_nodes()))
+        # Scaled weights and their scales stay as they are, since they have a meaning only together.
+        scales = self._scales(nodes)
+        kept = {*scales, *(scale for each in scales.values() for scale in each)}
+        for node in (each for each in nodes if each not in kept):
             fact = self._fact_of(self._key(node))
             # A scalar saves no space, and may be a step count that a narrow float would freeze.
             if fact.dims and fact.dtype and fact.dtype.is_floating and fact.dtype != dtype:
@@ -118,10 +123,40 @@ class Application:
             nodes = list(filter(self._is_tensor, graph.descendants(each.node for each in found)))
             if not nodes:
                 raise MismatchError(f"{step.name} {step.match[0]!r} matches no tensor")
+            scales = self._scales(nodes) if isinstance(step.op, ops.Cast) else {}
             for node in nodes:
-                self._add_with_slots(step.op, [node], [node], f"{graph.path(node)} ({label})")
+                op = step.op
+                if isinstance(op, ops.Cast) and node in scales:
+                    op = ops.ScaledCast(op.dtype, graph.path(scales[node][0]))
+                self._add_with_slots(op, [node], [node], f"{graph.path(node)} ({label})")
         else:
             self._regroup(step.op, step, patterns, label)
+
+    def _scales(self, nodes: Sequence[int]) -> dict[int, list[int]]:
+        """Return the tensors that may be scales, for those of `nodes` that are quantized floats."""
+
+        def is_quantized(node: int) -> bool:
+            key = self._key(node)
+            dtype = (
+                self.analyser.facts[key] if self._depths.get(key) else self._fact_of(key)
+            ).dtype
+            return bool(dtype and floats.is_quantized_float(dtype))
+
+        def place(node: int) -> tuple[str, str]:
+            holder, _, name = self.graph.path(node).replace(".", "/").rpartition("/")
+            return holder, name
+
+        quantized = list(filter(is_quantized, nodes))
+        by_holder: dict[str, list[int]] = collections.defaultdict(list)
+        for node in filter(self._is_tensor, self.graph.value_nodes()) if quantized else ():
+            holder, name = place(node)
+            by_holder[holder] += [node] if floats.names_a_scale(name) else []
+        found = {}
+        for node in quantized:
+            holder, name = place(node)
+            near = by_holder[holder] + by_holder[f"{holder}/{name}".lstrip("/")]
+            found[node] = [each for each in near if each != node]
+        return {node: scales for node, scales in found.items() if scales}
 
     def _rename_slot(self, optimizer: int, step: Step) -> None:
         old, new = step.arguments
@@ -169,6 +204,11 @@ class Application:
             if is_matched and child in tied:
                 graph.attributes[copies[child]] = graph.attributes[child]
                 graph.link(parent, name, copies[child])
+        for node, twin in copies.items():  # Which of the two a live optimizer trains is unknown.
+            for (optimizer, name), slot in self._slots[node].items():
+                if slot in graph.attributes:
+                    graph.attributes[copy := graph.add_node()] = graph.attributes[slot]
+                    self.add_slot(optimizer, twin, name, copy, slot in self._following)
         if tied:
             graph.changed()
 

@@ -13,9 +13,9 @@ import attrs
 import numpy as np
 
 from checkpoint.analysis.facts import UNKNOWN, Dims, FactConflict, TensorFact, unify
-from checkpoint.analysis.overflow import count_overflows, report_overflow
+from checkpoint.analysis.overflow import overflow_error
 from checkpoint.errors import UsageError
-from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor import dtypes, floats, regions, tensors
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tensors import Array
 
@@ -186,11 +186,24 @@ class Cast(Op):
             cast = result.reshape(-1)[start : start + chunk.size]
             with np.errstate(over="ignore", invalid="ignore"):
                 cast[...] = chunk if castable else chunk.astype("f4")
-            lost += count_overflows(chunk, cast)
+            lost += floats.count_overflows(chunk, cast)
             start += chunk.size
         if lost:
-            report_overflow(lost, result.dtype)
+            raise overflow_error(lost, result.dtype)
         return result
+
+
+@attrs.frozen
+class ScaledCast(Cast):
+    """A cast of quantized floats that lie beside `scale`. Widening them alone would be wrong."""
+
+    scale: str = ""
+
+    def infer(self, inputs: Facts, outputs: Facts) -> Inferred:
+        old, new = inputs[0].dtype, self.dtype or outputs[0].dtype
+        if old and new and floats.is_widening_quantized(old, new):
+            raise FactConflict(floats.scale_is_lost(old, new, self.scale))
+        return super().infer(inputs, outputs)
 
 
 @attrs.frozen

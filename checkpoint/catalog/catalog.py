@@ -12,16 +12,11 @@ from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.storage import PathArg
-from checkpoint.tensor.dtypes import DType
-from checkpoint.tensor.regions import Shape
 
 if TYPE_CHECKING:
     from checkpoint.analysis import Recipe
+    from checkpoint.catalog.computed_source import Computed
     from checkpoint.options import CheckpointOptions
-
-
-# Tells a recipe the dtype and shape that the tensor of a key must have. None accepts any.
-Expect = Callable[[str, DType | None, Shape | None], None]
 
 
 class Value(NamedTuple):
@@ -32,9 +27,9 @@ class Value(NamedTuple):
 
 class Catalog:
     def __init__(
-        self, source: Source, graph: SavedGraph | None = None, expect: Expect | None = None
+        self, source: Source, graph: SavedGraph | None = None, recipe: Computed | None = None
     ) -> None:
-        self.expect = expect  # Only after a recipe.
+        self.recipe = recipe  # The source again, if a recipe has made it.
         self.source = source
         self.graph = graph or source.graph()
 
@@ -49,15 +44,14 @@ class Catalog:
 
         In a restore, `live` gives the live objects by path.
         """
-        source, graph, expect = self.source, self.graph.copy(), None
+        source, graph, computed = self.source, self.graph.copy(), None
         if recipe is not None:
             from checkpoint.catalog.computed_source import load_recipe, with_recipe
 
-            source = with_recipe(source, graph, load_recipe(recipe, options), live=live)
-            expect = source.expect
+            source = computed = with_recipe(source, graph, load_recipe(recipe, options), live=live)
         if rename:
             edits.rename(graph, rename)
-        return Catalog(source, graph, expect)
+        return Catalog(source, graph, computed)
 
     @functools.cached_property
     def _sorted_keys(self) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from checkpoint.analysis import Analyser, Recipe, TensorFact
+from checkpoint.analysis import Analyser, Recipe, TensorFact, ops
 from checkpoint.analysis.application import Application
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.common.slices import place
@@ -105,6 +105,29 @@ class Computed(Source):
         """Settle the recipe's open sizes by what a live tensor needs, or raise `FactConflict`."""
         if self._is_computed(key):
             self._analyser.analyse({key: TensorFact(dtype, shape)})
+
+    def is_float(self, key: str) -> bool:
+        """Tell whether the recipe gives this tensor a float type, whatever the live one has."""
+        fact = self._analyser.facts.get(key)
+        return bool(fact and fact.dtype and fact.dtype.is_floating)
+
+    def is_cast(self, key: str) -> bool:
+        nodes = self._analyser.plan([key]) if self._is_computed(key) else ()
+        return any(isinstance(node.op, ops.Cast) for node in nodes)
+
+    def are_alike(self, first: str | None, second: str | None) -> bool:
+        """Tell whether the same operations make two tensors from the same stored ones."""
+
+        def history(key: str) -> list[object]:
+            nodes = self._analyser.plan([key])
+            stored = [edge for node in nodes for edge in node.inputs if edge in self._inputs]
+            return [*stored, *(node.op for node in nodes)]
+
+        if not (first and second and self._is_computed(first) and self._is_computed(second)):
+            return False
+        # The parts of a split have one history, and are not alike.
+        has_parts = any(len(node.outputs) > 1 for node in self._analyser.plan([first]))
+        return not has_parts and repr(history(first)) == repr(history(second))
 
     def _needed(self, key: str) -> list[Stored]:
         nodes = self._analyser.plan([key])

@@ -78,6 +78,8 @@ class Adapter:
     is_wrapper = False
     #: A restore gives all the values beneath the object to `load`, and fills none of them itself.
     loads_itself = False
+    #: The float tensors among the children and slots take saved ones of any float type.
+    casts_floats = False
 
     # The library sets the remaining attributes, which say how the core treats the object.
     value_kind = Kind.NONE
@@ -141,7 +143,10 @@ class Adapter:
         raise TypeError(f"{type(self).__name__} sets loads_itself but does not define load")
 
     def snapshot(self, obj: Any) -> Callable[[], object]:
-        """Return a function that undoes `load`, by bringing `obj` back to its present state."""
+        """Return a function that undoes `load`, by bringing `obj` back to its present state.
+
+        A `StateAdapter` may define it too, if calling `state` and `with_state` would not do that.
+        """
         raise TypeError(f"{type(self).__name__} sets loads_itself but does not define snapshot")
 
     def parts(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
@@ -267,6 +272,18 @@ class OptimizerAdapter(Adapter, abc.ABC):
     @abc.abstractmethod
     def set_slot(self, obj: Any, variable: Any, name: str, slot: Any) -> None:
         """Attach a restored slot. This comes last in a restore, so it must not fail."""
+
+    def slot_clearer(self, obj: Any, variable: Any, name: str) -> Callable[[], object] | None:
+        """Return what makes a slot as if it had never been used. That must not fail.
+
+        A restore calls it last, if the variable was saved without this slot. With None, the slot
+        stays as it is and counts as missing.
+        """
+        return None
+
+    def follows_cast(self, obj: Any, name: str) -> bool:
+        """Tell whether a new slot is cast along with its variable. Needs `casts_floats`."""
+        return False
 
     def variables(self, obj: Any) -> Iterable[Any] | None:
         """Return the only variables that may have slots. None: any may."""

@@ -22,6 +22,8 @@ from checkpoint.restoring.request import Request
 
 class Fate(enum.Enum):
     RESTORED = enum.auto()
+    CAST = enum.auto()  # Entered under the path of a restored value that had another float type.
+    CLEARED = enum.auto()  # Of a live slot: its variable had none when it was saved.
     SKIPPED = enum.auto()  # The live and the saved value do not fit each other.
     EXCLUDED = enum.auto()  # The caller or an adapter left it out on purpose.
     MISSING = enum.auto()  # Of a live value: the file has nothing for it.

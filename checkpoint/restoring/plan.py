@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from checkpoint.catalog.catalog import Catalog, Expect
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.stored_values import Attributes, describe_saved, expect, info_of, key_of
 from checkpoint.errors import CheckpointError, Misfit, MismatchError
 from checkpoint.graph import keys
@@ -17,19 +18,25 @@ from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, StateAdapter, TensorAdapter
+from checkpoint.restoring import slots
 from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger, Remark
 from checkpoint.restoring.remarks import enter_remarks
-from checkpoint.restoring.steps import hooks, loaders, states
+from checkpoint.restoring.replacements import is_leaf_of_a_pytree
+from checkpoint.restoring.steps import casts, hooks, loaders, states
 from checkpoint.restoring.steps.python_states import StateRestorer, is_bare_tensor, state_holding
 from checkpoint.restoring.steps.step import Step
-from checkpoint.restoring.steps.tensors import tensor_step
+from checkpoint.restoring.steps.tensors import NEW_ARRAY, tensor_step
 from checkpoint.restoring.unused import enter_unused
 from checkpoint.support.workers import Workers
-from checkpoint.tensor import dtypes
+from checkpoint.tensor import dtypes, floats
+from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tensors import Read
 from checkpoint.values import document
 from trackable.variable import memory_of
+
+if TYPE_CHECKING:
+    from checkpoint.catalog.computed_source import Computed
 
 
 @attrs.define
@@ -42,6 +49,8 @@ class RestorePlan:
     steps: list[Step] = attrs.Factory(list)
     slots: list[Pair] = attrs.Factory(list)  # They are handed to their optimizers at the end.
     checked: list[Read] = attrs.Factory(list)  # Tensors to verify although no step reads them.
+    computed_casts: list[Read] = attrs.Factory(list)  # Checks of the tensors that a recipe casts.
+    clearings: list[Callable[[], object]] = attrs.Factory(list)  # Each clears a slot at the end.
 
 
 def plan_restore(
@@ -60,14 +69,15 @@ def plan_restore(
 
     pairs = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
     planner = _Planner(catalog, match, ledger)
-    if catalog.expect:
-        planner.settle_recipe(pairs, catalog.expect)
+    if catalog.recipe:
+        planner.settle_recipe(pairs, catalog.recipe)
     for loader, beneath in loaders.loaders_among(
         match.pairs if match.has_own_rules else ()
     ).items():
         planner.add_loader(loader, beneath)
     planner.add_all(pairs)
     plan = planner.finish()
+    plan.clearings += slots.plan_clearing(ledger, match, is_excluded)
 
     enter_unused(ledger)
     enter_remarks(ledger, match)
@@ -102,11 +112,15 @@ class _Planner:
         self._savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
         self._states: dict[Pair, StateRestorer] = {}
         self._loaded: set[Pair] = set()  # Those that get their values from a loader's step.
+        self._casts: dict[Pair, tuple[DType, DType]] = {}  # Each with its saved and its live type.
 
     def finish(self) -> RestorePlan:
         plan, source, ledger = self._plan, self._source, self._ledger
         ledger.enter(Fate.RESTORED, self._restored)
         ledger.enter(Fate.SKIPPED, ledger.reasons)
+        self._finish_casts()
+        if self._catalog.recipe:
+            self._finish_recipe(self._catalog.recipe)
         checked = []
         if ledger.request.verify_all and not ledger.earlier:
             read = {each.key for each in plan.direct} | {k for s in plan.steps for k, _ in s.reads}
@@ -121,16 +135,45 @@ class _Planner:
         plan.steps += (hooks.saver_step(source, *item) for item in self._savers.items())
         return plan
 
-    def settle_recipe(self, pairs: Sequence[Pair], tell_recipe: Expect) -> None:
+    def _finish_casts(self) -> None:
+        """Only now is it known which of the tensors beside a cast one are left behind."""
+        ledger, refused = self._ledger, set()
+        for pair, cast in self._casts.items():
+            try:
+                if pair not in self._loaded:
+                    casts.check_unscaled(ledger, pair, *cast)
+            except Misfit as misfit:
+                ledger.reasons[pair] = str(misfit)
+                refused.add(pair)
+        if refused:
+            ledger.enter(Fate.SKIPPED, refused)
+            self._plan.steps = [step for step in self._plan.steps if step.pair not in refused]
+        ledger.enter_live(Fate.CAST, (pair.path for pair in self._casts if pair not in refused))
+
+    def _finish_recipe(self, recipe: Computed) -> None:
+        plan, graph, match = self._plan, self._graph, self._match
+        read = [each.key for each in plan.direct] + [k for s in plan.steps for k, _ in s.reads]
+        plan.computed_casts = [Read(key, None) for key in read if recipe.is_cast(key)]
+        # Steps that did the same to each name of a tied weight have left it one weight.
+        for pair, node in list(match.tied):
+            if recipe.are_alike(graph.tensor_key(pair.node), graph.tensor_key(node)):
+                match.tied.remove((pair, node))
+                its_slots = [s for each in graph.slots.values() for v, _, s in each if v == node]
+                self._ledger.enter_saved(self._ledger.fate_of(pair.node), [node, *its_slots])
+
+    def settle_recipe(self, pairs: Sequence[Pair], recipe: Computed) -> None:
         """Give a recipe all the live shapes first, since it may need them all to settle any one."""
         for pair in pairs:
             key = self._graph.tensor_key(pair.node)
             try:
                 if key and isinstance(pair.adapter, TensorAdapter):
                     dtype, shape = pair.adapter.layout(pair.obj)
-                    tell_recipe(key, dtypes.find_dtype(dtype), shape)
+                    casts_floats = pair.parent and pair.parent.adapter.casts_floats
+                    found = dtypes.find_dtype(dtype)
+                    is_free = casts_floats and found and found.is_floating and recipe.is_float(key)
+                    recipe.expect(key, None if is_free else found, shape)
                 elif key and pair.adapter is builtin.PLAIN_VALUE and pair.obj is not None:
-                    tell_recipe(key, None, ())
+                    recipe.expect(key, None, ())
             except (MismatchError, TypeError) as error:
                 self._ledger.reasons[pair] = str(error)
 
@@ -150,7 +193,19 @@ class _Planner:
         self._loaded.update(own)
         ledger.may_lack_values = ledger.awaits_reports = True
         try:
-            if step := loaders.loader_step(self._catalog, ledger, loader, beneath, list(kept)):
+            for pair in values if loader.adapter.casts_floats else ():
+                key = None if pair in kept else self._graph.tensor_key(pair.node)
+                # The loader may take a tensor whose layout cannot be told, such as a sparse one.
+                with contextlib.suppress(TypeError):
+                    if key and isinstance(pair.adapter, TensorAdapter):
+                        self._add_cast(pair, key, casts.cast_of(self._source, pair, key))
+            cast = {pair: self._casts[pair] for pair in values if pair in self._casts}
+            widened = {
+                p: types for p, types in cast.items() if floats.is_widening_quantized(*types)
+            }
+            if step := loaders.loader_step(
+                self._catalog, ledger, loader, beneath, list(kept), widened
+            ):
                 self._plan.steps.append(step)
                 given = [p for p in values if p not in kept and self._graph.has_values[p.node]]
                 self._restored += [pair for pair in given if pair.node != NOWHERE] or [loader]
@@ -209,13 +264,21 @@ class _Planner:
             return self._add_registered(pair)
         if not saved:
             return self._add_containers(pair)
+        key = saved.get(keys.VARIABLE_VALUE)
+        if key and pair.variable and pair.variable not in self._loaded:  # A loader may resize it.
+            slots.check_shape(self._ledger, pair.variable, key, info_of(self._source, key))
         if pair in self._match.new_slots:
             self._make_slot(pair, key_of(saved, keys.VARIABLE_VALUE))
         return self._BY_KIND[pair.adapter.value_kind](self, pair, pair.adapter, saved)
 
     def _add_tensor(self, pair: Pair, adapter: TensorAdapter, saved: Attributes) -> bool:
         key, form = key_of(saved, keys.VARIABLE_VALUE), self._graph.forms.get(pair.node)
-        step = tensor_step(self._source, pair, adapter, key, form)
+        if adapter is builtin.ARRAY and is_leaf_of_a_pytree(pair):
+            adapter = pair.adapter = NEW_ARRAY
+        may_cast = pair.parent and pair.parent.adapter.casts_floats
+        cast = casts.cast_of(self._source, pair, key) if may_cast else None
+        step = tensor_step(self._source, pair, adapter, key, form, casts=bool(cast))
+        self._add_cast(pair, key, cast)
         if isinstance(step, Read):
             self._plan.direct.append(step)
             self._plan.views.append(step)
@@ -223,6 +286,11 @@ class _Planner:
         else:
             self._plan.steps.append(step)
         return True
+
+    def _add_cast(self, pair: Pair, key: str, cast: tuple[DType, DType] | None) -> None:
+        if cast:
+            self._casts[pair] = cast
+            self._plan.steps += casts.range_checks(pair, key, *cast)
 
     def _add_state(self, pair: Pair, adapter: StateAdapter, saved: Attributes) -> bool:
         self._plan.steps.append(
@@ -286,8 +354,12 @@ class _Planner:
         assert optimizer and variable and isinstance(optimizer.adapter, OptimizerAdapter)
         info = info_of(self._source, key)
         self._source.check_readable(key, None)
+        dtype, its_key = info.dtype, self._graph.tensor_key(variable.node)
+        follows = dtype.is_floating and optimizer.adapter.follows_cast(optimizer.obj, pair.name)
+        if follows and its_key and isinstance(variable.adapter, TensorAdapter):
+            dtype = (casts.cast_of(self._source, variable, its_key) or (dtype, dtype))[1]
         pair.obj = optimizer.adapter.new_slot(
-            optimizer.obj, variable.obj, pair.name, info.dtype.dtype, info.shape
+            optimizer.obj, variable.obj, pair.name, dtype.dtype, info.shape
         )
         pair.adapter = self._match.lister.slot_adapter(pair.obj)
 

@@ -11,7 +11,8 @@ from typing import Any
 from checkpoint.errors import Misfit, MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.matching.pairs import Match, Pair
-from checkpoint.restoring.steps.step import Undo
+from checkpoint.protocol.adapter import Kind
+from checkpoint.restoring.snapshots import Undo, noting_items
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
 
@@ -25,12 +26,39 @@ def refusal(path: str, pair: Pair, error: Exception) -> MismatchError:
 
 
 def is_in_a_pytree(pair: Pair) -> bool:
-    """A container there may have been made just for the walk, so changing it is not enough."""
+    """A container there is replaced by a changed copy, so that the old pytree stays whole."""
     while pair.parent and (pair.adapter.is_container or pair.adapter.is_plain):
         pair = pair.parent
         if pair.adapter.immutable and not pair.adapter.is_container:
             return True
     return False
+
+
+def is_leaf_of_a_pytree(pair: Pair) -> bool:
+    holder = pair.parent
+    if holder is None or pair.variable:
+        return False
+    return is_in_a_pytree(holder) if holder.adapter.is_container else holder.adapter.immutable
+
+
+def _in_rebuilt_tuples(new: Mapping[Pair, Any]) -> set[Pair]:
+    """Return the containers of new tensors that lie in an immutable one which is replaced anyway.
+
+    If they changed in place, the old tuple would be left with some old values and some new.
+    """
+    rebuilt: set[Pair] = set()
+    for pair in new:
+        while pair.parent and pair.parent.adapter.immutable and pair.parent not in rebuilt:
+            rebuilt.add(pair := pair.parent)
+    found: set[Pair] = set()
+    holders = {pair.parent for pair in new if pair.adapter.value_kind is Kind.TENSOR}
+    for holder in holders if rebuilt else ():
+        trail = []
+        while holder and holder.adapter.is_container:
+            trail.append(holder)
+            found.update(trail if holder in rebuilt else ())
+            holder = holder.parent
+    return found
 
 
 def put_in_place(
@@ -53,6 +81,7 @@ def put_in_place(
                 changes.setdefault(parent, {})[name] = replaced[pair]
 
     replaced.update(new)
+    shielded = _in_rebuilt_tuples(new)
     for pair in new:
         tell_parents(pair)
     while due:
@@ -60,9 +89,12 @@ def put_in_place(
         adapter, children = pair.adapter, changes.pop(pair)
         target = current = replaced.get(pair, pair.obj)
         try:
-            if pair in match.copies and current is pair.obj:
+            is_shielded = not adapter.immutable and (pair in shielded or is_in_a_pytree(pair))
+            if (is_shielded or pair in match.copies) and current is pair.obj:
                 target = copy.copy(pair.obj)
             elif not adapter.immutable:
+                # This runs last, and takes away an attribute that was not there at all.
+                undo.append(noting_items(getattr(target, "__dict__", {})))
                 listed = match.lister.children(target, adapter)
                 old = dict.fromkeys(children)  # A child that is not listed was None.
                 old |= {name: child for name, child, _ in listed if name in children}

@@ -11,7 +11,7 @@ from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.opening.opener import open_source
-from checkpoint.restoring.apply import apply
+from checkpoint.restoring.apply import apply, rehearse
 from checkpoint.restoring.edit import edit
 from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.plan import plan_restore
@@ -51,6 +51,9 @@ def restore(
     verified = verify(plan, catalog.source, request.options, request.dry_run)
     review.judge()
     if request.dry_run:
+        if request.options.verify_first:  # Otherwise a check reads no data.
+            rehearse(verified, match, review)
+        review.judge(has_loaded=True)
         verified.workers.finish()
         return ledger
 

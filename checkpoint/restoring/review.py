@@ -40,7 +40,7 @@ class Review:
             self._is_first = False
             _check_fit(ledger)
             _check_something_matched(ledger, self._walk)
-        is_complete = has_loaded or ledger.request.dry_run or not ledger.awaits_reports
+        is_complete = has_loaded or not ledger.awaits_reports
         if is_complete and self._reports_judged != ledger.reports:
             self._reports_judged = ledger.reports
             self._gaps = _missing_warnings(ledger, self._walk) + _unused_warnings(ledger)

@@ -32,6 +32,11 @@ class RestoreStatus:
         return self._ledger.live_paths(Fate.RESTORED) if self._ledger else []
 
     @property
+    def cast(self) -> list[str]:
+        """Those of the restored values that were saved in another float type."""
+        return self._ledger.live_paths(Fate.CAST) if self._ledger else []
+
+    @property
     def skipped(self) -> list[str]:
         """The live values that were left alone because they were excluded or do not fit."""
         ledger = self._ledger
@@ -118,6 +123,7 @@ class RestoreStatus:
             return Summary("No checkpoint was given; nothing was restored.", [])
         restored = self.restored
         lists = {"missing": self.missing, "skipped": self.skipped, "unused": self.unused}
+        lists["cast"] = self.cast
         counts = [f"{len(paths):,} {label}" for label, paths in lists.items() if paths]
         reasons = [f"{p.path}: {why}" for p, why in ledger.reasons.items() if why]
         rows = []
@@ -125,7 +131,7 @@ class RestoreStatus:
             lines = (
                 reasons + grouped(ledger.live_paths(Fate.EXCLUDED), restored)
                 if label == "skipped"
-                else grouped(paths, restored)
+                else grouped(paths, set(restored).difference(paths))
             )
             shown = [clipped(printable(line)) for line in lines[:_MAX_LINES]]
             while sum(len(line) + 12 for line in shown) > _ROOM // max(len(counts), 1):

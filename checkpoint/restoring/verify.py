@@ -36,6 +36,8 @@ class Verified:
             return
         self._is_prepared, path = True, self.source.path
         check_aliases(self._plan.views, self.source)
+        for step, arrays in self.with_arrays(Stage.CHECK):
+            run(step, step.apply, arrays, path)
         for step, arrays in self.with_arrays(Stage.UNDOABLE):
             self.undoable.append((step, run(step, step.decode, arrays, path)))
         for step, arrays in self.with_arrays(Stage.BUILD):
@@ -71,9 +73,14 @@ def verify(
         reads += [(key, box) for key, _, box in plan.direct] if dry_run else []
         for key, box in reads:
             source.check_readable(key, box)
+        if plan.computed_casts and not dry_run:
+            # A value that is out of range must not be met halfway through the fill.
+            source.fill(plan.computed_casts, verified.workers)
         return verified
     verified.fill = source.verify(plan.direct, verified.workers)
-    copied = [Read(key, None, box) for s in _of_stage(plan, Stage.COPY) for key, box in s.reads]
+    looked_at = {read for step in _of_stage(plan, Stage.CHECK) for read in step.reads}
+    reads = [read for step in _of_stage(plan, Stage.COPY) for read in step.reads]
+    copied = [Read(key, None, box) for key, box in reads if (key, box) not in looked_at]
     if copied or plan.checked:  # A read into None only checks.
         source.fill([*copied, *plan.checked], verified.workers)
     verified.prepare()

@@ -48,17 +48,19 @@ def test_safetensors_metadata_is_kept_or_named(tmp_path):
 )
 def test_a_cast_that_overflows_names_the_tensor(dtype, fine, too_large, prefix):
     checkpoint.save_tensors(prefix, {"bn/mean": fine, "bn/variance": too_large})
-    with pytest.warns(CheckpointWarning, match=f"^bn/variance.* {dtype} ruins 1 of") as said:
+    with pytest.raises(checkpoint.MismatchError, match=f"^bn/variance.* {dtype} would ruin 1 of"):
         convert(prefix, prefix + "-cast", recipe=Recipe().cast("bn", dtype))
-    assert len(said) == 1
+    convert(prefix, prefix + "-cast", recipe=Recipe().cast("bn/mean", dtype))
 
 
-def test_an_overflow_can_stop_a_restore_before_it_changes_anything(prefix):
-    Checkpoint(w=np.float32([1, 1e5])).write(prefix)
-    root = Checkpoint(w=np.float16([0, 0]))
-    with pytest.raises(CheckpointWarning, match="^w.* float16 ruins 1 of"):
-        root.read(prefix, recipe=Recipe().cast("w"))
-    assert not root.w.any()
+@pytest.mark.parametrize("verify_first", [True, False])
+def test_an_overflow_stops_a_restore_before_it_changes_anything(verify_first, prefix):
+    Checkpoint(a=np.ones(2), w=np.float32([1, 1e5])).write(prefix)
+    root = Checkpoint(a=np.zeros(2), w=np.float16([0, 0]))
+    options = checkpoint.CheckpointOptions(verify_first=verify_first)
+    with pytest.raises(checkpoint.MismatchError, match="^w.* float16 would ruin 1 of"):
+        root.read(prefix, options, recipe=Recipe().cast("w"))
+    assert not root.w.any() and not root.a.any()
 
 
 def test_a_tied_weight_takes_its_first_name(prefix):

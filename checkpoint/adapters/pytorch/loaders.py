@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,22 @@ class StatefulLoaderAdapter(StateAdapter):
             obj.generator.set_state(generator_state)
         setattr(obj, internals.ITERATOR_METHOD, _Resumption(obj, has_generator))
         return obj
+
+    def snapshot(self, obj: Any) -> Callable[[], object]:
+        """Asking a loader for its state would start an epoch. Loading one only sets attributes."""
+        loaders = [obj, vars(obj).get("base_dataloader", obj)]
+        attributes = [(vars(each), dict(vars(each))) for each in loaders]
+        generators = [torch.default_generator, *filter(None, [obj.generator])]
+        states = [generator.get_state() for generator in generators]
+
+        def undo() -> None:
+            for held, old in attributes:
+                held.clear()
+                held.update(old)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+        return undo
 
 
 def is_prepared_loader(cls: type) -> bool:

@@ -22,6 +22,8 @@ _STILL_ON_META = (
 
 
 class ModuleAdapter(Adapter):
+    casts_floats = True
+
     def children(self, obj: Any) -> Mapping[Any, Any]:
         module = unwrapped(obj)
         if not saves_itself(module):

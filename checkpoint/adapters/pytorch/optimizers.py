@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.methods import MethodPair, StatePart
-from checkpoint.adapters.pytorch import dtensor, internals
+from checkpoint.adapters.pytorch import dtensor, internals, moments
 from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
@@ -37,20 +38,32 @@ class CustomOptimizerAdapter(MethodPair):
     def must_be_saved(self, obj: Any) -> bool:
         return True
 
+    def with_state(self, obj: Any, state: Any) -> Any:
+        pairs = []
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # It may be of any form.
+            pairs = moments.by_parameter(obj, state)
+        # It may hold its state in shards, or in a wider type, so only the order can be judged.
+        moments.check_order(pairs)
+        return super().with_state(obj, state)
+
 
 class _ThroughStateDict(MethodPair):
     def with_state(self, obj: Any, state: Any) -> Any:
         """A file has whole tensors, and torch would leave them so beside a sharded parameter."""
         _check_group_count(obj.param_groups, state["param_groups"])
-        ours = (p for group in obj.param_groups for p in group["params"])
-        theirs = (number for group in state["param_groups"] for number in group["params"])
-        for parameter, number in zip(ours, theirs, strict=False):
+        pairs = moments.by_parameter(obj, state)
+        moments.check_state_dict(obj, pairs)
+        for parameter, slots in pairs:
             if dtensor.local(parameter) is not parameter:
-                slots = state["state"].get(number, {})
                 for name, slot in slots.items():
                     if isinstance(slot, torch.Tensor) and name != "step":
                         slots[name] = dtensor.share_of(slot, parameter)
         return super().with_state(obj, state)
+
+    def snapshot(self, obj: Any) -> Callable[[], object]:
+        """Loading replaces the state and the groups. Loading the old ones would cast them."""
+        attributes = dict(vars(obj))
+        return functools.partial(vars(obj).update, attributes)
 
 
 _THROUGH_STATE_DICT = _ThroughStateDict("state_dict", "load_state_dict")
@@ -62,6 +75,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class TorchOptimizerAdapter(OptimizerAdapter):
+    casts_floats = True
+
     def must_be_saved(self, obj: Any) -> bool:
         return True
 
@@ -98,6 +113,8 @@ class TorchOptimizerAdapter(OptimizerAdapter):
                 f"torch's Adam calls this slot {_FOREIGN_MOMENTS[name]!r}. Use Recipe.from_keras, "
                 "or a recipe with rename_slot and add_slot"
             )
+        if problem := moments.objection(obj, variable, name, shape):
+            raise MismatchError(problem)
         kind = TORCH_DTYPES[dtypes.BY_NAME[dtype.name]]
         device = "cpu" if variable.is_meta else variable.device
         if name == "step":
@@ -110,10 +127,23 @@ class TorchOptimizerAdapter(OptimizerAdapter):
     def set_slot(self, obj: Any, variable: Any, name: str, slot: Any) -> None:
         # This comes after the groups' settings are restored, and those decide where `step` goes.
         if not isinstance(slot, torch.Tensor):
-            slot = _moved(slot, variable.device)
+            # L-BFGS multiplies its history with the gradient, so the two need one type.
+            is_history = isinstance(obj, torch.optim.LBFGS) and variable.is_floating_point()
+            slot = _moved(slot, variable.device, variable.dtype if is_history else None)
         elif name == "step" and slot.device != variable.device and _counts_on_device(obj, variable):
             give_data(slot, slot.to(variable.device))
         obj.state[variable][name] = slot
+
+    def slot_clearer(self, obj: Any, variable: Any, name: str) -> Callable[[], object]:
+        def clear() -> None:
+            del obj.state[variable][name]
+            if not obj.state[variable]:
+                del obj.state[variable]
+
+        return clear
+
+    def follows_cast(self, obj: Any, name: str) -> bool:
+        return name != "step"
 
 
 class AcceleratedAdapter(Adapter):
@@ -138,15 +168,15 @@ def _counts_on_device(optimizer: Any, parameter: Any) -> bool:
     return any(each is parameter for group in groups for each in group["params"])
 
 
-def _moved(value: Any, device: Any) -> Any:
+def _moved(value: Any, device: Any, dtype: Any) -> Any:
     """Move the tensors in a slot of plain data, such as the history of L-BFGS."""
     if isinstance(value, torch.Tensor):
-        return value.to(device)
+        return value.to(device, dtype)
     if isinstance(value, list | collections.deque | dict):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _moved(value[key], device)
+            value[key] = _moved(value[key], device, dtype)
     elif isinstance(value, tuple):
-        return tuple_of(type(value), [_moved(item, device) for item in value])
+        return tuple_of(type(value), [_moved(item, device, dtype) for item in value])
     return value
 
 
@@ -212,6 +242,8 @@ def _set_settings(optimizer: Any, settings: dict[str, Any]) -> None:
                 group[name].data.copy_(torch.as_tensor(value))
             else:
                 group[name] = value
+    for key in [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+        del optimizer.state[key]
     optimizer.state.update(settings["state"])
     set_attributes(optimizer, settings.get("attributes", {}))
 

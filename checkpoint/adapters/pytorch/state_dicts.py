@@ -38,7 +38,7 @@ _GROUP = _GroupAdapter()
 
 def children_of(module: Any) -> dict[str, Any]:
     """Return the module's state dict as objects that nest like submodules."""
-    parameters = dict(module.named_parameters(remove_duplicate=False))
+    parameters = _named_parameters(module)
     real = {elements_of(tensor): tensor for tensor in [*module.buffers(), *parameters.values()]}
     entries = {}
     for key, value in call(module.state_dict, keep_vars=True).items():
@@ -112,9 +112,14 @@ def load(
     return list(paths(missing)), list(paths(unused))
 
 
+def _named_parameters(module: Any) -> dict[str, Any]:
+    """A module may override the method to hide some, or without this keyword."""
+    return dict(torch.nn.Module.named_parameters(module, remove_duplicate=False))
+
+
 def _named_tensors(module: Any) -> dict[str, Any]:
     """Return the parameters and persistent buffers."""
-    found = dict(module.named_parameters(remove_duplicate=False))
+    found = _named_parameters(module)
     for prefix, each in module.named_modules():
         for name, buffer in each.named_buffers(recurse=False):
             if name not in internals.non_persistent_buffers(each):
@@ -184,11 +189,14 @@ def _remembered(tensors: Iterable[Any], memo: dict[int, Any]) -> Callable[[], No
 def snapshot(module: Any) -> Callable[[], object]:
     """A state dict may have converted copies, so the module's own tensors are remembered too."""
     on_meta: Sequence[Any] = [t for t in _named_tensors(module).values() if t.is_meta]
-    memo: dict[
-        int, Any
-    ] = {}  # With this, the two copies share the memory that they have in common.
+    own = list(
+        {id(t): t for t in [*_named_parameters(module).values(), *module.buffers()]}.values()
+    )
+    lazy = [(t, type(t), t.data) for t in own if torch.nn.parameter.is_lazy(t)]
+    # With this, the two copies share the memory that they have in common.
+    memo: dict[int, Any] = {}
     state = copy.deepcopy(call(module.state_dict), memo)
-    put_back = _remembered([*module.parameters(), *module.buffers()], memo)
+    put_back = _remembered(own, memo)
 
     def undo() -> None:
         for tensor in on_meta:
@@ -197,5 +205,7 @@ def snapshot(module: Any) -> Callable[[], object]:
             call(module.load_state_dict, state, strict=False)
         finally:
             put_back()
+            for tensor, cls, data in lazy:
+                tensor.data, tensor.__class__ = data, cls
 
     return undo

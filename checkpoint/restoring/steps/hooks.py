@@ -77,7 +77,9 @@ def saver_step(source: Source, saver: str, pairs: Mapping[str, Pair]) -> Step:
         SAVERS[saver].restore_fn(trackables=objects, merged_prefix=prefix)
         return next(iter(objects.values()))
 
-    return Step(next(iter(pairs.values())), Stage.UNDOABLE, [], apply)
+    return Step(
+        next(iter(pairs.values())), Stage.UNDOABLE, [], apply, others=list(objects.values())
+    )
 
 
 def _checked_box(source: Source, key: str, spec: Any, value: Any) -> Box | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.subtree import Builder, Subtree
+from checkpoint.errors import Misfit
 from checkpoint.graph import keys
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -15,7 +16,11 @@ from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Kind, SavedValues
 from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.steps.step import Stage, Step
+from checkpoint.tensor import floats
+from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tensors import Array
+
+Widened = Mapping[Pair, tuple[DType, DType]]  # Each with its saved and its live type.
 
 
 def loaders_among(pairs: Sequence[Pair]) -> dict[Pair, list[Pair]]:
@@ -37,9 +42,17 @@ def loaders_among(pairs: Sequence[Pair]) -> dict[Pair, list[Pair]]:
 
 
 def loader_step(
-    catalog: Catalog, ledger: Ledger, pair: Pair, beneath: Sequence[Pair], kept: Sequence[Pair]
+    catalog: Catalog,
+    ledger: Ledger,
+    pair: Pair,
+    beneath: Sequence[Pair],
+    kept: Sequence[Pair],
+    widened: Widened,
 ) -> Step | None:
-    """Return None if there is nothing to load. The pairs in `kept` are excluded or skipped."""
+    """Return None if there is nothing to load. The pairs in `kept` are excluded or skipped.
+
+    `widened` has those that will be cast from a quantized float type.
+    """
     obj, adapter, graph = pair.obj, pair.adapter, catalog.graph
     skip = {each.node for each in beneath if each.adapter.is_trackable} | {p.node for p in kept}
     skip |= {node for node in graph.reach([pair.node], skip) if graph.kind_of(node) == "trackable"}
@@ -61,12 +74,22 @@ def loader_step(
         saved = SavedValues(values, holders, _metadata(graph, pair, holders), kept_paths)
         if (gaps := adapter.load(obj, saved)) is not None:
             missing, unused = ([path.replace(".", "/") for path in each] for each in gaps)
+            _check_unscaled(widened, [keys.join_path(pair.path, path) for path in unused])
             ledger.enter_whole(pair, subtree.values, missing, unused)
         return obj
 
     return Step(
         pair, Stage.UNDOABLE, subtree.reads, apply, functools.partial(adapter.snapshot, obj)
     )
+
+
+def _check_unscaled(widened: Widened, unused: Sequence[str]) -> None:
+    """A loader may apply a scale itself, so only what it has left unused can be a lost one."""
+    for pair, (old, new) in widened.items():
+        holder = pair.path.rpartition("/")[0]
+        for path in unused:
+            if path.rpartition("/")[0] in (holder, pair.path):
+                raise Misfit(f"{pair.path}: {floats.scale_is_lost(old, new, path)}")
 
 
 def _metadata(

@@ -18,8 +18,10 @@ from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.live import builtin
 from checkpoint.graph.matching.pairs import Pair
-from checkpoint.protocol.adapter import Kind, StateAdapter
+from checkpoint.protocol.adapter import Adapter, Kind, StateAdapter
 from checkpoint.restoring.ledger import Ledger
+from checkpoint.restoring.replacements import is_in_a_pytree
+from checkpoint.restoring.snapshots import copied
 from checkpoint.restoring.steps.step import Reads, Stage, Step, remembering
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Array, describe
@@ -35,7 +37,7 @@ def state_step(
     catalog: Catalog, ledger: Ledger, pair: Pair, adapter: StateAdapter, saved: Attributes
 ) -> Step:
     """Return the step for a node that has a value of its own: a document, or one tensor."""
-    source, obj, form = catalog.source, pair.obj, catalog.graph.forms.get(pair.node)
+    source, obj, form = catalog.source, _target(pair), catalog.graph.forms.get(pair.node)
     give = functools.partial(adapter.with_state, obj)
     if adapter.is_plain and keys.VARIABLE_VALUE in saved:
         return _single_value_step(source, pair, saved[keys.VARIABLE_VALUE], form)
@@ -57,6 +59,12 @@ def state_step(
         return _giving_step(pair, adapter, reads, give, decode)
     # Decoding asks the object for its present state, and even that may change it.
     return _giving_step(pair, adapter, reads, lambda arrays: give(decode(arrays)), list)
+
+
+def _target(pair: Pair) -> Any:
+    """Plain data is refilled in place, but a pytree that holds it must stay wholly as it is."""
+    is_shielded = pair.adapter.is_plain and is_in_a_pytree(pair)
+    return copy.deepcopy(pair.obj) if is_shielded else pair.obj
 
 
 def _single_value_step(source: Source, pair: Pair, key: str, form: Form | None) -> Step:
@@ -89,7 +97,7 @@ def containers_step(
     catalog: Catalog, ledger: Ledger, pair: Pair, live_tensors: Mapping[int, Any]
 ) -> Step:
     """Give saved containers to an empty one, to None, or to an object with `load_state_dict`."""
-    obj, adapter = pair.obj, pair.adapter
+    obj, adapter = _target(pair), pair.adapter
     assert isinstance(adapter, StateAdapter)
     subtree = Subtree(catalog.source, catalog.graph, pair.node)
     ledger.enter_whole(pair, subtree.values)
@@ -123,8 +131,10 @@ def _giving_step(
 ) -> Step:
     obj = pair.obj
     remember = remembering(
-        lambda: copy.deepcopy(adapter.state(obj)), functools.partial(adapter.with_state, obj)
+        lambda: copied(adapter.state(obj)), functools.partial(adapter.with_state, obj)
     )
+    if type(adapter).snapshot is not Adapter.snapshot:
+        remember = functools.partial(adapter.snapshot, obj)
     # A tuple is immutable, but the lists inside it are refilled in place.
     stage = Stage.BUILD if adapter.immutable and not isinstance(obj, tuple) else Stage.UNDOABLE
     return Step(pair, stage, reads, apply, remember, decode)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +10,38 @@ from checkpoint.catalog.stored_values import expect, info_of
 from checkpoint.errors import Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph.form import Form
+from checkpoint.graph.live.builtin import ARRAY, ArrayAdapter
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.protocol.adapter import TensorAdapter
+from checkpoint.restoring.steps.casts import converted
 from checkpoint.restoring.steps.step import Stage, Step, remembering
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.strides import SHARES_MEMORY, overlaps_itself
-from checkpoint.tensor.tensors import Read, describe
+from checkpoint.tensor.tensors import Array, Read, describe
+
+
+class _NewArrayAdapter(ArrayAdapter):
+    """For a numpy array in a pytree. Filling it would leave the old pytree half updated."""
+
+    def with_value(self, obj: Array, value: Array) -> Any:
+        return ARRAY.with_value(obj.copy(), value)
+
+
+NEW_ARRAY = _NewArrayAdapter(immutable=True)
 
 
 def tensor_step(
-    source: Source, pair: Pair, adapter: TensorAdapter, key: str, form: Form | None
+    source: Source,
+    pair: Pair,
+    adapter: TensorAdapter,
+    key: str,
+    form: Form | None,
+    casts: bool = False,
 ) -> Step | Read:
-    """Return a read into the tensor's own memory if it has any, and otherwise a step."""
+    """Return a read into the tensor's own memory if it has any, and otherwise a step.
+
+    With `casts`, the saved tensor has another float type, and is converted on its way.
+    """
     obj = pair.obj
     given, shape = adapter.layout(obj)
     dtype = dtypes.find_dtype(given)
@@ -29,7 +49,7 @@ def tensor_step(
         raise Misfit(f"TensorFlow's format has no dtype for {given}")
     if dtype is dtypes.STRING and info_of(source, key).dtype is dtypes.VARIANT:
         raise Misfit(f"expected {describe(dtype, shape)}, found a variant tensor")
-    expect(source, key, dtype, shape)
+    expect(source, key, None if casts else dtype, shape)
     if objection := adapter.objection(obj, form.type if form and form.kind == "tensor" else None):
         raise Misfit(objection)
     boxes = adapter.local_regions(obj)
@@ -37,9 +57,15 @@ def tensor_step(
     if memory is not None:
         if not memory.flags.forc and overlaps_itself(memory.shape, memory.strides, memory.itemsize):
             raise Misfit(SHARES_MEMORY)
-        return Read(key, memory, boxes[0] if boxes else None)
+        if not casts:
+            return Read(key, memory, boxes[0] if boxes else None)
     reads = [(key, box) for box in ([None] if boxes is None else boxes)]
-    apply = functools.partial(adapter.with_parts, obj)
+
+    def apply(parts: list[Array]) -> Any:
+        return adapter.with_parts(
+            obj, [converted(p, dtype) for p in parts] if casts and dtype else parts
+        )
+
     if adapter.immutable:
         return Step(pair, Stage.BUILD, reads, apply)
     if dtype is dtypes.STRING:  # The strings may turn out to be too long for the live array.
