@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -86,6 +86,11 @@ class SlotsAdapter(TrackableAdapter, OptimizerAdapter):
 
     def set_slot(self, obj: Optimizer, variable: Any, name: str, slot: Any) -> None:
         slot_table(obj).put(variable, name, slot)
+
+    def slot_clearer(self, obj: Optimizer, variable: Any, name: str) -> Callable[[], None] | None:
+        table = slot_table(obj)
+        # One that has never been used is missing, as in TensorFlow.
+        return None if table.is_unused(variable, name) else lambda: table.clear_slot(variable, name)
 
 
 class VariableAdapter(TrackableAdapter, TensorAdapter):
