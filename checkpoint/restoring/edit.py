@@ -57,6 +57,7 @@ def _select(selection: Selection, ledger: Ledger, walk: Walk) -> IsExcluded:
     # Where tensors may be spare they all stay, because a selected variable may have the name of any
     # of them. The live side of the selection then decides what is restored.
     if not graph.dialect.may_have_spare_values:
+        ledger.stored = dict(ledger.stored)
         graph.leave_out(saved_out)
         ledger.enter_saved(Fate.EXCLUDED, saved_out)
     values = sorted(live_out & live.attributes.keys())

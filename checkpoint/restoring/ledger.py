@@ -92,6 +92,7 @@ class Ledger(SavedSide):
         super().__init__(path, graph, {})
         self.request, self.infos = request, infos
         self.unedited = unedited  # The graph before the recipe and the renames.
+        self.stored = unedited.attributes  # The keys of each of its nodes, also if left out.
         self.earlier: Ledger | None = None  # Only a draft has one.
         self.live: dict[Pair | str, Fate] = {}
         # Why each pair does not fit. It is "" for a slot that is skipped along with its variable.
@@ -109,7 +110,7 @@ class Ledger(SavedSide):
     def draft(self) -> Ledger:
         """Return an empty ledger for a child that is attached later. `commit` adds it to this."""
         draft = Ledger(self.path, self.request, self.graph, self.unedited, self.infos)
-        draft.earlier = self
+        draft.earlier, draft.stored = self, self.stored
         return draft
 
     def commit(self) -> None:
@@ -119,6 +120,10 @@ class Ledger(SavedSide):
         self.earlier.reasons |= self.reasons
         self.earlier.pairs += self.pairs
         self.earlier.whole |= self.whole
+
+    def stored_key(self, node: int) -> str | None:
+        """Return the key that a node's tensor has in the file, whatever the caller has asked."""
+        return self.stored.get(node, {}).get(keys.VARIABLE_VALUE)
 
     def saved_side(self) -> SavedSide:
         """Return a view that stays current."""

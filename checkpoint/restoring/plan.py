@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,14 +22,14 @@ from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger, Remark
 from checkpoint.restoring.remarks import enter_remarks
 from checkpoint.restoring.replacements import is_leaf_of_a_pytree
-from checkpoint.restoring.steps import casts, hooks, loaders, states
+from checkpoint.restoring.steps import hooks, loaders, states
+from checkpoint.restoring.steps.casts import Casts
 from checkpoint.restoring.steps.python_states import StateRestorer, is_bare_tensor, state_holding
 from checkpoint.restoring.steps.step import Step
 from checkpoint.restoring.steps.tensors import NEW_ARRAY, tensor_step
 from checkpoint.restoring.unused import enter_unused
 from checkpoint.support.workers import Workers
-from checkpoint.tensor import dtypes, floats
-from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Read
 from checkpoint.values import document
 from trackable.variable import memory_of
@@ -112,13 +111,15 @@ class _Planner:
         self._savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
         self._states: dict[Pair, StateRestorer] = {}
         self._loaded: set[Pair] = set()  # Those that get their values from a loader's step.
-        self._casts: dict[Pair, tuple[DType, DType]] = {}  # Each with its saved and its live type.
+        self._casts = Casts(catalog.source, ledger)
 
     def finish(self) -> RestorePlan:
         plan, source, ledger = self._plan, self._source, self._ledger
         ledger.enter(Fate.RESTORED, self._restored)
         ledger.enter(Fate.SKIPPED, ledger.reasons)
-        self._finish_casts()
+        if refused := self._casts.finish():
+            plan.steps = [step for step in plan.steps if step.pair not in refused]
+        plan.steps += self._casts.range_checks()
         if self._catalog.recipe:
             self._finish_recipe(self._catalog.recipe)
         checked = []
@@ -134,21 +135,6 @@ class _Planner:
         # What a saver does cannot be undone, so savers go after the steps that can be.
         plan.steps += (hooks.saver_step(source, *item) for item in self._savers.items())
         return plan
-
-    def _finish_casts(self) -> None:
-        """Only now is it known which of the tensors beside a cast one are left behind."""
-        ledger, refused = self._ledger, set()
-        for pair, cast in self._casts.items():
-            try:
-                if pair not in self._loaded:
-                    casts.check_unscaled(ledger, pair, *cast)
-            except Misfit as misfit:
-                ledger.reasons[pair] = str(misfit)
-                refused.add(pair)
-        if refused:
-            ledger.enter(Fate.SKIPPED, refused)
-            self._plan.steps = [step for step in self._plan.steps if step.pair not in refused]
-        ledger.enter_live(Fate.CAST, (pair.path for pair in self._casts if pair not in refused))
 
     def _finish_recipe(self, recipe: Computed) -> None:
         plan, graph, match = self._plan, self._graph, self._match
@@ -193,16 +179,8 @@ class _Planner:
         self._loaded.update(own)
         ledger.may_lack_values = ledger.awaits_reports = True
         try:
-            for pair in values if loader.adapter.casts_floats else ():
-                key = None if pair in kept else self._graph.tensor_key(pair.node)
-                # The loader may take a tensor whose layout cannot be told, such as a sparse one.
-                with contextlib.suppress(TypeError):
-                    if key and isinstance(pair.adapter, TensorAdapter):
-                        self._add_cast(pair, key, casts.cast_of(self._source, pair, key))
-            cast = {pair: self._casts[pair] for pair in values if pair in self._casts}
-            widened = {
-                p: types for p, types in cast.items() if floats.is_widening_quantized(*types)
-            }
+            taken = [pair for pair in values if pair not in kept and loader.adapter.casts_floats]
+            widened = self._casts.add_loaded(taken)
             if step := loaders.loader_step(
                 self._catalog, ledger, loader, beneath, list(kept), widened
             ):
@@ -275,10 +253,7 @@ class _Planner:
         key, form = key_of(saved, keys.VARIABLE_VALUE), self._graph.forms.get(pair.node)
         if adapter is builtin.ARRAY and is_leaf_of_a_pytree(pair):
             adapter = pair.adapter = NEW_ARRAY
-        may_cast = pair.parent and pair.parent.adapter.casts_floats
-        cast = casts.cast_of(self._source, pair, key) if may_cast else None
-        step = tensor_step(self._source, pair, adapter, key, form, casts=bool(cast))
-        self._add_cast(pair, key, cast)
+        step = tensor_step(self._source, pair, adapter, key, form, self._casts.add(pair, key))
         if isinstance(step, Read):
             self._plan.direct.append(step)
             self._plan.views.append(step)
@@ -286,11 +261,6 @@ class _Planner:
         else:
             self._plan.steps.append(step)
         return True
-
-    def _add_cast(self, pair: Pair, key: str, cast: tuple[DType, DType] | None) -> None:
-        if cast:
-            self._casts[pair] = cast
-            self._plan.steps += casts.range_checks(pair, key, *cast)
 
     def _add_state(self, pair: Pair, adapter: StateAdapter, saved: Attributes) -> bool:
         self._plan.steps.append(
@@ -354,10 +324,7 @@ class _Planner:
         assert optimizer and variable and isinstance(optimizer.adapter, OptimizerAdapter)
         info = info_of(self._source, key)
         self._source.check_readable(key, None)
-        dtype, its_key = info.dtype, self._graph.tensor_key(variable.node)
-        follows = dtype.is_floating and optimizer.adapter.follows_cast(optimizer.obj, pair.name)
-        if follows and its_key and isinstance(variable.adapter, TensorAdapter):
-            dtype = (casts.cast_of(self._source, variable, its_key) or (dtype, dtype))[1]
+        dtype = slots.new_dtype(self._source, self._ledger, pair, info.dtype)
         pair.obj = optimizer.adapter.new_slot(
             optimizer.obj, variable.obj, pair.name, dtype.dtype, info.shape
         )

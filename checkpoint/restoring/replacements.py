@@ -11,7 +11,7 @@ from typing import Any
 from checkpoint.errors import Misfit, MismatchError
 from checkpoint.graph import keys
 from checkpoint.graph.matching.pairs import Match, Pair
-from checkpoint.protocol.adapter import Kind
+from checkpoint.protocol.adapter import Adapter, Kind
 from checkpoint.restoring.snapshots import Undo, noting_items
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.
@@ -35,10 +35,13 @@ def is_in_a_pytree(pair: Pair) -> bool:
 
 
 def is_leaf_of_a_pytree(pair: Pair) -> bool:
-    holder = pair.parent
-    if holder is None or pair.variable:
+    """Tell whether an immutable object holds the pair, and can be rebuilt with another."""
+    holder = None if pair.variable else pair.parent
+    while holder and holder.adapter.is_container:
+        holder = holder.parent
+    if holder is None or not holder.adapter.immutable:
         return False
-    return is_in_a_pytree(holder) if holder.adapter.is_container else holder.adapter.immutable
+    return type(holder.adapter).with_children is not Adapter.with_children
 
 
 def _in_rebuilt_tuples(new: Mapping[Pair, Any]) -> set[Pair]:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from checkpoint.errors import Misfit
-from checkpoint.formats.source import TensorInfo
+from checkpoint.formats.source import Source, TensorInfo
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.protocol.adapter import OptimizerAdapter, TensorAdapter
 from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.snapshots import Undo
+from checkpoint.restoring.steps.casts import cast_of
+from checkpoint.tensor import floats
+from checkpoint.tensor.dtypes import DType
 
 
 def plan_clearing(ledger: Ledger, match: Match, is_excluded: IsExcluded | None) -> Iterator[Undo]:
@@ -46,16 +49,23 @@ def plan_clearing(ledger: Ledger, match: Match, is_excluded: IsExcluded | None) 
 
 def check_shape(ledger: Ledger, variable: Pair, key: str, slot: TensorInfo) -> None:
     """Refuse a slot that was made for a variable of another shape, unless a recipe changed it."""
-    is_in_the_file = variable.node < len(ledger.unedited.children) and key in ledger.infos
-    then = ledger.infos.get(ledger.unedited.tensor_key(variable.node) or "")
-    if is_in_the_file and then and isinstance(variable.adapter, TensorAdapter):
+    then = ledger.infos.get(ledger.stored_key(variable.node) or "")
+    if key in ledger.infos and then and isinstance(variable.adapter, TensorAdapter):
         now = variable.adapter.layout(variable.obj)[1]
         if now not in (None, then.shape) and math.prod(slot.shape) > 1:
             raise Misfit(
-                f"expected a slot for a variable of {_shown(now or ())}, found one of "
-                f"{_shown(slot.shape)} for a variable of {_shown(then.shape)}"
+                f"expected a slot for a variable of {list(now or ())}, found one of "
+                f"{list(slot.shape)} for a variable of {list(then.shape)}"
             )
 
 
-def _shown(shape: Sequence[int]) -> str:
-    return str(list(shape))
+def new_dtype(source: Source, ledger: Ledger, pair: Pair, saved: DType) -> DType:
+    """Return the type of a slot that is made for a restore."""
+    optimizer, variable = pair.parent, pair.variable
+    assert optimizer and variable and isinstance(optimizer.adapter, OptimizerAdapter)
+    key = ledger.graph.tensor_key(variable.node) or ledger.stored_key(variable.node)
+    may_follow = saved.is_floating and not floats.is_quantized_float(saved)
+    if key and may_follow and optimizer.adapter.follows_cast(optimizer.obj, pair.name):
+        cast = isinstance(variable.adapter, TensorAdapter) and cast_of(source, variable, key)
+        return cast[1] if cast else saved
+    return saved

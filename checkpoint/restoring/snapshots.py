@@ -39,6 +39,8 @@ _MUTABLE = (dict, list, set, collections.deque)
 _TRANSPARENT = frozenset(["types", "argparse", "collections"])
 _INERT = frozenset(["logging", "_thread", "re", "functools", "operator", "weakref"])
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+# Our own objects that a restore in progress is using, and must not have put back under it.
+_BOOKKEEPING = ("checkpoint.api.", "checkpoint.manager.", "checkpoint.restoring.")
 _ABSENT = object()
 
 
@@ -122,18 +124,19 @@ class _Attributes:
             self._note_tensor(obj, adapter)
             return ()
         package = cls.__module__.partition(".")[0]
-        if issubclass(cls, _CODE) or package in _INERT:
+        is_bookkeeping = cls.__module__.startswith(_BOOKKEEPING) and not is_root
+        if issubclass(cls, _CODE) or package in _INERT or is_bookkeeping:
             return ()
         if adapter and adapter.must_be_saved(obj) and not (is_root or self._is_whole):
             return ()  # Such as a scheduler's optimizer, which is restored on its own.
         is_foreign = package in sys.stdlib_module_names and package not in _TRANSPARENT
-        if _has_attributes(cls) and not is_foreign and (is_root or package != "checkpoint"):
+        if _has_attributes(cls) and not is_foreign:
             return self._note_attributes(obj)
-        if isinstance(adapter, StateAdapter) and package != "checkpoint":  # A random generator.
+        if isinstance(adapter, StateAdapter):  # A random generator.
             if self._with_values and not is_root:
                 state = copied(adapter.state(obj))
                 self._actions.append(functools.partial(adapter.with_state, obj, state))
-        elif not self._lister.is_plain([obj]) and not (callable(obj) and package == "checkpoint"):
+        elif not self._lister.is_plain([obj]):
             self.has_resources = True
         return ()
 

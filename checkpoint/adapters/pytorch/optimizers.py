@@ -18,7 +18,7 @@ from checkpoint.adapters.pytorch import dtensor, internals, moments
 from checkpoint.adapters.pytorch.composites import is_wrapper_subclass
 from checkpoint.adapters.pytorch.optimizer_attributes import attributes_of, set_attributes
 from checkpoint.adapters.pytorch.torch_tensors import TORCH_DTYPES, give_data
-from checkpoint.errors import MismatchError, warn
+from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapter, OptimizerAdapter
 from checkpoint.protocol.registry import by_class_name
@@ -39,7 +39,7 @@ class CustomOptimizerAdapter(MethodPair):
         return True
 
     def with_state(self, obj: Any, state: Any) -> Any:
-        pairs = []
+        pairs: moments.States = []
         with contextlib.suppress(LookupError, TypeError, AttributeError):  # It may be of any form.
             pairs = moments.by_parameter(obj, state)
         # It may hold its state in shards, or in a wider type, so only the order can be judged.
@@ -71,6 +71,7 @@ _FOREIGN_MOMENTS = {
     **dict.fromkeys(["m", "momentums"], "exp_avg"),
     **dict.fromkeys(["v", "velocities"], "exp_avg_sq"),
 }
+_STATE_DICT = "hooked_state"
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -82,15 +83,30 @@ class TorchOptimizerAdapter(OptimizerAdapter):
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         get, put = functools.partial(_settings, obj), functools.partial(_set_settings, obj)
-        return attributes_of(obj).objects | {"hyperparameters": StatePart(get, put)}
+        children = attributes_of(obj).objects | {"hyperparameters": StatePart(get, put)}
+        if self._uses_state_dict(obj):
+            load = functools.partial(_THROUGH_STATE_DICT.with_state, obj)
+            children[_STATE_DICT] = StatePart(obj.state_dict, load)
+        return children
+
+    def _uses_state_dict(self, obj: Any) -> bool:
+        """Hooks expect a state dict, so an optimizer with any is saved as that, not as slots."""
+        return _has_hooks(obj)
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
-        return _THROUGH_STATE_DICT if saved.is_data else self
+        if saved.is_data:
+            return _THROUGH_STATE_DICT
+        has_state_dict = _STATE_DICT in saved.children
+        if has_state_dict == _has_hooks(obj):
+            return self
+        return _AsSaved(has_state_dict)
 
     def variables(self, obj: Any) -> Iterable[Any]:
         return [parameter for group in obj.param_groups for parameter in group["params"]]
 
     def slots(self, obj: Any) -> Iterable[tuple[Any, str, Any]]:
+        if self._uses_state_dict(obj):
+            return []
         states = [(p, state) for p, state in obj.state.items() if isinstance(p, torch.Tensor)]
         return [(p, name, slot) for p, state in states for name, slot in state.items()]
 
@@ -146,6 +162,20 @@ class TorchOptimizerAdapter(OptimizerAdapter):
         return name != "step"
 
 
+class _AsSaved(TorchOptimizerAdapter):
+    """For an optimizer that had hooks when it was saved and has none now, or the other way."""
+
+    def __init__(self, has_state_dict: bool) -> None:
+        self._has_state_dict = has_state_dict
+
+    def _uses_state_dict(self, obj: Any) -> bool:
+        return self._has_state_dict
+
+
+def _has_hooks(optimizer: Any) -> bool:
+    return any(vars(optimizer).get(name) for name in internals.OPTIMIZER_HOOKS)
+
+
 class AcceleratedAdapter(Adapter):
     is_wrapper = True
 
@@ -184,13 +214,9 @@ def _settings(optimizer: Any) -> dict[str, Any]:
     _, data, unsavable = attributes_of(optimizer)
     kind = type(optimizer).__name__
     if unsavable:
-        warn(
-            f"this {kind} keeps tensors in {some_of(unsavable)}, which are not saved. Keep them in "
-            "its `state`, or give it a state_dict method that has them"
-        )
-    if any(vars(optimizer).get(name) for name in internals.OPTIMIZER_HOOKS):
-        warn(
-            f"the state dict hooks of this {kind} do not run. If they add state, hand "
+        raise UnsavableError(
+            f"this {kind} keeps tensors in {some_of(unsavable)}, which cannot be saved. Keep them "
+            "in its `state`, or give it a state_dict method. If they are no state, hand "
             "opt.state_dict() to Checkpoint when you save; the optimizer can restore from that"
         )
     return {

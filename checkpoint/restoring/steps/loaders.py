@@ -15,12 +15,10 @@ from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Kind, SavedValues
 from checkpoint.restoring.ledger import Ledger
+from checkpoint.restoring.steps.casts import Widened
 from checkpoint.restoring.steps.step import Stage, Step
 from checkpoint.tensor import floats
-from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tensors import Array
-
-Widened = Mapping[Pair, tuple[DType, DType]]  # Each with its saved and its live type.
 
 
 def loaders_among(pairs: Sequence[Pair]) -> dict[Pair, list[Pair]]:

@@ -14,7 +14,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointWarning, GlobalRandomState
+from checkpoint import Checkpoint, CheckpointWarning, GlobalRandomState, UnsavableError
 from tests import nestings
 from tests.helpers import FIXTURES, Node, files, python
 from tests.interop.adapters.test_torch_oracle import exactly
@@ -168,12 +168,31 @@ def test_what_an_optimizer_cannot_save_is_named(prefix):
     run = trained()
     opt = run.objects["opt"]
     opt.averages = {p: p.detach().clone() for p in run.objects["model"].parameters()}
-    with pytest.warns(CheckpointWarning, match="keeps tensors in averages"):
+    with pytest.raises(UnsavableError, match="keeps tensors in averages"):
         Checkpoint(**run.objects).write(prefix)
-    del opt.averages
-    opt.register_state_dict_post_hook(lambda *_: None)
-    with pytest.warns(CheckpointWarning, match="state dict hooks of this Adam"):
-        Checkpoint(**run.objects).write(prefix)
+    Checkpoint(model=run.objects["model"], opt=opt.state_dict()).write(prefix)
+    Checkpoint(model=run.objects["model"], opt=opt).read(prefix).assert_consumed()
+
+
+def test_an_optimizers_state_dict_hooks_run(prefix):
+    run, fresh, bare, told = trained(), trained(steps=0), trained(steps=0), []
+    for each in run, fresh:
+        opt = each.objects["opt"]
+        opt.register_state_dict_post_hook(lambda _, state, n=each is run: state | {"extra": n})
+        opt.register_load_state_dict_pre_hook(lambda _, state: told.append(state["extra"]))
+    Checkpoint(**run.objects).write(prefix)
+    expected = next_steps(run)
+    Checkpoint(**fresh.objects).read(prefix).assert_consumed()
+    Checkpoint(**bare.objects).read(prefix)
+    assert next_steps(fresh) == next_steps(bare) == expected and told == [True]
+
+
+def test_an_optimizer_with_hooks_reads_a_save_without(prefix):
+    run, fresh = trained(), trained(steps=0)
+    fresh.objects["opt"].register_state_dict_post_hook(lambda *_: None)
+    with pytest.warns(CheckpointWarning, match="no value for opt/hooked_state"):
+        Checkpoint(**fresh.objects).read(Checkpoint(**run.objects).write(prefix))
+    assert next_steps(fresh) == next_steps(run)
 
 
 def test_accelerates_wrappers_are_looked_through(tmp_path):
