@@ -85,7 +85,7 @@ class _Changes:
         # A child that an adapter has made up stands for some attributes of its parent.
         is_made_up = not (adapter.has_identity or adapter.is_plain)
         obj = step.others or (pair.parent.obj if is_made_up and pair.parent else pair.obj)
-        snapshot = Snapshot(obj, step.remember, is_whole=adapter.is_plain or adapter.loads_itself)
+        snapshot = Snapshot(obj, adapter, step.remember)
         self._snapshots.append((pair, snapshot))
         if snapshot.has_way_back or not is_rehearsal:
             self._due.append((step, value))

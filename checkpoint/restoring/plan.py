@@ -243,7 +243,9 @@ class _Planner:
         if not saved:
             return self._add_containers(pair)
         key = saved.get(keys.VARIABLE_VALUE)
-        if key and pair.variable and pair.variable not in self._loaded:  # A loader may resize it.
+        # A variable that is restored as it was saved has been checked, and a loader may resize one.
+        may_differ = self._catalog.recipe or pair.variable in self._ledger.live
+        if key and pair.variable and may_differ and pair.variable not in self._loaded:
             slots.check_shape(self._ledger, pair.variable, key, info_of(self._source, key))
         if pair in self._match.new_slots:
             self._make_slot(pair, key_of(saved, keys.VARIABLE_VALUE))
@@ -253,7 +255,12 @@ class _Planner:
         key, form = key_of(saved, keys.VARIABLE_VALUE), self._graph.forms.get(pair.node)
         if adapter is builtin.ARRAY and is_leaf_of_a_pytree(pair):
             adapter = pair.adapter = NEW_ARRAY
-        step = tensor_step(self._source, pair, adapter, key, form, self._casts.add(pair, key))
+        try:
+            step = tensor_step(self._source, pair, adapter, key, form)
+        except Misfit:
+            if not self._casts.add(pair, key):
+                raise
+            step = tensor_step(self._source, pair, adapter, key, form, casts=True)
         if isinstance(step, Read):
             self._plan.direct.append(step)
             self._plan.views.append(step)

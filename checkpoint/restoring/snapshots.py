@@ -21,7 +21,8 @@ import numpy as np
 
 from checkpoint.errors import silenced
 from checkpoint.graph.live.children import PLAIN_SCALARS, Lister
-from checkpoint.protocol.adapter import StateAdapter, TensorAdapter
+from checkpoint.protocol.adapter import Adapter, StateAdapter, TensorAdapter
+from checkpoint.support.collector import collector_paused
 from checkpoint.tensor import tensors
 
 Undo = Callable[[], object]
@@ -45,13 +46,17 @@ _ABSENT = object()
 
 
 class Snapshot:
-    """`remember` returns the object's own way back. `is_whole` lifts the bounds on the work."""
+    """`remember` returns the object's own way back."""
 
-    def __init__(self, obj: Any, remember: Callable[[], Undo] | None, is_whole: bool) -> None:
-        # The attributes come first, because even asking for the state may change them.
-        self._attributes = _Attributes(obj, is_whole, with_values=not is_whole)
+    def __init__(self, obj: Any, adapter: Adapter, remember: Callable[[], Undo] | None) -> None:
+        # The attributes come first, because even asking for the state may change them. A loader
+        # copies its tensors itself.
+        is_whole = adapter.is_plain or adapter.loads_itself
+        self._attributes = _Attributes(obj, is_whole, with_values=not adapter.loads_itself)
         self._own: Undo | None = None
         self._all: _Attributes | None = None
+        if adapter.is_plain and self._attributes.is_complete:
+            return
         with contextlib.suppress(Exception), silenced():
             self._own = remember() if remember else None
         if self._own is None:
@@ -90,9 +95,13 @@ class _Attributes:
         self._bytes_left = _MAX_BYTES
         self._actions: list[Undo] = []
         self._lister = Lister()
+        with collector_paused():
+            self._note_all(root)
+
+    def _note_all(self, root: Any) -> None:
         seen, queue = {id(root)}, [root]
         for number, obj in enumerate(queue):  # The list grows as we go.
-            if number >= _MAX_OBJECTS and not is_whole:
+            if number >= _MAX_OBJECTS and not self._is_whole:
                 self._is_cut_short = True
                 break
             try:
@@ -117,6 +126,8 @@ class _Attributes:
     def _note(self, obj: Any, is_root: bool) -> Iterable[Any]:
         """Note one object, and return those that it holds."""
         cls = type(obj)
+        if cls is dict or cls is list:
+            return self._note_items(obj)
         if issubclass(cls, (*_MUTABLE, tuple, frozenset)):
             return [*self._note_items(obj), *self._note_attributes(obj)]
         adapter = self._lister.adapter_of(cls)
@@ -188,25 +199,23 @@ def _refill(obj: Any, adapter: TensorAdapter, value: tensors.Array) -> None:
 
 def noting_items(container: Any) -> Undo:
     """Return the function that gives a dict, list, set or deque its present items again."""
-    is_dict = isinstance(container, dict)
+    return functools.partial(_put_items_back, container, _contents(container))
 
-    def contents() -> list[Any]:
-        return [*container, *container.values()] if is_dict else list(container)
 
-    old = contents()
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
-    def put_back() -> None:
-        new = contents()
-        if len(new) == len(old) and all(map(operator.is_, new, old)):
-            return
-        container.clear()
-        if is_dict:
-            for key, value in zip(old, old[len(old) // 2 :], strict=False):
-                container[key] = value
-        else:
-            (container.update if isinstance(container, set) else container.extend)(old)
 
-    return put_back
+def _put_items_back(container: Any, old: list[Any]) -> None:
+    new = _contents(container)
+    if len(new) == len(old) and all(map(operator.is_, new, old)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(old, old[len(old) // 2 :], strict=False):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(old)
 
 
 def _has_attributes(cls: Any) -> bool:

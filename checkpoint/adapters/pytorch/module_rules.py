@@ -31,6 +31,10 @@ _HARMLESS = (
 def _is_custom(function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
+    # A decorator gives its wrapper the module name of the function that it wraps.
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else "torch."
+    if not home.startswith("torch."):
+        return True
     return not str(getattr(function, "__module__", "")).startswith(_HARMLESS)
 
 

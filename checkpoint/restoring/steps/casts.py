@@ -25,7 +25,8 @@ Widened = Mapping[Pair, tuple[DType, DType]]  # Each with its saved and its live
 def cast_of(source: Source, pair: Pair, key: str) -> tuple[DType, DType] | None:
     """Return the saved and the live type, if those are two types of floats."""
     assert isinstance(pair.adapter, TensorAdapter)
-    old, new = info_of(source, key).dtype, dtypes.find_dtype(pair.adapter.layout(pair.obj)[0])
+    old, live = info_of(source, key).dtype, pair.adapter.layout(pair.obj)[0]
+    new = old if live is old else dtypes.find_dtype(live)
     return (old, new) if new and new is not old and old.is_floating and new.is_floating else None
 
 

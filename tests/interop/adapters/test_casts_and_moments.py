@@ -1,6 +1,7 @@
 """Other float types, other shapes and earlier saves, each beside torch's own `load_state_dict`."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -203,13 +204,16 @@ def test_padding_a_tied_weight_pads_its_moments(names, prefix):
         assert torch.equal(state(live)["opt"][0][name], expected)
 
 
-def test_a_module_may_override_named_parameters_as_torchrls_losses_do(prefix):
+def test_a_module_may_override_and_wrap_methods_as_torchrls_losses_do(prefix):
     class Loss(nn.Linear):
         def named_parameters(self, prefix="", recurse=True):
             yield "weight", self.weight
 
-        def load_state_dict(self, state, **keywords):
-            return super().load_state_dict(state, **keywords)
+        @functools.wraps(nn.Module.state_dict)
+        def state_dict(self, **keywords):
+            if not hasattr(self, "target"):
+                self.register_buffer("target", torch.rand(()))
+            return super().state_dict(**keywords)
 
     saved, live = Loss(2, 2), Loss(2, 2)
     Checkpoint(loss=live).read(Checkpoint(loss=saved).write(prefix)).assert_consumed()
