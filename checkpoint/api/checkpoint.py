@@ -155,9 +155,9 @@ class Checkpoint(Trackable):
         options: CheckpointOptions | None = None,
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
-        """Do all that `read` would before it changes anything, and return its status or raise.
+        """Return the status that `read` would, or raise what it would, and leave all as it is.
 
-        With `verify_first=False` it reads no tensor data.
+        With `verify_first=False` it reads no tensor data, and tries no object's own loading.
         """
         return _restore(
             self, save_path, Request(options or DEFAULTS, dry_run=True, verify_all=False, **how)
