@@ -118,7 +118,7 @@ def test_a_list_that_the_release_wrote_is_named():
     root = make_torch_data(1)
     root.losses = []
     with pytest.warns(CheckpointWarning, match="has losses/0.*cannot fill an empty list"):
-        root.read(FIXTURES / "release" / "torch-data")
+        root.read(FIXTURES / "release" / "0.1.0" / "torch-data")
 
 
 class Lookahead(torch.optim.Optimizer):
