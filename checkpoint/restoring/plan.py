@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from checkpoint.catalog.catalog import Catalog, Expect
+from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.stored_values import Attributes, describe_saved, expect, info_of, key_of
 from checkpoint.errors import CheckpointError, Misfit, MismatchError
 from checkpoint.graph import keys
@@ -17,19 +17,25 @@ from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, StateAdapter, TensorAdapter
+from checkpoint.restoring import slots
 from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.remarks import enter_remarks
+from checkpoint.restoring.replacements import is_leaf_of_a_pytree
 from checkpoint.restoring.steps import hooks, loaders, states
+from checkpoint.restoring.steps.casts import Casts
 from checkpoint.restoring.steps.python_states import StateRestorer, is_bare_tensor, state_holding
 from checkpoint.restoring.steps.step import Step
-from checkpoint.restoring.steps.tensors import tensor_step
+from checkpoint.restoring.steps.tensors import NEW_ARRAY, tensor_step
 from checkpoint.restoring.unused import enter_unused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Read
 from checkpoint.values import document
 from trackable.variable import memory_of
+
+if TYPE_CHECKING:
+    from checkpoint.catalog.computed_source import Computed
 
 
 @attrs.define
@@ -42,6 +48,8 @@ class RestorePlan:
     steps: list[Step] = attrs.Factory(list)
     slots: list[Pair] = attrs.Factory(list)  # They are handed to their optimizers at the end.
     checked: list[Read] = attrs.Factory(list)  # Tensors to verify although no step reads them.
+    computed_casts: list[Read] = attrs.Factory(list)  # Checks of the tensors that a recipe casts.
+    clearings: list[Callable[[], object]] = attrs.Factory(list)  # Each clears a slot at the end.
 
 
 def plan_restore(
@@ -60,8 +68,8 @@ def plan_restore(
 
     pairs = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
     planner = _Planner(catalog, match, ledger)
-    if catalog.expect:
-        planner.settle_recipe(pairs, catalog.expect)
+    if catalog.recipe:
+        planner.settle_recipe(pairs, catalog.recipe)
     for loader, beneath in loaders.loaders_among(
         match.pairs if match.has_own_rules else ()
     ).items():
@@ -69,6 +77,7 @@ def plan_restore(
     planner.add_first_values(pair for pair in match.first_values if pair not in excluded)
     planner.add_all(pairs)
     plan = planner.finish()
+    plan.clearings += slots.plan_clearing(ledger, match, is_excluded)
 
     enter_unused(ledger)
     enter_remarks(ledger, match)
@@ -104,11 +113,17 @@ class _Planner:
         self._savers: dict[str, dict[str, Pair]] = {}  # Saver -> saved object name -> pair.
         self._states: dict[Pair, StateRestorer] = {}
         self._loaded: set[Pair] = set()  # Those that get their values from a loader's step.
+        self._casts = Casts(catalog.source, ledger)
 
     def finish(self) -> RestorePlan:
         plan, source, ledger = self._plan, self._source, self._ledger
         ledger.enter(Fate.RESTORED, self._restored)
         ledger.enter(Fate.SKIPPED, ledger.reasons)
+        if refused := self._casts.finish():
+            plan.steps = [step for step in plan.steps if step.pair not in refused]
+        plan.steps += self._casts.range_checks()
+        if self._catalog.recipe:
+            self._finish_recipe(self._catalog.recipe)
         checked = []
         if ledger.request.verify_all and not ledger.earlier:
             read = {each.key for each in plan.direct} | {k for s in plan.steps for k, _ in s.reads}
@@ -123,16 +138,30 @@ class _Planner:
         plan.steps += (hooks.saver_step(source, *item) for item in self._savers.items())
         return plan
 
-    def settle_recipe(self, pairs: Sequence[Pair], tell_recipe: Expect) -> None:
+    def _finish_recipe(self, recipe: Computed) -> None:
+        plan, graph, match = self._plan, self._graph, self._match
+        read = [each.key for each in plan.direct] + [k for s in plan.steps for k, _ in s.reads]
+        plan.computed_casts = [Read(key, None) for key in read if recipe.is_cast(key)]
+        # Steps that did the same to each name of a tied weight have left it one weight.
+        for pair, node in list(match.tied):
+            if recipe.are_alike(graph.tensor_key(pair.node), graph.tensor_key(node)):
+                match.tied.remove((pair, node))
+                its_slots = [s for each in graph.slots.values() for v, _, s in each if v == node]
+                self._ledger.enter_saved(self._ledger.fate_of(pair.node), [node, *its_slots])
+
+    def settle_recipe(self, pairs: Sequence[Pair], recipe: Computed) -> None:
         """Give a recipe all the live shapes first, since it may need them all to settle any one."""
         for pair in pairs:
             key = self._graph.tensor_key(pair.node)
             try:
                 if key and isinstance(pair.adapter, TensorAdapter):
                     dtype, shape = pair.adapter.layout(pair.obj)
-                    tell_recipe(key, dtypes.find_dtype(dtype), shape)
+                    casts_floats = pair.parent and pair.parent.adapter.casts_floats
+                    found = dtypes.find_dtype(dtype)
+                    is_free = casts_floats and found and found.is_floating and recipe.is_float(key)
+                    recipe.expect(key, None if is_free else found, shape)
                 elif key and pair.adapter is builtin.PLAIN_VALUE and pair.obj is not None:
-                    tell_recipe(key, None, ())
+                    recipe.expect(key, None, ())
             except (MismatchError, TypeError) as error:
                 self._ledger.reasons[pair] = str(error)
 
@@ -152,7 +181,11 @@ class _Planner:
         self._loaded.update(own)
         ledger.may_lack_values = ledger.awaits_reports = True
         try:
-            if step := loaders.loader_step(self._catalog, ledger, loader, beneath, list(kept)):
+            taken = [pair for pair in values if pair not in kept and loader.adapter.casts_floats]
+            widened = self._casts.add_loaded(taken)
+            if step := loaders.loader_step(
+                self._catalog, ledger, loader, beneath, list(kept), widened
+            ):
                 self._plan.steps.append(step)
                 given = [p for p in values if p not in kept and self._graph.has_values[p.node]]
                 self._restored += [pair for pair in given if pair.node != NOWHERE] or [loader]
@@ -217,13 +250,25 @@ class _Planner:
             return self._add_registered(pair)
         if not saved:
             return self._add_containers(pair)
+        key = saved.get(keys.VARIABLE_VALUE)
+        # A variable that is restored as it was saved has been checked, and a loader may resize one.
+        may_differ = self._catalog.recipe or pair.variable in self._ledger.live
+        if key and pair.variable and may_differ and pair.variable not in self._loaded:
+            slots.check_shape(self._ledger, pair.variable, key, info_of(self._source, key))
         if pair in self._match.new_slots:
             self._make_slot(pair, key_of(saved, keys.VARIABLE_VALUE))
         return self._BY_KIND[pair.adapter.value_kind](self, pair, pair.adapter, saved)
 
     def _add_tensor(self, pair: Pair, adapter: TensorAdapter, saved: Attributes) -> bool:
         key, form = key_of(saved, keys.VARIABLE_VALUE), self._graph.forms.get(pair.node)
-        step = tensor_step(self._source, pair, adapter, key, form)
+        if adapter is builtin.ARRAY and is_leaf_of_a_pytree(pair):
+            adapter = pair.adapter = NEW_ARRAY
+        try:
+            step = tensor_step(self._source, pair, adapter, key, form)
+        except Misfit:
+            if not self._casts.add(pair, key):
+                raise
+            step = tensor_step(self._source, pair, adapter, key, form, casts=True)
         if isinstance(step, Read):
             self._plan.direct.append(step)
             self._plan.views.append(step)
@@ -294,8 +339,9 @@ class _Planner:
         assert optimizer and variable and isinstance(optimizer.adapter, OptimizerAdapter)
         info = info_of(self._source, key)
         self._source.check_readable(key, None)
+        dtype = slots.new_dtype(self._source, self._ledger, pair, info.dtype)
         pair.obj = optimizer.adapter.new_slot(
-            optimizer.obj, variable.obj, pair.name, info.dtype.dtype, info.shape
+            optimizer.obj, variable.obj, pair.name, dtype.dtype, info.shape
         )
         pair.adapter = self._match.lister.slot_adapter(pair.obj)
 
