@@ -80,13 +80,15 @@ class Adapter:
     loads_itself = False
     #: The float tensors among the children and slots take saved ones of any float type.
     casts_floats = False
+    #: Of several saved values for one tensor beneath the object, the last counts, not the first.
+    takes_last_value = False
 
     # The library sets the remaining attributes, which say how the core treats the object.
     value_kind = Kind.NONE
     is_optimizer = is_trackable = False
     is_container = False  # A list, dict, tuple or record whose items are nodes.
     is_plain = False  # Plain data that is saved in one piece.
-    warns_of_plain_values = False
+    is_mixed = False  # A container that was handed over with `Trackable`s in it.
     # Whether it overrides `for_saved`, `metadata`, `unrestorable` or `load`. A save then records
     # the types of all nodes, and a restore calls those methods.
     has_own_rules = False
@@ -114,6 +116,10 @@ class Adapter:
     def must_be_saved(self, obj: Any) -> bool:
         """Tell whether a save fails if it finds `obj` hidden inside an ordinary object."""
         return False
+
+    def trained_by(self, obj: Any) -> Iterable[Any]:
+        """Return the tensors that `obj` may have trained. `trainable_only` always saves those."""
+        return ()
 
     def type_tag(self, obj: Any) -> str:
         """Return a name for the object's type, which a restore finds in `SavedNode.type_tag`."""

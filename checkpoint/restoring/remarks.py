@@ -13,7 +13,7 @@ def enter_remarks(ledger: Ledger, match: Match) -> None:
     for pair, node in match.tied:
         has_value = node in graph.attributes or graph.is_data(node)
         if has_value and not _are_copies(ledger, pair.node, node):
-            ledger.remarks[Remark.TIED].append(f"{pair.path} and {graph.path(node)}")
+            ledger.remarks[Remark.TIED].append(f"{graph.path(pair.node)} and {graph.path(node)}")
     for pair in match.pairs if match.has_own_rules else ():
         if pair.adapter.has_own_rules:
             for path, reason in pair.adapter.unrestorable(pair.obj).items():

@@ -163,7 +163,7 @@ def _remark_warnings(ledger: Ledger) -> list[str]:
     warnings, remarks = [], ledger.remarks
     if tied := remarks.get(Remark.TIED):
         warnings.append(
-            f"{ledger.path} has separate values for one live object, which got the first: "
+            f"{ledger.path} has separate values for one live object, which got the first of: "
             f"{some_of(tied, 3)}"
         )
     if ledger.request.on_missing != "ignore":  # The others are about live state that no file has.

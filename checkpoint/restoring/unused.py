@@ -76,7 +76,7 @@ def _may_wait(graph: SavedGraph, pair: Pair, name: str, node: int, may_be_data: 
         return not (
             may_be_data or pair.obj or (pair.parent and pair.parent.adapter.keeps_plain_values)
         )
-    if adapter.warns_of_plain_values:
+    if adapter.is_mixed:
         return not graph.dialect.has_forms
     return not is_loose_data(graph, node)  # This container belongs to a `Trackable`.
 

@@ -11,8 +11,7 @@ import keras
 
 from checkpoint.adapters.keras import own_variables
 from checkpoint.adapters.keras.snapshots import Undo, snapshot
-from checkpoint.graph.saved.saved_node import SavedNode
-from checkpoint.protocol.adapter import Adapted, Adapter, StateAdapter
+from checkpoint.protocol.adapter import Adapted, StateAdapter
 
 NAME = "assets"
 
@@ -58,27 +57,8 @@ class _AssetsAdapter(StateAdapter):
     def snapshot(self, obj: Any) -> Undo:
         return snapshot(obj.owner)
 
-    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
-        return _UNDOABLE
 
-
-class _UndoableAssets(_AssetsAdapter):
-    """Loading the earlier assets would not undo a restore, as a fresh layer has none to load.
-
-    So the state that a restore notes, and gives back if it fails, is a function that undoes it.
-    """
-
-    def state(self, obj: Any) -> Any:
-        return self.snapshot(obj)
-
-    def with_state(self, obj: Any, state: Any) -> Any:
-        if callable(state):
-            state()
-            return obj
-        return super().with_state(obj, state)
-
-
-_ASSETS, _UNDOABLE = _AssetsAdapter(), _UndoableAssets()
+_ASSETS = _AssetsAdapter()
 
 
 def _tokens_unfit_for_lines(layer: Any) -> dict[str, list[str]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -90,7 +91,7 @@ class KerasOptimizerAdapter(OptimizerAdapter):
             )
         if foreign.is_foreign(saved):
             return foreign_optimizers.translate_optimizer(obj, saved, _OneRestore(), self._model)
-        return _OneRestore()
+        return _OwnRestore()
 
     def variables(self, obj: Any) -> Iterable[Any]:
         return list(map(as_walked, members.trained_variables(obj)))
@@ -127,6 +128,25 @@ class _OneRestore(KerasOptimizerAdapter):
     def get_slot(self, obj: Any, variable: Any, name: str) -> Any:
         self._slots = self._slots or {(id(v), n): slot for v, n, slot in self.slots(obj)}
         return self._slots.get((id(variable), name))
+
+
+class _OwnRestore(_OneRestore):
+    """For our own saves, which lack a slot only if it did not exist yet."""
+
+    _unused: dict[tuple[int, str], Any] | None = None
+
+    def slot_clearer(self, obj: Any, variable: Any, name: str) -> Callable[[], object] | None:
+        if self._unused is None:  # Not every slot starts at zero, so a new optimizer must tell.
+            twin = type(obj).from_config(obj.get_config())
+            twin.build(members.trained_variables(obj))
+            variables, fresh = list(self.variables(obj)), members.slot_lists(twin)
+            self._unused = {
+                (id(each), kind): functools.partial(slot.assign, first)
+                for kind, slots in members.slot_lists(obj).items()
+                for each, slot, first in zip(variables, slots, fresh.get(kind, ()), strict=False)
+                if slot is not None
+            }
+        return self._unused.get((id(variable), name))
 
 
 def _was_built(optimizer: Any, saved: SavedNode) -> bool:

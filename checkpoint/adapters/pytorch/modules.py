@@ -22,7 +22,7 @@ _STILL_ON_META = (
 
 
 class ModuleAdapter(Adapter):
-    casts_floats = True
+    casts_floats = takes_last_value = True
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         module = unwrapped(obj)

@@ -35,6 +35,9 @@ class CustomOptimizerAdapter(MethodPair):
     def __init__(self) -> None:
         super().__init__("state_dict", "load_state_dict")
 
+    def trained_by(self, obj: Any) -> Iterable[Any]:
+        return _trained_parameters(obj)
+
     def must_be_saved(self, obj: Any) -> bool:
         return True
 
@@ -100,6 +103,9 @@ class TorchOptimizerAdapter(OptimizerAdapter):
         if has_state_dict == _has_hooks(obj):
             return self
         return _AsSaved(has_state_dict)
+
+    def trained_by(self, obj: Any) -> Iterable[Any]:
+        return _trained_parameters(obj)
 
     def variables(self, obj: Any) -> Iterable[Any]:
         return [parameter for group in obj.param_groups for parameter in group["params"]]
@@ -174,6 +180,14 @@ class _AsSaved(TorchOptimizerAdapter):
 
 def _has_hooks(optimizer: Any) -> bool:
     return any(vars(optimizer).get(name) for name in internals.OPTIMIZER_HOOKS)
+
+
+def _trained_parameters(optimizer: Any) -> list[Any]:
+    """SGD without momentum keeps no sign of which of its parameters it has changed."""
+    groups = getattr(optimizer, "param_groups", ())
+    stateless = [g for g in groups if isinstance(optimizer, torch.optim.SGD) and not g["momentum"]]
+    with_state = [each for each, state in getattr(optimizer, "state", {}).items() if state]
+    return with_state + [parameter for group in stateless for parameter in group["params"]]
 
 
 class AcceleratedAdapter(Adapter):

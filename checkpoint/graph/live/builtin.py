@@ -147,7 +147,7 @@ class ContainerAdapter(Adapter):
 
     def __init__(self, mode: Mode) -> None:
         self.keeps_plain_values = mode == "keep"
-        self.warns_of_plain_values = mode == "mixed"
+        self.is_mixed = mode == "mixed"
 
 
 class ListAdapter(ContainerAdapter):
@@ -253,7 +253,7 @@ PLAIN_SLOT = PlainAdapter(immutable=True)
 
 def is_handed(adapter: Adapter) -> bool:
     """Tell whether the object's children were given to a `Checkpoint` as data."""
-    return adapter.keeps_plain_values or adapter.warns_of_plain_values
+    return adapter.keeps_plain_values or adapter.is_mixed
 
 
 def plain_adapter(container: Any) -> PlainAdapter:

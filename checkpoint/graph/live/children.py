@@ -56,7 +56,7 @@ class Lister(Contents):
         self._changes = Changes()
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
-        mode: Mode = "mixed" if adapter.warns_of_plain_values else "ignore"
+        mode: Mode = "mixed" if adapter.is_mixed else "ignore"
         if adapter.keeps_plain_values:
             mode = "keep"
         listed = []

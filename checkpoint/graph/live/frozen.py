@@ -21,7 +21,11 @@ def frozen_nodes(walk: Walk) -> list[int]:
     """Return the frozen tensors, but none that an optimizer has trained before it was frozen."""
     found: list[int] = []
     spread: list[int] = []
-    trained = {variable for slots in walk.slots.values() for variable, _, _ in slots}
+    trained: set[int | None] = {
+        variable for slots in walk.slots.values() for variable, _, _ in slots
+    }
+    trainers = zip(walk.objects, walk.adapters, strict=True)
+    trained |= {walk.node_of(each) for obj, its in trainers for each in its.trained_by(obj)}
     is_optimizers = [False] * walk.first_slot
     for node, parent in enumerate(walk.parents[1 : walk.first_slot], 1):
         adapter, obj = walk.adapters[node], walk.objects[node]

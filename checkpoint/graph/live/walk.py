@@ -103,6 +103,10 @@ class Walk:
         adapters = enumerate(self.adapters)
         return {id(a.stands_for): node for node, a in adapters if a.stands_for is not None}
 
+    def node_of(self, variable: Any) -> int | None:
+        """Return the node of a variable, or of what is saved in its place."""
+        return self.ids.get(id(variable), self._substitutes.get(id(variable)))
+
     def path(self, node: int) -> str:
         """Return one node's path. The paths of all nodes of a deep chain take quadratic memory."""
         if node >= self.first_slot:

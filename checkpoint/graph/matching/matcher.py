@@ -20,6 +20,7 @@ from checkpoint.graph.matching.awaited import Awaited, awaited_by
 from checkpoint.graph.matching.changed_data import going_back, takers
 from checkpoint.graph.matching.choice import container_adapter_for
 from checkpoint.graph.matching.pairs import GONE, Match, Pair, RootPair, WeakPair, weaken
+from checkpoint.graph.matching.ties import is_loaded_later
 from checkpoint.graph.nodes import SlotReference
 from checkpoint.graph.saved.saved_graph import NOWHERE, SavedGraph
 from checkpoint.graph.saved.saved_node import SavedNode
@@ -255,6 +256,8 @@ class Matcher:
             has_value = first.node in self.graph.attributes or self.graph.is_data(first.node)
             taken = has_value and adapter.value_kind is not Kind.NONE
             if taken and not adapter.immutable:
+                if match.includes(first) and is_loaded_later(pair, first, match.lister):
+                    first.node, node = node, first.node
                 match.tied.append((first, node))
                 return None
             self._later_pairs[id(obj), node] = pair

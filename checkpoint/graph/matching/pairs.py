@@ -101,7 +101,7 @@ class Match:
         self.other_parents: dict[Pair, list[tuple[Pair, str]]] = {}
         self.new_slots: set[Pair] = set()  # Those that their optimizer does not have yet.
         # Several saved nodes can lead to one live object. If it is a container, each further pair
-        # gets a copy when it must change. If it has a value, the first pair wins.
+        # gets a copy when it must change. If it has a value, only one node counts.
         self.copies: set[Pair] = set()
         self.tied: list[tuple[Pair, int]] = []  # The pair that won, and the node that lost.
 
