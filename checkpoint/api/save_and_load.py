@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +16,7 @@ from checkpoint.api.session import Given, set_given
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import data_graph, mark_modules
 from checkpoint.catalog.nested_data import nested_data
-from checkpoint.errors import UsageError, storage_errors, warn
+from checkpoint.errors import UnsavableError, UsageError, storage_errors, warn
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.format import library
 from checkpoint.graph.live import builtin
@@ -27,7 +29,10 @@ from checkpoint.protocol.registry import frameworks
 from checkpoint.storage import PathArg, path_text, storage_for
 from checkpoint.support.cleanup import guarded
 from checkpoint.tensor.tag import Tag
+from checkpoint.values.faithful_types import FaithfulTypes
 from checkpoint.values.loaded_types import LoadedTypes
+from checkpoint.values.survey import survey
+from checkpoint.values.traits import SURVEY
 
 
 class DataCheckpoint(Checkpoint):
@@ -45,6 +50,8 @@ class DataCheckpoint(Checkpoint):
 
 def _as_root(value: Any) -> Any:
     lister = Lister()
+    if id(value) in SURVEY.get().whole:
+        return Adapted(value, builtin.PLAIN_VALUE)
     if isinstance(value, np.ndarray) and (not value.ndim or value.dtype.kind in "UTO"):
         return Adapted(value, builtin.PLAIN_VALUE)  # Alone in a file, it would lose its type.
     if not isinstance(value, dict | list | tuple) or lister.adapter_of(type(value)):
@@ -61,8 +68,10 @@ def save(value: Any, path: PathArg, options: CheckpointOptions | None = None) ->
     refuse_async(options or DEFAULTS)
     refuse_trainable_only(options or DEFAULTS)
     holder = DataCheckpoint()
-    holder.hold(value)
-    prefix = holder.write(path, options)
+    context = contextvars.copy_context()
+    context.run(SURVEY.set, survey(value, Lister()))
+    context.run(holder.hold, value)
+    prefix = context.run(holder.write, path, options)
     with storage_errors(f"read {prefix}"):
         has_namesake = storage_for(prefix, options).is_file(prefix)
     if has_namesake or prefix.lower().endswith((".safetensors", ".npz")):
@@ -92,11 +101,17 @@ def load(
         if framework:
             raise UsageError("`like` decides the types, so `framework` cannot apply")
         target = Checkpoint(root=deep_copy(like))
-        target.read(path, options, include=include, exclude=exclude, on_missing="raise")
+        context = contextvars.copy_context()
+        # What `save` stores in one piece, such as a sparse tensor, is restored in one piece.
+        with contextlib.suppress(UnsavableError):
+            context.run(SURVEY.set, survey(target.root, Lister()))
+        context.run(
+            target.read, path, options, include=include, exclude=exclude, on_missing="raise"
+        )
         return target.root
     if framework:
         library(framework, framework, f"Loading {path_text(path)}")
-    types = functools.partial(LoadedTypes, framework)
+    types = functools.partial(FaithfulTypes, framework)
     return loaded(path, types, Selection(include, exclude), options)
 
 

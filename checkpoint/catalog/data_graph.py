@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -41,12 +41,12 @@ def data_graph(
     for value in unnamed:
         _add_array(graph, graph.root, value.key, value.key)
     if flatten == "everything":
-        _flatten(graph, graph.root, set(graph.origins))
+        _flatten(old, graph, graph.root, set(graph.origins))
     elif flatten == "modules":
         modules = {node for node in old.origins if is_module(old, node)}
         outermost = [node for node in modules if old.origins[node][0] not in modules]
         for node in outermost:
-            _flatten(graph, node, modules)
+            _flatten(old, graph, node, modules)
     graph.changed()
     return graph
 
@@ -117,6 +117,8 @@ def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
             _add_array(graph, node, value.suffix or "value", value.key)
         if form and form.kind == "container":
             graph.forms[node] = attrs.evolve(form, attached=[])
+        elif form and form.traits:
+            graph.forms[node] = Form("container", "dict", traits=form.traits)
     # TensorFlow does not say what is a list.
     for node in old.origins:
         names = graph.children[node].keys()
@@ -159,16 +161,26 @@ def _place_slots(old: SavedGraph, graph: SavedGraph) -> None:
         _link(graph, holder, name, slot)
 
 
-def _flatten(graph: SavedGraph, top: int, merged: set[int]) -> None:
+def _flatten(old: SavedGraph, graph: SavedGraph, top: int, merged: set[int]) -> None:
     if top in graph.attributes:
         return
     stack = list(reversed(graph.children[top].items()))
-    graph.children[top], graph.forms[top] = {}, Form("container", "OrderedDict")
+    metadata: dict[str, dict[str, Any]] = {}
+    graph.children[top] = {}
+    graph.forms[top] = Form("container", "OrderedDict", metadata=metadata)
+
+    def note_metadata(path: str, node: int) -> None:
+        """Modules such as the quantized ones cannot load a state dict without their versions."""
+        for inner, entry in old.forms[node].metadata.items() if node in old.forms else ():
+            metadata[".".join(filter(None, [path, inner]))] = entry
+
+    note_metadata("", top)
     for _ in range(_MAX_NAMES):
         if not stack:
             return
         path, node = stack.pop()
         if node in merged and node not in graph.attributes:
+            note_metadata(path, node)
             stack += ((f"{path}.{n}", child) for n, child in reversed(graph.children[node].items()))
         else:
             _link(graph, top, path, node)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from checkpoint.catalog.subtree import Builder, Subtree
-from checkpoint.errors import CheckpointError, CorruptCheckpointError, Misfit
+from checkpoint.errors import CheckpointError, CorruptCheckpointError, Misfit, MismatchError
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.options import CheckpointOptions
 from checkpoint.values.decoder import Types
+from checkpoint.values.traits import Unloadable
 
 
 def nested_data(
@@ -24,10 +25,16 @@ def nested_data(
     try:
         subtree = Subtree(source, graph, node)
         arrays = source.read_many(subtree.reads, source.workers(options))
-        return Builder(subtree, arrays, {}, types).build(node)
+        data = Builder(subtree, arrays, {}, types).build(node)
+        del arrays  # A view that moves into shared memory then frees its own.
+        types.finish()
+        return data
     except CheckpointError:
         raise
-    except (Misfit, ValueError, TypeError) as error:
+    except Unloadable as error:
+        path = keys.shown(graph.path(node if error.node is None else error.node))
+        raise MismatchError(f"{source.path}: cannot load {path}: {error}") from None
+    except (Misfit, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise CorruptCheckpointError(
             f"{source.path}: cannot load {keys.shown(graph.path(node))}: {error!s:.200}"
         ) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import itertools
 from collections.abc import Container, Mapping
 from typing import Any
@@ -19,7 +18,14 @@ from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 from checkpoint.values import document
-from checkpoint.values.decoder import FOR_A_RESTORE, Types, from_scalar, named_tuple
+from checkpoint.values.decoder import (
+    FOR_A_RESTORE,
+    Types,
+    decode_metadata,
+    from_scalar,
+    named_tuple,
+)
+from checkpoint.values.traits import Unloadable
 
 _DICT = Form("container", "dict")
 _SEQUENCES = ("list", "tuple", "deque", "namedtuple")
@@ -105,7 +111,14 @@ class Builder:
     def build(self, node: int, like: Any = None) -> Any:
         if node not in self._built:  # What was shared is shared again.
             is_leaf = node in self._arrays
-            self._built[node] = self._leaf(node, like) if is_leaf else self._container(node)
+            try:
+                value = self._leaf(node, like) if is_leaf else self._container(node)
+                if (form := self._graph.forms.get(node)) and form.traits:
+                    value = self._types.with_traits(value, form.traits)
+            except Unloadable as error:
+                error.node = node if error.node is None else error.node
+                raise
+            self._built[node] = value
         return self._built[node]
 
     def _leaf(self, node: int, like: Any) -> Any:
@@ -127,8 +140,11 @@ class Builder:
         names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
         items = [(name, self.build(there[name]) if name in there else None) for name in names]
         for name, position in form.empty_tuples.items():
-            items.insert(position, (name, ()))
+            traits = form.traits.get("empty_tuples", {}).get(name)
+            items.insert(position, (name, self._types.with_traits((), traits) if traits else ()))
         built = (_sequence if is_sequence else _mapping)(form, dict(items))
+        if form.metadata and form.type == "OrderedDict":
+            vars(built)[document.METADATA] = decode_metadata(form.metadata, self._types)
         if form.type == "dict" and form.detail:
             return self._types.record(str(form.detail), built)
         return self._types.container(built)
@@ -151,7 +167,4 @@ def _mapping(form: Form, items: dict[str, Any]) -> Any:
     pairs = {int(name) if name in integers else name: item for name, item in items.items()}
     if form.type == "defaultdict":
         return collections.defaultdict(document.FACTORIES.get(str(form.detail)), pairs)
-    mapping = document.MAPPINGS.get(form.type, dict)(pairs)
-    if form.metadata and form.type == "OrderedDict":
-        vars(mapping)["_metadata"] = copy.deepcopy(form.metadata)
-    return mapping
+    return document.MAPPINGS.get(form.type, dict)(pairs)

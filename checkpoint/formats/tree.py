@@ -6,23 +6,30 @@ A tree is made of dicts, sequences and plain values, of `Leaf`s, and of the thre
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from checkpoint.errors import UnsavableError
-from checkpoint.formats.leaves import Leaf, in_memory
+import attrs
+
+from checkpoint.errors import CorruptCheckpointError, UnsavableError
+from checkpoint.formats.leaves import Leaf, View, in_memory
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.saved.dialect import NESTED_DATA
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import is_text
+from checkpoint.tensor import regions
 from checkpoint.tensor.tag import ARRAY, SCALAR, Tag
+from checkpoint.tensor.tensors import Lazy
 from checkpoint.values import document
 from checkpoint.values.document import MAX_DEPTH, Encoder
+from checkpoint.values.traits import Traits
 
 _SEQUENCES = (list, tuple, collections.deque)
+_MUTABLE = (dict, list, set, collections.deque, bytearray)
 # The keys by which the state dicts of torch's optimizers, schedulers and scalers are known.
 _OF_AN_OBJECT = frozenset({"param_groups", "last_epoch", "_growth_tracker"})
 
@@ -44,6 +51,44 @@ class Tagged:
 
 class NoLeaves:
     """A None that may have been any empty container, such as optax's EmptyState. It is no value."""
+
+
+class TreeTraits:
+    """The traits of a tree's values."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Traits] = {}
+        self.numbers = itertools.count()  # For shared values and for blocks of memory.
+        self._values: list[Any] = []  # They are kept, so that each `id` stays theirs.
+
+    def of(self, value: Any) -> Traits:
+        if id(value) not in self.by_id:
+            self._values.append(value)
+        return self.by_id.setdefault(id(value), {})
+
+    def note_repeat(self, value: Any) -> None:
+        """Note that it occurs in another place too. That matters only for what can change."""
+        queue = [value]
+        for each in queue:  # It grows as we go.
+            is_array = isinstance(each, Tagged) and each.tag in ("parts", "ndarray")
+            if is_array or isinstance(each, (*_MUTABLE, Leaf, SavedObject)):
+                self.of(each).setdefault("same", next(self.numbers))
+            elif type(each) is tuple and id(each) not in self.by_id:
+                self.of(each)
+                queue += each
+
+    def note_keys(self, mapping: Any, objects: Mapping[str, Any], budget: Budget) -> None:
+        """Note the objects whose texts are keys of `mapping`."""
+        with contextlib.suppress(UnsavableError, CorruptCheckpointError):
+            encoder = _TreeEncoder("key", budget, {}, is_inline=True)
+            self.of(mapping)["keys"] = encoder.encode(objects, ())
+
+    def note_attributes(self, value: Any, attributes: dict[Any, Any], budget: Budget) -> None:
+        try:
+            encoder = _TreeEncoder("__dict__", budget, {}, is_inline=True)
+            self.of(value)["attributes"] = encoder.encode(attributes, ())
+        except (UnsavableError, CorruptCheckpointError) as error:
+            self.of(value)["lost"] = f"its attributes cannot be read: {error}"
 
 
 class Budget:
@@ -85,7 +130,12 @@ def nested(values: Iterable[tuple[Sequence[str | int], Any]], budget: Budget) ->
 
 
 def hold_tree(
-    source: Source, tree: Any, budget: Budget, itemize: bool = False, has_text_keys: bool = True
+    source: Source,
+    tree: Any,
+    budget: Budget,
+    itemize: bool = False,
+    has_text_keys: bool = True,
+    traits: TreeTraits | None = None,
 ) -> Mapping[int, int]:
     """Give `source` its leaves and graph. Returns the node of each tensor and container, by `id`.
 
@@ -93,7 +143,7 @@ def hold_tree(
     `has_text_keys`, the format turns integer keys into text, and a restore turns them back.
     """
     try:
-        builder = _GraphBuilder(tree, budget, itemize, has_text_keys)
+        builder = _GraphBuilder(tree, budget, itemize, has_text_keys, traits or TreeTraits())
     except UnsavableError as error:
         raise ValueError(error) from None
     source.leaves, source.tree_graph = builder.leaves, builder.graph
@@ -101,7 +151,10 @@ def hold_tree(
 
 
 class _GraphBuilder:
-    def __init__(self, tree: Any, budget: Budget, itemize: bool, has_text_keys: bool) -> None:
+    def __init__(
+        self, tree: Any, budget: Budget, itemize: bool, has_text_keys: bool, traits: TreeTraits
+    ) -> None:
+        self._traits = traits.by_id
         self.leaves: dict[str, Leaf] = {}
         self.graph = SavedGraph(NESTED_DATA)
         self._budget, self._itemize, self._has_text_keys = budget, itemize, has_text_keys
@@ -118,7 +171,7 @@ class _GraphBuilder:
             return self.nodes[id(value)]
         self._budget.spend(1, len(path))
         node = self.graph.add_node()
-        if isinstance(value, Leaf) and value.tag != SCALAR:
+        if _is_tensor(value):
             self.nodes[id(value)] = node
             self._add_variable(node, path, value)
             if value.tag not in self._tensor_forms:
@@ -128,7 +181,7 @@ class _GraphBuilder:
             self.graph.forms[node] = Form("container", "None")
         elif self._is_itemized(value, depth):
             self.nodes[id(value)] = node
-            self.graph.forms[node] = _form_of(value)
+            self.graph.forms[node] = _form_of(value, self._budget)
             for name, item in _items(value):
                 child = self._add(item, keys.join_path(path, str(name)), depth + 1)
                 self.graph.link(node, str(name), child)
@@ -139,6 +192,8 @@ class _GraphBuilder:
             self._add_variable(node, path, in_memory(scalar))
         else:
             self._add_document(node, path, value)
+        if node in self.graph.forms and (traits := self._traits.get(id(value))):
+            self.graph.forms[node] = attrs.evolve(self.graph.forms[node], traits=traits)
         return node
 
     def _free_key(self, path: str, ending: str = "") -> str:
@@ -155,7 +210,7 @@ class _GraphBuilder:
         self.graph.attributes[node] = {keys.VARIABLE_VALUE: key}
 
     def _add_document(self, node: int, path: str, value: Any) -> None:
-        encoder = _TreeEncoder(keys.shown(path), self._budget)
+        encoder = _TreeEncoder(keys.shown(path), self._budget, self._traits)
         encoded = encoder.document(value, self._has_text_keys)
         named = {document.ATTRIBUTE: in_memory(encoded), **encoder.tensors}
         start = self._free_key(path, keys.ATTRIBUTES + document.ATTRIBUTE) + keys.ATTRIBUTES
@@ -179,7 +234,7 @@ class _GraphBuilder:
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested over {MAX_DEPTH} deep")
         if isinstance(value, Leaf):
-            return value.tag != SCALAR
+            return _is_tensor(value)
         if isinstance(value, Tagged):
             return value.tag == "parts"
         if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
@@ -199,7 +254,7 @@ class _GraphBuilder:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, Leaf) and value.tag != SCALAR:
+            if _is_tensor(value):
                 self.leaves[self._free_key(path)] = value
             elif isinstance(value, (dict, SavedObject, *_SEQUENCES)):
                 for name, item in _items(value):
@@ -209,12 +264,16 @@ class _GraphBuilder:
                     self._left_aside.append((path, value.other_attributes))
 
 
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Leaf) and not (value.tag and value.tag.family == SCALAR.family)
+
+
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     held = value.fields if isinstance(value, SavedObject) else value
     return held.items() if isinstance(held, dict) else enumerate(held)
 
 
-def _form_of(value: Any) -> Form:
+def _form_of(value: Any, budget: Budget) -> Form:
     if isinstance(value, _SEQUENCES):
         return Form("container", type(value).__name__, getattr(value, "maxlen", None))
     integers = [str(name) for name, _ in _items(value) if type(name) is int]
@@ -224,13 +283,15 @@ def _form_of(value: Any) -> Form:
         )
     is_default = isinstance(value, collections.defaultdict)
     factory = document.factory_name(value) if is_default else None
-    metadata = document.metadata_of(value)
+    metadata = _TreeEncoder("metadata", budget, {}).metadata(document.metadata_of(value))
     return Form("container", type(value).__name__, factory, integers, metadata=metadata)
 
 
 class _TreeEncoder(Encoder):
-    def __init__(self, label: str, budget: Budget) -> None:
-        super().__init__(label)
+    def __init__(
+        self, label: str, budget: Budget, traits: Mapping[int, Traits], is_inline: bool = False
+    ) -> None:
+        super().__init__(label, traits, is_inline)
         self._budget = budget
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -248,4 +309,15 @@ class _TreeEncoder(Encoder):
             return None
         if not isinstance(value, Leaf):
             raise ValueError(f"{self.label} holds a {type(value).__name__}")
-        return self.attach(value.tag or ARRAY, value)
+        return self.attach(value.tag or ARRAY, self._lazy(value) if self.is_inline else value)
+
+    def _lazy(self, leaf: Leaf) -> Lazy:
+        def read() -> Any:
+            leaf.stored_parts(None, "the file", self.label)
+            if isinstance(leaf, View):
+                self._budget.spend(0, leaf.span // 16)
+                leaf.block.check(self.label)
+            self._budget.spend(0, leaf.dtype.nbytes(leaf.shape) // 16)
+            return leaf.load(regions.whole(leaf.shape))
+
+        return Lazy(read, leaf.dtype, leaf.shape)

@@ -42,6 +42,8 @@ class Form:
     )
     # For a tensor that `trainable_only` left out: its dtype, its shape and its digest.
     frozen: str = attrs.field(default="", validator=instance_of(str))
+    # What `load` gives the value besides its items or elements. See `values/traits.py`.
+    traits: dict[str, Any] = attrs.field(factory=dict, validator=instance_of(dict))
 
     @property
     def tag(self) -> Tag | None:

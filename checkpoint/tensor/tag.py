@@ -66,3 +66,6 @@ class Tag(NamedTuple):
 
 # The families of numpy's own values. Every other family belongs to an adapter.
 ARRAY, SCALAR, TEXT = Tag("array"), Tag("scalar"), Tag("text")
+TEXT_OBJECTS = Tag("text", ("objects",))  # An array of `str` objects, which have no fixed width.
+BYTES = Tag("array", ("bytes",))  # The memory of an array whose dtype no tensor has.
+TEXT_SCALAR, BYTES_SCALAR = Tag("scalar", ("text",)), Tag("scalar", ("bytes",))

@@ -26,6 +26,7 @@ class Item(NamedTuple):
     info: TensorInfo
     chunks: Callable[[], Iterator[Array]]
     other_paths: tuple[str, ...] = ()
+    steps: tuple[Any, ...] = ()  # The keys that lead to it, which its path may spell like others.
 
 
 def _spelling(path: str) -> str:
@@ -83,8 +84,17 @@ def items_in(catalog: Catalog, unnamed: list[Value], other: Catalog) -> list[Ite
         others = tuple(paths.get(value.node or 0, ())) if is_variable else ()
         is_document = value.suffix == document.ATTRIBUTE and not source.info(value.key).shape
         chunks = functools.partial(_document_chunks if is_document else _chunks, source, value.key)
-        items.append(Item(catalog.path(value), source.info(value.key), chunks, others))
+        steps = (value.key,) if value.node is None else _steps(graph, value.node)
+        items.append(Item(catalog.path(value), source.info(value.key), chunks, others, steps))
     return items
+
+
+def _steps(graph: SavedGraph, node: int) -> tuple[str, ...]:
+    names = []
+    while node != graph.root and node in graph.origins:
+        node, name = graph.origins[node]
+        names.append(name)
+    return tuple(reversed(names))
 
 
 def _chunks(source: Source, key: str) -> Iterator[Array]:
@@ -105,16 +115,17 @@ def _taken_apart(catalog: Catalog, node: int) -> Iterator[Item]:
     graph = catalog.graph
     paths = [graph.path(node)]
     if node in graph.slot_origins:
-        optimizer, steps = slot_steps(graph, node)
-        paths.append(keys.join_path(graph.path(optimizer), "/".join(steps)))
-    queue = [("", nested_data(catalog.source, graph, node, SimplestTypes()))]
-    for inner, value in queue:
+        optimizer, names = slot_steps(graph, node)
+        paths.append(keys.join_path(graph.path(optimizer), "/".join(names)))
+    data = nested_data(catalog.source, graph, node, SimplestTypes())
+    queue: list[tuple[str, tuple[Any, ...], Any]] = [("", _steps(graph, node), data)]
+    for inner, steps, value in queue:
         if (held := items_of(value)) is not None:
-            queue += ((keys.join_path(inner, str(name)), item) for name, item in held)
+            queue += ((keys.join_path(inner, str(n)), (*steps, n), item) for n, item in held)
             continue
         array, [path, *others] = _as_array(value), (keys.join_path(p, inner) for p in paths)
         info = Info(dtypes.from_numpy(array.dtype) or dtypes.STRING, array.shape)
-        yield Item(path, info, functools.partial(chunks_of, array), tuple(others))
+        yield Item(path, info, functools.partial(chunks_of, array), tuple(others), steps)
 
 
 def _as_array(value: Any) -> Array:
@@ -126,8 +137,23 @@ def _as_array(value: Any) -> Array:
     return np.array(value if isinstance(value, bytes) else text.encode(), object)
 
 
+def _told_apart(items: list[Item], alike: set[str]) -> list[Item]:
+    """Add the very keys to each path that stands for several values."""
+    found: dict[str, Item] = {}
+    for item in items:
+        if item.path in alike:
+            item = item._replace(path=f"{item.path} {list(item.steps)}", other_paths=())
+        while item.path in found:
+            item = item._replace(path=item.path + "~")
+        found[item.path] = item
+    return list(found.values())
+
+
 def paired(ours: list[Item], theirs: list[Item]) -> list[tuple[str, Item | None, Item | None]]:
     """Pair by equal paths, and what is left by any spelling of any of their paths."""
+    counts = (collections.Counter(item.path for item in side) for side in (ours, theirs))
+    if alike := {path for each in counts for path, count in each.items() if count > 1}:
+        ours, theirs = _told_apart(ours, alike), _told_apart(theirs, alike)
     exact = {item.path for item in ours} & {item.path for item in theirs}
     taken = set(map(_spelling, exact))
     first, second = ({item.path: item for item in side} for side in (ours, theirs))

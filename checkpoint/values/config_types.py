@@ -6,10 +6,12 @@ live one. These are Python's own types, and `checkpoint.adapters` adds those of 
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import datetime
 import functools
+import importlib
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 
 from checkpoint.protocol.registry import by_class_name, load_builtin
+from checkpoint.values.other_arrays import dtype_data, dtype_from
 
 T = TypeVar("T")
 
@@ -39,6 +42,33 @@ def _iso(kind: Any) -> Atom:
     return Atom(kind.__name__, kind.isoformat, lambda text, _: kind.fromisoformat(text))
 
 
+def time_zone(name: str) -> datetime.tzinfo | None:
+    """Return a zone of this machine's database. The name comes from a file, so it is looked up."""
+    import zoneinfo
+
+    return zoneinfo.ZoneInfo(name) if name in _zone_names() else None
+
+
+@functools.cache
+def _zone_names() -> set[str]:
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
+
+
+def _made_by(module: str, name: str, *kinds: type) -> Callable[[Any, Any], Any]:
+    """Most programs never need these modules, so they are imported late."""
+
+    def from_data(data: Any, _: Any) -> Any:
+        make = getattr(importlib.import_module(module), name)
+        with contextlib.suppress(ArithmeticError):
+            if tuple(map(type, data)) == kinds:
+                return make(*data)
+        raise ValueError(f"{data!r:.60} is no {name}")
+
+    return from_data
+
+
 ATOMS = {
     "pathlib.PurePath": Atom("Path", lambda path: path.as_posix(), _path),
     "pathlib.PureWindowsPath": Atom(
@@ -54,6 +84,19 @@ ATOMS = {
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts, _: datetime.timedelta(*parts),
     ),
+    "builtins.slice": Atom(
+        "slice", lambda part: [part.start, part.stop, part.step], lambda parts, _: slice(*parts)
+    ),
+    "decimal.Decimal": Atom(
+        "Decimal", lambda number: [str(number)], _made_by("decimal", "Decimal", str)
+    ),
+    "uuid.UUID": Atom("UUID", lambda uuid: [str(uuid)], _made_by("uuid", "UUID", str)),
+    "fractions.Fraction": Atom(
+        "Fraction",
+        lambda number: [number.numerator, number.denominator],
+        _made_by("fractions", "Fraction", int, int),
+    ),
+    "numpy.dtype": Atom("numpy.dtype", dtype_data, lambda data, _: dtype_from(data)),
 }
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import collections
+import contextlib
+import copy
 import enum
 import functools
 import json
@@ -16,11 +18,22 @@ import numpy as np
 
 from checkpoint.errors import Misfit
 from checkpoint.protocol.registry import adapter_of_tag
+from checkpoint.tensor import dtypes
 from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array
 from checkpoint.values.config_types import Atom, atom_of_tag, record_of
-from checkpoint.values.document import ATTRIBUTE, FACTORIES, MAPPINGS, SEQUENCES, TEXT_KEYS, VERSION
+from checkpoint.values.document import (
+    ATTRIBUTE,
+    FACTORIES,
+    MAPPINGS,
+    METADATA,
+    SEQUENCES,
+    TEXT_KEYS,
+    VERSION,
+)
+from checkpoint.values.other_arrays import array_from
 from checkpoint.values.tensor_tags import rebuilt
+from checkpoint.values.traits import Traits, Unloadable
 from trackable.watchers import unwrap
 
 _SEQUENCE_TYPES = (list, tuple, collections.deque)
@@ -28,6 +41,11 @@ _OF_NUMBERS: dict[str, Any] = {"complex": complex, "range": range}
 # A document that has no other keys than these means the same whatever the live value is.
 _SELF_CONTAINED = {"version", "value", "int", "float", "bytes", "bytearray"}
 _SELF_CONTAINED |= {*SEQUENCES, *MAPPINGS, *_OF_NUMBERS, "namedtuple", "deque", "defaultdict"}
+
+_INVALID = (
+    *(ValueError, TypeError, LookupError, AttributeError),
+    *(OverflowError, RecursionError, struct.error),
+)
 
 Path = tuple[Any, ...]
 
@@ -67,6 +85,13 @@ class Types:
         """Have the last word on a container that is neither a list nor a record."""
         return built
 
+    def with_traits(self, value: Any, traits: Traits) -> Any:
+        """Give the value that was just made what `save` recorded of it."""
+        return value
+
+    def finish(self) -> None:
+        """Hear that all values have been made."""
+
 
 FOR_A_RESTORE = Types()
 
@@ -105,12 +130,33 @@ def decode(
         like = None if tags <= _SELF_CONTAINED else live()
         decoder = _Decoder(attributes, like, types, TEXT_KEYS in document)
         value = decoder.decode(document["value"], like, ())
-    except (
-        *(ValueError, TypeError, LookupError, AttributeError),
-        *(OverflowError, RecursionError, struct.error),
-    ) as error:
+    except _INVALID as error:
         raise ValueError(f"its Python value is invalid: {error!s:.200}") from None
     return Decoded(value, decoder.missing, decoder.unused)
+
+
+def decode_inline(encoded: Any, types: Types = FOR_A_RESTORE) -> Any:
+    """Decode what has its tensors in the JSON itself. Raises ValueError if it is invalid."""
+    try:
+        return _Decoder({}, None, types, False).decode(encoded, None, ())
+    except _INVALID as error:
+        raise ValueError(f"a Python value is invalid: {error!s:.200}") from None
+
+
+def decode_metadata(
+    stored: Mapping[str, Mapping[str, Any]], types: Types = FOR_A_RESTORE
+) -> dict[str, dict[str, Any]]:
+    def value_of(item: Any) -> Any:
+        if not isinstance(item, dict | list):
+            return item
+        if isinstance(item, dict) and list(item) == [ATTRIBUTE]:
+            return decode_inline(item[ATTRIBUTE], types)
+        return copy.deepcopy(item)
+
+    return collections.OrderedDict(
+        (path, {name: value_of(item) for name, item in entry.items()})
+        for path, entry in stored.items()
+    )
 
 
 class _Decoder:
@@ -138,6 +184,10 @@ class _Decoder:
         if isinstance(content, int):
             array = self._attributes[f"{ATTRIBUTE}_{content}"]
             return self._types.tensor(Tag.parse(tag), array, like)
+        if tag == "traits":
+            return self._types.with_traits(self.decode(content[0], like, path), dict(content[1]))
+        if tag == "inline":
+            return self._types.tensor(Tag.parse(content[0]), self._inlined(*content[1:]), like)
         if tag == "record":
             return self._record(content[0], content[1], like, path)
         if tag == "enum":
@@ -149,7 +199,22 @@ class _Decoder:
             return self._types.atom(atom, self.decode(content[0], None, path), like)
         return self._types.container(self._container(tag, content, like, path))
 
+    def _inlined(self, dtype_name: str, shape: Any, content: Any) -> Array:
+        dtype, held = dtypes.BY_NAME[dtype_name], self.decode(content, None, ())
+        if not dtype.size:
+            return np.array([bytes.__bytes__(item) for item in held], object).reshape(shape)
+        return np.frombuffer(held, dtype.dtype).reshape(shape).copy()
+
     def _container(self, tag: str, content: Any, like: Any, path: Path) -> Any:
+        if tag == "ndarray":
+            # Its bytes must not become a framework's tensor.
+            is_objects = isinstance(content[2], list)
+            decoder = self if is_objects else _Decoder(self._attributes, None, FOR_A_RESTORE, False)
+            return array_from(content[0], content[1], decoder.decode(content[2], None, path))
+        if tag == "state_dict":
+            state_dict = collections.OrderedDict(self._pairs(content[1], like, path))
+            vars(state_dict)[METADATA] = decode_metadata(content[0], self._types)
+            return state_dict
         if tag in SEQUENCES:
             return SEQUENCES[tag](self._items(content, like, path))
         if tag in MAPPINGS:
@@ -174,12 +239,28 @@ class _Decoder:
         likes = like if isinstance(like, dict) else {}
         numbers = {str(key): key for key in likes if type(key) is int and str(key) not in likes}
         found = {}
-        given = [self.decode(encoded_key, None, path) for encoded_key, _ in pairs]
+        given = self._keys([encoded_key for encoded_key, _ in pairs], path)
         is_all_text = self._has_text_keys and all(type(key) is str for key in given)
         for key, (_, item) in zip(given, pairs, strict=True):
             key = numbers.get(key, key) if is_all_text else key
             found[key] = self.decode(item, likes.get(key), (*path, key))
         return found
+
+    def _keys(self, encoded: list[Any], path: Path) -> list[Any]:
+        """Keys get their real types if simpler ones would make two alike, or could be no keys."""
+        for types in self._types, FOR_A_RESTORE:
+            decoder = self
+            if types is not self._types:
+                decoder = _Decoder(self._attributes, None, types, False)
+            with contextlib.suppress(ImportError):
+                keys = [decoder.decode(key, None, path) for key in encoded]
+                with contextlib.suppress(TypeError):
+                    if len(set(keys)) == len(keys):
+                        return keys
+        raise Unloadable(
+            f"the dict at {_spelled(path) or 'its top'} has keys that only their own classes can "
+            "tell apart. Exclude it to read the rest"
+        )
 
     def _record(self, name: str, pairs: Any, like: Any, path: Path) -> Any:
         # A pickle's names have their modules, and its enums are calls with the member's value.

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import Misfit
 from checkpoint.protocol.registry import adapter_of_tag, frameworks
 from checkpoint.tensor.dtypes import find_dtype, from_numpy
-from checkpoint.tensor.tag import ARRAY, SCALAR, TEXT, Tag
+from checkpoint.tensor.tag import ARRAY, SCALAR, TEXT, TEXT_SCALAR, Tag
 from checkpoint.tensor.tensors import Array
 from checkpoint.values.config_types import Atom
 from checkpoint.values.decoder import Types
@@ -66,7 +65,7 @@ class LoadedTypes(Types):
 
     def tensor(self, tag: Tag, array: Array, like: Any) -> Any:
         is_array = tag.family == ARRAY.family
-        if tag in (SCALAR, TEXT) or (is_array and self._keeps_numpy):
+        if tag.family in (SCALAR.family, TEXT.family) or (is_array and self._keeps_numpy):
             return rebuilt(tag, array)
         if not self._is_wanted(tag.family):
             if self._framework in (None, "numpy") or array.dtype.hasobject:
@@ -80,8 +79,9 @@ class LoadedTypes(Types):
         return array
 
     def composite(self, tag: Tag, parts: dict[str, Any], like: Any) -> Any:
-        with contextlib.suppress(ImportError, Misfit):
-            if self._is_wanted(tag.family):
+        # Only a live tensor can say how to build a subclass. Any other failure is damage.
+        with contextlib.suppress(ImportError):
+            if self._is_wanted(tag.family) and "subclass" not in tag.details:
                 return super().composite(tag, parts, like)
         return saved_record(str(tag), parts)
 
@@ -106,7 +106,8 @@ class SimplestTypes(Types):
     def tensor(self, tag: Tag, array: Array, like: Any) -> Any:
         is_text = array.dtype.hasobject and all(type(item) is bytes for item in array.flat)
         if is_text or tag == SCALAR:
-            return np.asarray(rebuilt(tag if tag == TEXT else ARRAY, array)).tolist()
+            is_decoded = tag.family == TEXT.family or tag == TEXT_SCALAR
+            return np.asarray(rebuilt(TEXT if is_decoded else ARRAY, array)).tolist()
         return array
 
     def composite(self, tag: Tag, parts: dict[str, Any], like: Any) -> Any:
@@ -120,6 +121,10 @@ class SimplestTypes(Types):
             return dict(built)
         if isinstance(built, tuple) and hasattr(built, "_asdict"):
             return built._asdict()
+        if isinstance(built, np.ndarray | np.generic):
+            return (
+                np.vectorize(str, "O")(built).tolist() if built.dtype != object else built.tolist()
+            )
         if isinstance(built, range):
             return built.start, built.stop, built.step
         return list(built) if isinstance(built, collections.deque | frozenset) else built

@@ -45,6 +45,8 @@ def refilled(live: Any, saved: Any, used: set[int]) -> Any:
         pairs = {key: refilled(live.get(key), item, used) for key, item in saved.items()}
         live.clear()
         live.update(pairs)
+        if type(live) is collections.OrderedDict:  # A state dict has its versions as an attribute.
+            vars(live).update(vars(saved))
     elif isinstance(saved, set):
         live.clear()
         live.update(saved)

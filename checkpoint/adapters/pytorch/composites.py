@@ -1,7 +1,8 @@
-"""Tensors that are made of several: quantized ones, and subclasses such as torchao's."""
+"""Tensors that are made of several: quantized and sparse ones, and subclasses such as torchao's."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,57 @@ from checkpoint.adapters.pytorch import internals
 from checkpoint.errors import MismatchError
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapter
+from checkpoint.values.traits import KeepsTraits, Traits, class_name
 
-QUANTIZED = "torch:quantized"
+QUANTIZED, SPARSE = "torch:quantized", "torch:sparse"
+SPARSE_LAYOUTS = {
+    name: getattr(torch, name)
+    for name in ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+}
+
+
+def sparse_parts(tensor: Any) -> dict[str, Any]:
+    data, layout = tensor.detach(), str(tensor.layout).removeprefix("torch.")
+    if layout == "sparse_coo":
+        indices, values = internals.sparse_indices(data), internals.sparse_values(data)
+        held = {"indices": indices, "values": values, "is_coalesced": data.is_coalesced()}
+    else:
+        by_rows = layout.endswith("r")
+        held = {
+            "compressed_indices": data.crow_indices() if by_rows else data.ccol_indices(),
+            "plain_indices": data.col_indices() if by_rows else data.row_indices(),
+            "values": data.values(),
+        }
+    parts = {
+        "layout": layout,
+        **held,
+        "size": tuple(tensor.shape),
+        "requires_grad": tensor.requires_grad,
+        "is_parameter": isinstance(tensor, torch.nn.Parameter),
+    }
+    sparse(parts)  # What would fail its checks must not be saved.
+    return parts
+
+
+def sparse(parts: Mapping[str, Any]) -> Any:
+    """The indices are checked, because torch would follow them out of its memory."""
+    layout, values, size = SPARSE_LAYOUTS[parts["layout"]], parts["values"], parts["size"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (.* beta state|invariant checks)")
+        if layout is torch.sparse_coo:
+            is_coalesced = parts.get("is_coalesced")
+            tensor = torch.sparse_coo_tensor(
+                parts["indices"], values, size, check_invariants=True, is_coalesced=is_coalesced
+            )
+        else:
+            indices = parts["compressed_indices"], parts["plain_indices"]
+            tensor = torch.sparse_compressed_tensor(
+                *indices, values, size, layout=layout, check_invariants=True
+            )
+    needs_grad = bool(parts.get("requires_grad"))
+    if parts.get("is_parameter"):
+        return torch.nn.Parameter(tensor, needs_grad)
+    return tensor.requires_grad_(needs_grad)
 
 
 def quantized_parts(tensor: Any) -> dict[str, Any]:
@@ -85,7 +135,7 @@ def subclass_like(like: Any, parts: Mapping[str, Any]) -> Any:
     return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
 
 
-class SubclassAdapter(Adapter):
+class SubclassAdapter(Adapter, KeepsTraits):
     """Its inner tensors are its children, so they are restored in place."""
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
@@ -96,6 +146,9 @@ class SubclassAdapter(Adapter):
 
     def type_tag(self, obj: Any) -> str:
         return type(obj).__name__
+
+    def class_traits(self, obj: Any) -> Traits:
+        return {"class": class_name(type(obj)), "parts_of": "torch"}
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         name = type(obj).__name__

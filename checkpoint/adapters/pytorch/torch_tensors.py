@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from checkpoint.adapters.pytorch import composites, dtensor, internals
+from checkpoint.adapters.pytorch.tensor_traits import TorchTraits
 from checkpoint.protocol.adapter import TensorAdapter
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
@@ -111,7 +112,7 @@ def _on_its_device(tensor: torch.Tensor, saved_device: str | None, like: Any) ->
     return tensor
 
 
-class TorchTensorAdapter(TensorAdapter):
+class TorchTensorAdapter(TensorAdapter, TorchTraits):
     type_family = "torch"
 
     def must_be_saved(self, obj: Any) -> bool:
@@ -123,7 +124,7 @@ class TorchTensorAdapter(TensorAdapter):
     def view_identity(self, obj: Any) -> object:
         if type(obj) is not torch.Tensor or obj.requires_grad or obj.is_conj() or obj.is_neg():
             return id(obj)
-        return elements_of(obj)
+        return id(obj) if vars(obj) or obj.is_quantized else elements_of(obj)
 
     def layout(self, obj: Any) -> tuple[DType, Shape | None]:
         dtype = _DTYPES.get(_AS_BITS.get(obj.dtype, obj.dtype))
@@ -198,9 +199,7 @@ class TorchTensorAdapter(TensorAdapter):
             raise TypeError("a DTensor cannot be saved inside plain data")
         bit_type = str(obj.dtype).removeprefix("torch.") if obj.dtype in _AS_BITS else None
         device = None if obj.is_cpu else str(obj.device)
-        return _tag_text(
-            isinstance(obj, nn.Parameter), obj.requires_grad and obj.is_leaf, device, bit_type
-        )
+        return _tag_text(isinstance(obj, nn.Parameter), obj.requires_grad, device, bit_type)
 
     def rebuild(self, tag: str, value: Array, like: Any) -> Any:
         saved, tensor = Tag.parse(tag), to_torch(value)
@@ -214,11 +213,15 @@ class TorchTensorAdapter(TensorAdapter):
         return tensor.requires_grad_(needs_grad)
 
     def parts(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
+        if obj.layout in composites.SPARSE_LAYOUTS.values():
+            return composites.SPARSE, composites.sparse_parts(obj)
         return (composites.QUANTIZED, composites.quantized_parts(obj)) if obj.is_quantized else None
 
     def from_parts(self, tag: str, parts: dict[str, Any], like: Any) -> Any:
         if tag == composites.QUANTIZED:
             return composites.quantized(parts)
+        if tag == composites.SPARSE:
+            return composites.sparse(parts)
         return composites.subclass_like(like, parts)
 
 

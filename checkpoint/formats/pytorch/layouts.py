@@ -19,7 +19,7 @@ from checkpoint.formats.pytorch.pickled_tensors import (
     storage_kind,
 )
 from checkpoint.formats.pytorch.unpickler import MAX_PICKLE_SIZE, check_keys, unpickle
-from checkpoint.formats.tree import Budget
+from checkpoint.formats.tree import Budget, TreeTraits
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
 
@@ -42,7 +42,7 @@ class TorchReader:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self.budget = Budget()
+        self.budget, self.traits = Budget(), TreeTraits()
         self.has_checksums = True  # Until a file without them is read.
 
     def tree(self, file: ReadFile) -> Any:
@@ -61,7 +61,7 @@ class TorchReader:
             pickled, resolve_inner = self._legacy(BytesFile(file.path, data), Budget())
             return resolve_inner(*pickled.arguments)
 
-        return TorchInterpreter(self.budget, resolve, read_embedded)
+        return TorchInterpreter(self.budget, resolve, read_embedded, self.traits)
 
     def _zip(self, file: ReadFile) -> Any:
         archive = Archive(file, self._storage)

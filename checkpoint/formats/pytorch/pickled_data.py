@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import datetime
+import functools
 import pathlib
 import re
 from collections.abc import Callable, Iterable
@@ -11,12 +12,14 @@ from typing import Any
 
 from checkpoint.formats.pytorch import pickled_arrays
 from checkpoint.formats.pytorch.unpickler import Call, check_keys
-from checkpoint.formats.tree import Budget, SavedObject, Tagged
-from checkpoint.values.document import FACTORIES, MAX_DEPTH
+from checkpoint.formats.tree import Budget, SavedObject, Tagged, TreeTraits
+from checkpoint.values.config_types import time_zone
+from checkpoint.values.document import FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 _OLD_MODULES = re.compile(r"^__builtin__(?=\.)")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
+_OF_AN_OPTIMIZER = ("defaults", "state", "param_groups")
 _CONTAINERS: dict[str, Any] = {
     f"builtins.{kind.__name__}": kind for kind in (set, frozenset, list, tuple)
 }
@@ -28,11 +31,34 @@ _MAPPINGS: dict[str, Any] = {
 _PATH = re.compile(r"pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path")
 
 
+def _time_zone(pickled: Any) -> datetime.tzinfo | None:
+    if not (isinstance(pickled, Call) and pickled.arguments):
+        return None
+    first = pickled.arguments[0]
+    if pickled.name == "datetime.timezone":
+        return datetime.timezone(datetime.timedelta(*first.arguments))
+    # Pickle gets `ZoneInfo._unpickle` through `getattr`, and `Call` keeps only the outer name.
+    if pickled.name.endswith(("getattr", "ZoneInfo._unpickle")) and isinstance(first, str):
+        return time_zone(first)
+    return None
+
+
+def _is_optimizer(state: dict[Any, Any]) -> bool:
+    if not all(name in state for name in _OF_AN_OPTIMIZER):
+        return False
+    groups = state["param_groups"]
+    return (
+        isinstance(state["state"], dict | Call)
+        and isinstance(groups, list)
+        and all(isinstance(each, dict) and isinstance(each.get("params"), list) for each in groups)
+    )
+
+
 class Interpreter:
     """Knows Python's and numpy's types. A subclass adds torch's."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, traits: TreeTraits | None = None) -> None:
+        self.budget, self.traits = budget, traits or TreeTraits()
         self._depth = 0
         # By `id`, with the original, so that the `id` stays its own.
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -55,6 +81,8 @@ class Interpreter:
             self._depth += 1
             self._done[id(pickled)] = pickled, self._new_value(pickled)
             self._depth -= 1
+        else:
+            self.traits.note_repeat(self._done[id(pickled)][1])
         return self._done[id(pickled)][1]
 
     def _new_value(self, pickled: Any) -> Any:
@@ -85,10 +113,33 @@ class Interpreter:
         return key
 
     def _pairs(self, pairs: Iterable[Any]) -> dict[Any, Any]:
-        found = {}
-        for key, item in pairs:
-            found[self._key(key)] = self.value(item)
+        found: dict[Any, Any] = {}
+        stand_ins: set[str] = set()  # The keys that are the text of an object or of a class.
+        objects: dict[str, SavedObject] = {}
+        for pickled, item in pairs:
+            key = self._key(pickled)
+            if type(key) is str and isinstance(pickled, Call):
+                key = self._free_key(key, found)
+                stand_ins.add(key)
+                if isinstance(made := self._done[id(pickled)][1], SavedObject):
+                    objects[key] = made
+            elif type(key) is str and key in stand_ins:  # The real string gets its spelling.
+                stand_ins.remove(key)
+                stand_ins.add(moved := self._free_key(key, found))
+                found[moved] = found.pop(key)
+                objects |= {moved: objects.pop(key)} if key in objects else {}
+            elif key in found and type(key) is not str and key is not pickled:
+                key = self._free_key(f"{key!s:.200}", found)
+            found[key] = self.value(item)
+        if objects:
+            self.traits.note_keys(found, objects, self.budget)
         return found
+
+    def _free_key(self, text: str, taken: dict[Any, Any]) -> str:
+        while text in taken:
+            self.budget.spend(1, len(text))
+            text += "~"
+        return text
 
     def name(self, name: str) -> Any:
         """Return what stands for a class or function that is itself a value."""
@@ -117,10 +168,15 @@ class Interpreter:
             self.budget.spend(0, sum(map(len, arguments)))
             is_windows = "Windows" in name
             path = (pathlib.PureWindowsPath if is_windows else pathlib.PurePosixPath)(*arguments)
-            return Tagged("WindowsPath" if is_windows else "Path", path.as_posix())
+            tagged = Tagged("WindowsPath" if is_windows else "Path", path.as_posix())
+            if "Pure" in name:
+                self.traits.of(tagged)["pure"] = True
+            return tagged
+        if found := self._atom(name, call):
+            return found
         if name.startswith("datetime.") and (found := self._time(name.partition(".")[2], call)):
             return found
-        array = pickled_arrays.array_of(name, call, self.value, self.budget)
+        array = pickled_arrays.array_of(name, call, self.value, self.budget, self.traits)
         return self._object(name, call) if array is None else array
 
     def _mapping(self, name: str, call: Call) -> Any:
@@ -129,23 +185,30 @@ class Interpreter:
             factory = (
                 FACTORIES.get(first.name.partition(".")[2]) if isinstance(first, Call) else None
             )
-            return collections.defaultdict(factory, self._pairs(call.pairs))
+            mapping = self._as(
+                functools.partial(collections.defaultdict, factory), self._pairs(call.pairs)
+            )
+            if factory is None and isinstance(first, Call):
+                self.traits.of(mapping)["lost"] = f"its factory is {first.name:.100}"
+            return mapping
         given = first.items() if isinstance(first, dict) else first
-        mapping = _MAPPINGS[name](self._pairs([*given, *call.pairs]))
+        mapping = self._as(_MAPPINGS[name], self._pairs([*given, *call.pairs]))
         if isinstance(call.state, dict) and type(mapping) is collections.OrderedDict:
-            vars(mapping)["_metadata"] = self._versions(self.value(call.state.get("_metadata")))
+            attributes = self._pairs(call.state.items())
+            vars(mapping)[METADATA] = metadata = attributes.get(METADATA)
+            for entry in metadata.values() if isinstance(metadata, dict) else ():
+                self.budget.spend(1 + (len(entry) if isinstance(entry, dict) else 0))
+            if is_usual_metadata(metadata):
+                del attributes[METADATA]
+            if attributes:
+                self.traits.note_attributes(mapping, attributes, self.budget)
         return mapping
 
-    def _versions(self, metadata: Any) -> dict[str, dict[str, Any]]:
-        """Return the plain entries of a state dict's `_metadata`."""
-        found: dict[str, dict[str, Any]] = {}
-        for path, entry in metadata.items() if isinstance(metadata, dict) else ():
-            self.budget.spend()
-            for key, item in entry.items() if isinstance(entry, dict) else ():
-                if type(path) is type(key) is str and type(item) in (bool, int, float, str):
-                    self.budget.spend(1, len(f"{path}{key}{item}"))
-                    found.setdefault(path, {})[key] = item
-        return found
+    def _as(self, make: Callable[[Any], Any], pairs: dict[Any, Any]) -> Any:
+        mapping = make(pairs)
+        if traits := self.traits.by_id.get(id(pairs)):
+            self.traits.of(mapping).update(traits)
+        return mapping
 
     def _bytes(self, name: str, given: Any) -> bytes | bytearray:
         data = b"" if given == () else self.value(given)
@@ -167,10 +230,24 @@ class Interpreter:
         arguments = call.arguments or ()
         if kind == "timedelta":
             return Tagged(kind, self._values(arguments))
-        if kind not in ("datetime", "date", "time") or len(arguments) != 1:
-            return None  # One with a time zone stays a record.
-        make: Callable[[bytes], Any] = getattr(datetime, kind)
-        return Tagged(kind, make(pickled_arrays.raw_bytes(self.value(arguments[0]))).isoformat())
+        zone = _time_zone(arguments[1]) if len(arguments) == 2 else None
+        if kind not in ("datetime", "date", "time") or len(arguments) != (2 if zone else 1):
+            return None  # One with another library's time zone stays a record.
+        make: Callable[..., Any] = getattr(datetime, kind)
+        time = make(pickled_arrays.raw_bytes(self.value(arguments[0])), *([zone] if zone else []))
+        tagged = Tagged(kind, time.isoformat())
+        if kind == "datetime" and (key := getattr(zone, "key", None)):
+            self.traits.of(tagged)["zone"] = key
+        return tagged
+
+    def _atom(self, name: str, call: Call) -> Tagged | None:
+        arguments = call.arguments or ()
+        kinds = tuple(map(type, arguments))
+        if (name, kinds) in (("decimal.Decimal", (str,)), ("fractions.Fraction", (int, int))):
+            return Tagged(name.partition(".")[2], list(arguments))
+        if name == "uuid.UUID" and isinstance(call.state, dict) and "int" in call.state:
+            return Tagged("UUID", [f"{call.state['int']:032x}"])
+        return Tagged("slice", self._values(arguments)) if name == "builtins.slice" else None
 
     def _object(self, name: str, call: Call) -> Any:
         state = call.state
@@ -183,8 +260,13 @@ class Interpreter:
                 return self.value(state[min(inner)])
             if name.startswith("__torch__") or all(each in state for each in _MEMBERS):
                 return self._module(name, state)
+            if _is_optimizer(state):
+                return self._optimizer(state)
         if (call.pairs or call.items) and not (state or call.arguments):
-            return self._pairs(call.pairs) if call.pairs else self._values(call.items)
+            held = self._pairs(call.pairs) if call.pairs else self._values(call.items)
+            # Such a file must load where its classes are not installed.
+            self.traits.of(held).update({"class": name, "optional": True})
+            return held
         fields = self._pairs(state.items()) if isinstance(state, dict) else {}
         fields |= self._pairs(call.pairs)
         extras = {"args": call.arguments, "items": call.items}
@@ -193,7 +275,42 @@ class Interpreter:
             extras["state"] = state
         for key, each in extras.items():
             fields[f"_pickled_{key}" if key in fields else key] = self.value(each)
-        return SavedObject(name, fields)
+        made = SavedObject(name, fields)
+        if call.pairs and isinstance(state, Call | dict) and not call.arguments:
+            self._note_dict_subclass(made, call)
+        return made
+
+    def _note_dict_subclass(self, made: SavedObject, call: Call) -> None:
+        """Its attributes must be its items again, because a file may not choose any others."""
+        items = dict(call.pairs)
+        if call.state is call:
+            del made.fields["_pickled_state" if "state" in items else "state"]
+            mirrors: Any = True
+        elif isinstance(call.state, dict) and all(
+            type(name) is str and name in items and items[name] is held
+            for name, held in call.state.items()
+        ):
+            mirrors = list(call.state)
+        else:
+            return
+        self.traits.of(made).update({"class": made.name, "optional": True, "mirrors": mirrors})
+
+    def _optimizer(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """Return its state dict, which has each parameter's number in the place of the tensor."""
+        numbers: dict[int, int] = {}
+        groups = []
+        for group in state["param_groups"]:
+            self.budget.spend(len(group["params"]))
+            settings = self._pairs(item for item in group.items() if item[0] != "params")
+            params = [numbers.setdefault(id(each), len(numbers)) for each in group["params"]]
+            groups.append(settings | {"params": params})
+        held = state["state"]
+        pairs = held.items() if isinstance(held, dict) else held.pairs
+        others = (item for item in state.items() if item[0] not in _OF_AN_OPTIMIZER)
+        return {
+            "state": self._pairs((numbers.get(id(key), key), item) for key, item in pairs),
+            "param_groups": groups,
+        } | self._pairs(item for item in others if not str(item[0]).startswith("_"))
 
     def _module(self, name: str, state: dict[Any, Any]) -> SavedObject:
         self.budget.spend(len(state))

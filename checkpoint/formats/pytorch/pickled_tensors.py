@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadab
 from checkpoint.formats.pytorch.pickled_arrays import raw_bytes
 from checkpoint.formats.pytorch.pickled_data import Interpreter
 from checkpoint.formats.pytorch.unpickler import PERSISTENT, Call
-from checkpoint.formats.tree import Budget, Tagged
+from checkpoint.formats.tree import Budget, SavedObject, Tagged, TreeTraits
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.tag import Tag
@@ -49,6 +51,7 @@ _AS_BITS = {
     "complex32": 32,
 }
 _TORCH = Tag("torch")
+_SPARSE = "torch:sparse"
 _DEVICE = re.compile(r"(?!cpu)[a-z]{1,20}(:[0-9]{1,4})?")
 
 
@@ -85,12 +88,41 @@ class TorchInterpreter(Interpreter):
         budget: Budget,
         resolve: Callable[[Any], Any],
         read_embedded: Callable[[bytes], TorchStorage],
+        traits: TreeTraits | None = None,
     ) -> None:
         """`resolve` gives the storage of a persistent id, and `read_embedded` that of a file."""
-        super().__init__(budget)
+        super().__init__(budget, traits)
         self._resolve, self._read_embedded = resolve, read_embedded
         self._embedded: dict[int, TorchStorage] = {}
         self._views: dict[object, Leaf] = {}
+        self._uses: collections.Counter[Leaf] = collections.Counter()
+
+    def tree(self, pickled: Any) -> Any:
+        tree = super().tree(pickled)
+        by_block: dict[Block, list[View]] = collections.defaultdict(list)
+        for leaf, uses in self._uses.items():
+            if uses > 1:
+                self.traits.note_repeat(leaf)
+            if uses > 0 and isinstance(leaf, View):
+                by_block[leaf.block].append(leaf)
+        for views in by_block.values():
+            number = next(self.traits.numbers)
+            for view in views:
+                if len(views) > 1 or view.strides or view.adjustments:
+                    self.traits.of(view)["view"] = [number, *_place_of(view)]
+        return tree
+
+    def _own_copy(self, leaf: Leaf) -> Leaf:
+        """A tensor that has more than its elements is not the same as another view of them."""
+        own = copy.copy(leaf)
+        self._uses.update({leaf: -1, own: 1})
+        return own
+
+    def _note_state(self, tensor: Any, state: Any) -> None:
+        is_pair = isinstance(state, tuple) and len(state) == 2
+        for part in state if is_pair else [state]:
+            if isinstance(part, dict) and part:
+                self.traits.note_attributes(tensor, self._pairs(part.items()), self.budget)
 
     def name(self, name: str) -> Any:
         is_dtype = name.startswith("torch.") and torch_dtype(name)[0]
@@ -141,18 +173,19 @@ class TorchInterpreter(Interpreter):
                 self._storage(storage), offset, sizes, strides, dtype, needs_grad, flags
             )
         if function in ("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter"):
-            if not arguments or not isinstance(data := self.value(arguments[0]), Leaf):
-                return arguments and data
-            needs_grad = len(arguments) < 2 or arguments[1] is True
-            data.tag = (data.tag or _TORCH).adding(is_parameter=True, needs_grad=needs_grad)
-            return data
+            return arguments and self._parameter(*arguments[:4])
         if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
             inner = arguments[0](*arguments[2])
             if not inner.name.endswith("_rebuild_wrapper_subclass"):
-                return self.value(inner)
+                return self._of_type(self.value(inner), arguments[1].name, arguments[3])
             made = arguments[1]()  # The subclass has its data in its attributes.
             made.state = arguments[3]
-            return self.value(made)
+            parts = self.value(made)
+            if isinstance(parts, SavedObject):
+                self.traits.of(parts).update({"class": made.name, "parts_of": _TORCH.family})
+            return parts
+        if function == "_rebuild_sparse_tensor":
+            return self._sparse(*arguments)
         if function.startswith("_rebuild_device_tensor_from_"):
             moved = copy.copy(self.value(arguments[0]))
             moved.tag = _TORCH
@@ -160,6 +193,39 @@ class TorchInterpreter(Interpreter):
         if function == "_rebuild_meta_tensor_no_storage":
             return unreadable_leaf("meta", "it was on the meta device, so it has no data")
         return self._quantized(*arguments[:5]) if function == "_rebuild_qtensor" else None
+
+    def _parameter(
+        self, data: Any, needs_grad: Any = True, _: Any = None, state: Any = None
+    ) -> Any:
+        tensor = self.value(data)
+        if isinstance(tensor, Leaf):
+            tensor = self._own_copy(tensor)
+            tensor.tag = (tensor.tag or _TORCH).adding(
+                is_parameter=True, needs_grad=needs_grad is True
+            )
+        elif isinstance(tensor, Tagged) and tensor.content[:1] == (_SPARSE,):
+            more = [["requires_grad", needs_grad is True], ["is_parameter", True]]
+            tensor = Tagged("parts", _SPARSE, [*tensor.content[1], *more])
+        else:
+            return tensor
+        self._note_state(tensor, state)
+        return tensor
+
+    def _of_type(self, tensor: Any, class_name: str, state: Any) -> Any:
+        if isinstance(tensor, Leaf | Tagged):
+            tensor = self._own_copy(tensor) if isinstance(tensor, Leaf) else tensor
+            if class_name != "torch.Tensor":
+                self.traits.of(tensor)["class"] = class_name
+            self._note_state(tensor, state)
+        return tensor
+
+    def _sparse(self, layout: Call, data: Any) -> Tagged:
+        name = (layout.arguments[0] if layout.arguments else layout.name).removeprefix("torch.")
+        names = ["indices", "values", "size", "is_coalesced"]
+        if name != "sparse_coo":
+            names = ["compressed_indices", "plain_indices", "values", "size"]
+        pairs = [[key, self.value(each)] for key, each in zip(names, data, strict=False)]
+        return Tagged("parts", _SPARSE, [["layout", name], *pairs])
 
     def _quantized(self, stored: Call, offset: int, sizes: Any, strides: Any, scheme: Any) -> Any:
         storage = self._storage(stored)
@@ -191,11 +257,26 @@ class TorchInterpreter(Interpreter):
         )
         pending = tuple(f for name, f in (("conj", np.conj), ("neg", np.negative)) if name in flags)
         start = storage.start + operator.index(offset) * dtype.size
-        identity = storage.block, start, shape, strides, dtype_name or storage.kind, pending
+        identity = (
+            storage.block,
+            start,
+            shape,
+            strides,
+            dtype_name or storage.kind,
+            pending,
+            needs_grad,
+        )
         if identity not in self._views or 0 in shape:
             view = View(storage.block, dtype, shape, start, strides, storage.big_endian)
             view.adjustments = pending
             device = storage.location if _DEVICE.fullmatch(storage.location) else None
             view.tag = tag.adding(needs_grad=needs_grad, device=device)
             self._views[identity] = view
+        self._uses[self._views[identity]] += 1
         return self._views[identity]
+
+
+def _place_of(view: View) -> tuple[int, list[int], list[str]]:
+    steps = view.strides or [math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape))]
+    flags = ["conj" if each is np.conj else "neg" for each in view.adjustments]
+    return view.start, [step * view.dtype.size for step in steps], flags

@@ -35,5 +35,5 @@ class TorchSource(Source):
             else:
                 tree = reader.tree(self.open_file(path))
             with blaming(path, "its pickle"):
-                hold_tree(self, tree, reader.budget, has_text_keys=False)
+                hold_tree(self, tree, reader.budget, has_text_keys=False, traits=reader.traits)
         self.has_checksums = reader.has_checksums

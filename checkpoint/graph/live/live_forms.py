@@ -9,15 +9,17 @@ from typing import Any
 
 import attrs
 
-from checkpoint.graph.form import Form, simple_text
+from checkpoint.graph.form import Form, parse_form, simple_text
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors
 from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.tensor.tag import ARRAY
 from checkpoint.values.document import factory_name, metadata_of
+from checkpoint.values.encoder import encode_metadata
 from checkpoint.values.refill import fields_of
 from checkpoint.values.tensor_tags import tag_of
+from checkpoint.values.traits import SURVEY
 
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 
@@ -26,12 +28,16 @@ def forms_of(
     walk: Walk, numbers: Mapping[int, dict[str, str]], frozen: Mapping[int, str]
 ) -> dict[int, str] | None:
     """Return the text of each node's form, or None if the file must be just TensorFlow's."""
-    if not (frozen or _needs_forms(walk)):
+    traits = SURVEY.get().traits
+    if not (frozen or traits or _needs_forms(walk)):
         return None
     forms = {}
     for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
         if text := _form_text(walk, node, obj, adapter):
             forms[node] = text
+        if id(obj) in traits and not adapter.is_plain:  # A document has its traits in it.
+            form = parse_form(text) if text else Form("tensor", str(ARRAY))
+            forms[node] = attrs.evolve(form, traits=form.traits | traits[id(obj)]).text()
     for node, each in numbers.items():
         forms[node] = Form("trackable", numbers=each).text()
     for node, digest in frozen.items():
@@ -96,7 +102,7 @@ def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
     if adapter.value_kind is Kind.TENSOR:
         return _tensor_text(obj, adapter)
     if metadata := adapter.metadata(obj):
-        entries = {path: dict(entry) for path, entry in metadata.items()}
+        entries = encode_metadata(metadata, walk.lister)
         return Form("object", adapter.type_tag(obj), metadata=entries).text()
     return simple_text("object", adapter.type_tag(obj))
 
@@ -116,7 +122,7 @@ def _container_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str:
         return simple_text("trackable")
     names = [name for name, _ in walk.edges[node] if node or name not in walk.attached]
     if _holds_data(adapter) and (form := _container_form(obj, adapter, names)):
-        return form.text()
+        return attrs.evolve(form, metadata=encode_metadata(metadata_of(obj), walk.lister)).text()
     return simple_text("object", "container")
 
 
@@ -126,7 +132,10 @@ def _container_form(obj: Any, adapter: Adapter, saved_names: list[str]) -> Form 
     is_sequence = isinstance(obj, list | tuple | collections.deque)
     if is_sequence and len(saved_names) + len(empty) != len(obj):
         return None  # Some items are not saved, so the others would move.
-    return attrs.evolve(_bare_form(obj), empty_tuples=empty)
+    known = SURVEY.get().traits  # An empty named tuple, such as optax's, has a class too.
+    inner = {str(n): known[id(item)] for n, item in items if id(item) in known and str(n) in empty}
+    traits = {"empty_tuples": inner} if inner else {}
+    return attrs.evolve(_bare_form(obj), empty_tuples=empty, traits=traits)
 
 
 def _bare_form(obj: Any) -> Form:
@@ -140,4 +149,4 @@ def _bare_form(obj: Any) -> Form:
     if isinstance(obj, collections.defaultdict):
         name, factory = "defaultdict", factory_name(obj)
     integers = [str(key) for key in obj if type(key) is int] if isinstance(obj, dict) else []
-    return Form("container", name, factory, integers, metadata=metadata_of(obj))
+    return Form("container", name, factory, integers)

@@ -413,6 +413,6 @@ def test_a_file_and_a_save_of_one_name_are_never_confused_in_silence(tmp_path):
 
 
 def test_an_export_names_the_classes_that_it_cannot_keep(tmp_path):
-    path = saved({"s": torch.eye(2).to_sparse()}, tmp_path / "f")
-    with pytest.warns(checkpoint.CheckpointWarning, match="gets dicts for .*sparse"):
+    path = saved({"s": torch.nested.nested_tensor([torch.ones(1)])}, tmp_path / "f")
+    with pytest.warns(checkpoint.CheckpointWarning, match="gets dicts for .*nested"):
         checkpoint.convert(path, tmp_path / "g", "torch")
