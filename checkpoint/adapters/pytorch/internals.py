@@ -41,6 +41,15 @@ ITERATOR_METHOD = "_get_iterator"  # Where a data loader draws the seed of an ep
 # `swap_tensors` changes classes too, and refuses the weights of an RNN.
 swap_data = attrgetter("_C._swap_tensor_impl")(torch)
 
+# In this context, no `__torch_function__` of a subclass runs.
+without_overrides = attrgetter("_C.DisableTorchFunctionSubclass")(torch)
+
+# A view whose elements are negated when they are read, as the imaginary part of a conjugate is.
+negated_view = attrgetter("_neg_view")(torch)
+
+# The public methods refuse a sparse tensor that is not coalesced.
+sparse_indices, sparse_values = attrgetter("_indices", "_values")(torch.Tensor)
+
 # These make a quantized tensor from its integers.
 per_tensor_quantized = attrgetter("_make_per_tensor_quantized_tensor")(torch)
 per_channel_quantized = attrgetter("_make_per_channel_quantized_tensor")(torch)

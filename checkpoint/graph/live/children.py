@@ -15,6 +15,7 @@ from checkpoint.graph.live.builtin import Mode, Refusal
 from checkpoint.protocol.adapter import Adapted, Adapter, Kind
 from checkpoint.protocol.registry import UNSAVABLE, by_class_name, registered_adapter
 from checkpoint.values.config_types import atom_of, record_of
+from checkpoint.values.traits import SURVEY
 from trackable import Trackable
 from trackable.base import Untracked
 from trackable.watchers import unwrap
@@ -89,6 +90,8 @@ class Lister:
             listed.append((name, value, found))
         if type(obj) not in PLAIN_CONTAINERS and adapter.is_container:
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
+        if mode == "keep" and (whole := SURVEY.get().whole):
+            listed = [(n, v, builtin.PLAIN_VALUE if id(v) in whole else a) for n, v, a in listed]
         is_data = mode == "keep" and isinstance(obj, dict)
         return _with_views_joined(listed) if is_data and self.joins_views else listed
 
@@ -210,6 +213,9 @@ class Lister:
     def has_only_data(self, value: Any) -> bool:
         """Tell whether there are tensors or plain values in `value`, and no objects."""
         return self.holds(value, _is_value) and not self.holds(value, _is_object)
+
+    def has_objects(self, value: Any) -> bool:
+        return self.holds(value, _is_object)
 
     def has_trackables(self, value: Any) -> bool:
         return self.holds(value, _is_trackable)

@@ -9,6 +9,7 @@ import attrs
 
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.values import document
+from checkpoint.values.decoder import decode_metadata
 
 
 @attrs.frozen(repr=False)
@@ -83,7 +84,7 @@ class SavedNode:
     def metadata(self) -> Mapping[str, Mapping[str, Any]]:
         """What the adapter's `metadata` gave, or the `_metadata` of a saved state dict."""
         form = self._graph.forms.get(self.number)
-        return form.metadata if form else {}
+        return decode_metadata(form.metadata) if form else {}
 
     @property
     def variable_name(self) -> str:
