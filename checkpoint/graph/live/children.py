@@ -25,6 +25,7 @@ from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.protocol.adapter import Adapted, Adapter, Kind
 from checkpoint.protocol.registry import UNSAVABLE, by_class_name
 from checkpoint.values.config_types import record_of
+from checkpoint.values.traits import SURVEY
 from trackable.base import Untracked
 from trackable.first_values import Mark
 from trackable.watchers import unwrap
@@ -86,6 +87,8 @@ class Lister(Contents):
             listed.append((name, value, found))
         if type(obj) not in PLAIN_CONTAINERS and adapter.is_container:
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
+        if mode == "keep" and (whole := SURVEY.get().whole):
+            listed = [(n, v, builtin.PLAIN_VALUE if id(v) in whole else a) for n, v, a in listed]
         is_data = mode == "keep" and isinstance(obj, dict)
         return _with_views_joined(listed) if is_data and self.joins_views else listed
 

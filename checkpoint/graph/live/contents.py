@@ -94,6 +94,9 @@ class Contents:
         """Tell whether there are tensors or plain values in `value`, and no objects."""
         return self.holds(value, _is_value) and not self.holds(value, _is_object)
 
+    def has_objects(self, value: Any) -> bool:
+        return self.holds(value, _is_object)
+
     def has_trackables(self, value: Any) -> bool:
         return self.holds(value, _is_trackable)
 

@@ -218,3 +218,38 @@ def test_a_module_may_override_and_wrap_methods_as_torchrls_losses_do(prefix):
     saved, live = Loss(2, 2), Loss(2, 2)
     Checkpoint(loss=live).read(Checkpoint(loss=saved).write(prefix)).assert_consumed()
     torch.testing.assert_close(live.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*has separate values")
+@pytest.mark.parametrize("names", itertools.permutations(["deep", "flat", "other"]))
+@pytest.mark.parametrize("form", ["ours", "torch", "safetensors"])
+def test_a_tied_weight_takes_the_value_that_torch_gives_it(names, form, tmp_path):
+    def net(is_tied):
+        layers = [nn.Linear(2, 2) for _ in names]
+        for layer in layers if is_tied else ():
+            layer.weight = layers[0].weight
+        parts = {"deep": nn.Sequential(layers[0]), "flat": layers[1], "other": layers[2]}
+        return nn.ModuleDict({name: parts[name] for name in names})
+
+    saved, peer, ours = net(False), net(True), net(True)
+    peer.load_state_dict(saved.state_dict())
+    path = Checkpoint(saved).write(tmp_path / "ours")
+    if form != "ours":
+        checkpoint.convert(path, path := tmp_path / "converted", format=form)
+    Checkpoint(ours).read(path, on_unused="ignore")
+    torch.testing.assert_close(ours.state_dict(), peer.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("sign", ["moments", "hooked moments", "gradient", "plain SGD"])
+def test_trainable_only_keeps_a_layer_that_was_trained_and_then_frozen(sign, prefix):
+    run = make(kind=torch.optim.SGD if sign == "plain SGD" else torch.optim.Adam)
+    if sign == "hooked moments":
+        run.opt.register_state_dict_post_hook(lambda _, state: state)
+    step(run).model.requires_grad_(False)
+    if sign == "gradient":
+        del run.opt
+    else:
+        run.opt.zero_grad()
+    run.model.base = nn.Parameter(torch.ones(2), requires_grad=False)
+    saved = checkpoint.load(run.write(prefix, CheckpointOptions(trainable_only=True)))["model"]
+    assert torch.equal(saved["0.weight"], run.model[0].weight) and saved.get("base") is None

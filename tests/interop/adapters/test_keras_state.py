@@ -286,3 +286,14 @@ def test_a_file_without_a_store_lacks_only_the_entries_that_are_no_variables(tmp
             *("assets", "own_variables/factor", "own_variables/more/b.ias")
         ]
         same(fresh.weights, plain.weights)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Adagrad"])
+def test_going_back_to_before_the_first_step_clears_the_slots(kind, prefix):
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+    root = Checkpoint(model=model, opt=getattr(keras.optimizers, kind)())
+    root.write(prefix)
+    root.opt.apply([np.ones(each.shape, "f4") for each in model.weights], model.weights)
+    root.read(prefix).assert_consumed()
+    (fresh := getattr(keras.optimizers, kind)()).build(model.weights)
+    np.testing.assert_equal(*([v.numpy() for v in opt.variables] for opt in (root.opt, fresh)))
