@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import random
 import sys
 from typing import Any
@@ -30,11 +31,11 @@ class GlobalRandomState:
         """Take back what `get_state` gave."""
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
-        if "torch" in state and (torch := sys.modules.get("torch")):
+        # A program may import torch only later, and would then find it seeded at random.
+        if "torch" in state and ("torch" in sys.modules or importlib.util.find_spec("torch")):
+            torch = importlib.import_module("torch")
             torch.set_rng_state(torch.from_numpy(state["torch"]))
             _set_cuda_states(torch, state.get("cuda", []))
-        elif "torch" in state:
-            warn("torch's random state is not restored, because torch has not been imported")
 
 
 def _set_cuda_states(torch: Any, states: list[Any]) -> None:

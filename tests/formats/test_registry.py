@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointWarning
+from checkpoint import Checkpoint
 from checkpoint.cli.commands import main
 from checkpoint.formats import registry
 from checkpoint.formats.format import Format, Writer
@@ -104,6 +104,6 @@ def test_the_path_that_a_save_returns_means_that_save(name, tmp_path):
     assert [difference.changed for difference in checkpoint.diff(path, old)] == [2]
     checkpoint.convert(path, tmp_path / "copy.npz")
     assert np.load(tmp_path / "copy.npz")["w"].tolist() == [1, 1]
-    with pytest.warns(CheckpointWarning, match=f"gives the TensorFlow checkpoint .*{name}.index"):
+    with pytest.raises(checkpoint.UsageError, match=f"is the prefix of the save .*{name}.index"):
         checkpoint.convert(old, path)
     assert Path(path + ".index").exists()

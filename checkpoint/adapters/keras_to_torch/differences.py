@@ -9,6 +9,7 @@ from typing import Any
 
 from checkpoint.adapters.keras_to_torch.layer_rules import kind_of
 from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, settings_of
+from checkpoint.errors import MismatchError
 from checkpoint.tensor.regions import Shape
 
 
@@ -24,9 +25,14 @@ def differences(layer: SavedLayer, module: Any) -> Iterator[str]:
         live = {"strides": list(module.stride), "dilation_rate": list(module.dilation)}
     elif kind in ("LSTM", "GRU", "RNN"):
         live = {"activation": getattr(module, "nonlinearity", "tanh"), "merge_mode": "concat"}
-        live |= {"recurrent_activation": "sigmoid", "go_backwards": False, "reset_after": True}
+        live |= {"recurrent_activation": "sigmoid", "go_backwards": False}
         if kind == "GRU" and "bias" in layer.weights:  # This shows even without a configuration.
             saved["reset_after"] = len(layer.weights["bias"].shape) == 2
+        if kind == "GRU" and not saved.get("reset_after", True):
+            raise MismatchError(
+                f"the GRU {layer.name or layer.path!r} has reset_after=False, and torch's computes "
+                "something else from the same weights. Leave it out of the recipe"
+            )
     for name, ours in live.items():
         theirs = saved.get(name, ours)
         are_floats = isinstance(ours, float) and isinstance(theirs, float)

@@ -218,13 +218,16 @@ def test_an_optimizer_that_would_lose_its_state_is_refused(tmp_path):
     assert into_torch(tmp_path / "old.keras", torch.optim.SGD) == [{}] * 4
 
 
-def test_layers_without_names_go_by_path_and_a_gru_that_resets_first_warns(prefix):
+def test_layers_without_names_go_by_path_and_a_gru_that_resets_first_is_refused(prefix):
     shapes = {"kernel": (2, 9), "recurrent_kernel": (3, 9), "bias": (9,)}
     cell = Checkpoint(**{name: Variable(np.ones(s, "f4")) for name, s in shapes.items()})
     path, gru = Checkpoint(encoder=Checkpoint(cell=cell)).write(prefix), nn.GRU(2, 3)
-    with pytest.warns(CheckpointWarning, match="reset_after=False"):
-        Checkpoint(gru).read(path, recipe=Recipe.from_keras({"encoder": ""}))
-    assert gru.bias_ih_l0.sum() == 9 and not gru.bias_hh_l0.any()
+    recipe = Recipe.from_keras({"encoder": ""})
+    with pytest.raises(MismatchError, match="reset_after=False"):
+        Checkpoint(gru).read(path, recipe=recipe)
+    cell.bias = Variable(np.ones((2, 9), "f4"))
+    Checkpoint(gru).read(Checkpoint(encoder=Checkpoint(cell=cell)).write(prefix), recipe=recipe)
+    assert gru.bias_ih_l0.sum() == gru.bias_hh_l0.sum() == 9
 
 
 def test_slots_of_another_name_are_refused_until_a_recipe_renames_them(prefix):

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions, MismatchError
 from checkpoint.adapters.pytorch.torch_tensors import to_numpy
-from tests.helpers import VALUE, Node, bits, files
+from tests.helpers import VALUE, Node, bits, files, python
 from tests.interop.peer import tf_restore
 
 DTYPES = [
@@ -275,3 +275,13 @@ def test_an_inferred_cast_takes_the_slots_along(prefix):
     root = Checkpoint(m=fresh, opt=torch.optim.Adam(fresh.parameters()))
     root.read(prefix, recipe=checkpoint.analysis.Recipe().cast("m")).assert_consumed()
     assert root.opt.state[fresh.norm.bias]["exp_avg"].dtype is torch.float32
+
+
+def test_the_global_generator_is_restored_before_torch_is_imported(prefix):
+    Checkpoint(rng=checkpoint.GlobalRandomState()).write(prefix)
+    program = (
+        "import sys; from checkpoint import *\n"
+        "Checkpoint(rng=GlobalRandomState()).read(sys.argv[1])\n"
+        "import torch; print(torch.rand(1).item())"
+    )
+    assert float(python("-c", program, prefix).stdout) == torch.rand(1).item()
