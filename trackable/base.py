@@ -62,6 +62,9 @@ class Trackable:
         def __getstate__(self):
             return _with_record(self, super().__getstate__())
 
+        def __setstate__(self, state):
+            _take_state(self, state, getattr(super(), "__setstate__", None))
+
         def __setattr__(self, name, value):
             _assign(self, name, value, super().__setattr__)
 
@@ -196,8 +199,9 @@ def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any],
         return
     if name in held.get(_UNTRACKED, ()):
         # Storing the same object again keeps the attribute untracked. That happens in `self.x += 1`
-        # on an array, and when a copy fills in its `__slots__`.
-        if getattr(owner, name, value) is value:
+        # on an array, and when a copy fills in its `__slots__`. So does plain data, for a counter.
+        old = getattr(owner, name, value)
+        if old is value or (not owner._hands_over(name) and _stays_plain(old, value)):
             store(name, value)
             return
         held[_UNTRACKED] -= {name}
@@ -213,6 +217,11 @@ def _assign(owner: Trackable, name: str, value: Any, store: Callable[[str, Any],
         held[_EDGE + name] = value
     elif was_placeholder and not isinstance(value, _PLACEHOLDERS) and name in held:
         held[name] = held.pop(name)  # As in TensorFlow, `self.w = None` reserves no position.
+
+
+def _stays_plain(old: Any, new: Any) -> bool:
+    is_emptied = isinstance(new, list | dict) and not new and type(new) is type(old)
+    return first_values.is_plain(first_value(old if is_emptied and old else new))
 
 
 def _noting_first_values(cls: Any) -> Callable[..., None]:
@@ -244,8 +253,8 @@ def _note_first_assignment(owner: Trackable, name: str, value: Any) -> None:
 
 
 def _note(record: FirstValues, owner: Trackable, name: str, value: Any) -> None:
-    if not (name in record or isinstance(value, Trackable) or owner._hands_over(name)):
-        record[name] = first_value(value)
+    if not (name in record or owner._hands_over(name)):
+        record[name] = Mark.OTHER if isinstance(value, Trackable) else first_value(value)
 
 
 def _with_record(owner: Trackable, state: Any) -> Any:
@@ -257,6 +266,23 @@ def _with_record(owner: Trackable, state: Any) -> Any:
     if state is None or type(state) is dict:
         return {**(state or {}), first_values.KEY: copy.copy(record)}
     return state
+
+
+def _take_state(owner: Trackable, state: Any, inherited: Callable[[Any], None] | None) -> None:
+    """Do what pickle would, and then move the first values out of the instance dict."""
+    if inherited:
+        inherited(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        owner.__dict__.update(attributes or {})
+        for name, value in slots.items():
+            setattr(owner, name, value)
+    _adopt_record(owner)
+
+
+def _adopt_record(owner: Trackable) -> None:
+    if (record := owner.__dict__.pop(first_values.KEY, None)) is not None:
+        new_record(owner, record.default).update(record)
 
 
 def _slot_values(owner: Any) -> dict[str, Any]:
@@ -315,3 +341,4 @@ def _get_state(owner: Trackable) -> Any:
 def _set_state(owner: Trackable, state: dict[str, Any]) -> None:
     for name, value in state.items():
         object.__setattr__(owner, name, value)
+    _adopt_record(owner)

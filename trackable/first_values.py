@@ -16,7 +16,7 @@ import pathlib
 import pickle
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ _SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _PARTS = (*_CONTAINERS, np.generic, np.dtype, enum.Enum, pathlib.PurePath, datetime.date, range)
 _MAKERS = (type, types.BuiltinFunctionType)  # Pickle rebuilds those parts by calling these.
-_MAX_DEPTH = 20  # A container may hold itself.
+_MAX_DEPTH = 50
 
 
 class Mark(enum.Enum):
@@ -83,7 +83,7 @@ def new_record(owner: object, default: Mark = Mark.ABSENT) -> FirstValues:
     return record
 
 
-def first_value(value: Any, depth: int = 0) -> Any:
+def first_value(value: Any, seen: dict[int, Any] | None = None, depth: int = 0) -> Any:
     """Return what stands for `value` in a record. It keeps no tensor and no object alive."""
     if isinstance(value, _SCALARS):
         return value
@@ -91,16 +91,29 @@ def first_value(value: Any, depth: int = 0) -> Any:
         return Mark.OTHER
     if not value:
         return copy.copy(value)
-    return snapshot_of(value) or first_items(value, depth)
+    seen = {} if seen is None else seen
+    if id(value) not in seen:
+        seen[id(value)] = Mark.OTHER  # It may hold itself.
+        seen[id(value)] = snapshot_of(value) or first_items(value, seen, depth)
+    return seen[id(value)]
 
 
-def first_items(container: Any, depth: int = 0) -> FirstValues:
-    items: Iterable[tuple[Any, Any]] = enumerate(container)
+def first_items(container: Any, seen: dict[int, Any] | None = None, depth: int = 0) -> FirstValues:
+    items = items_of(container).items()
+    return FirstValues({key: first_value(item, seen, depth + 1) for key, item in items})
+
+
+def items_of(container: Any) -> Mapping[Any, Any]:
+    """A named tuple has each item under its position and under its name."""
     if isinstance(container, dict):
-        items = container.items()
-    elif isinstance(container, tuple):
-        items = [*items, *zip(getattr(container, "_fields", ()), container, strict=False)]
-    return FirstValues({key: first_value(item, depth + 1) for key, item in items})
+        return container
+    fields = zip(getattr(container, "_fields", ()), container, strict=False)
+    return dict([*enumerate(container), *fields])
+
+
+def is_plain(first: Any) -> bool:
+    """Tell whether `first` stands for a scalar, or a container that has only plain data."""
+    return isinstance(first, (*_SCALARS, Snapshot))
 
 
 def snapshot_of(container: Any) -> Snapshot | None:

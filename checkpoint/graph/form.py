@@ -38,6 +38,8 @@ class Form:
     )
     # The children that are data, and were saved because they had changed since construction.
     changed: list[str] = attrs.field(factory=list, validator=_NAMES)
+    # Those that an object which is not built yet must make itself, before they are filled.
+    waiting: list[str] = attrs.field(factory=list, validator=_NAMES)
     # Only version 0.2 wrote this: the text of each plain number on a `Trackable`.
     numbers: dict[str, str] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))

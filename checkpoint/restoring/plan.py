@@ -278,6 +278,12 @@ class _Planner:
         return True
 
     def _add_state(self, pair: Pair, adapter: StateAdapter, saved: Attributes) -> bool:
+        is_new = pair.obj is None and adapter is builtin.PLAIN_VALUE
+        if is_new and pair.node in self._graph.changed_data and keys.VARIABLE_VALUE in saved:
+            self._plan.steps.append(
+                states.containers_step(self._catalog, self._ledger, pair, self._live_tensors)
+            )
+            return True
         self._plan.steps.append(
             states.state_step(self._catalog, self._ledger, pair, adapter, saved)
         )

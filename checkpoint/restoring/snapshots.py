@@ -54,6 +54,7 @@ class Snapshot:
         # copies its tensors itself.
         is_whole = adapter.is_plain or adapter.loads_itself
         self._attributes = _Attributes(obj, is_whole, with_values=not adapter.loads_itself)
+        self._loads_itself = adapter.loads_itself
         self._own: Undo | None = None
         self._all: _Attributes | None = None
         if adapter.is_plain and self._attributes.is_complete:
@@ -65,7 +66,8 @@ class Snapshot:
 
     @property
     def has_way_back(self) -> bool:
-        return self._all is None or not self._all.has_resources
+        """An object's own way back cannot rewind its iterator, or give its file its lines again."""
+        return self._loads_itself or not (self._all or self._attributes).has_resources
 
     def undo(self, was_loaded: bool) -> bool:
         """Bring the object back, and return whether that is known to have worked.

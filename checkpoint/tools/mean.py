@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 
@@ -11,6 +12,7 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.computed_source import Computed, Stored
 from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph import keys
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
@@ -48,11 +50,14 @@ def average(
         training = TrainingState(newest)
         for each in catalogs:
             _refuse_scaled_floats(each)
+        # Data that is saved only once it has changed may be in some of the saves only.
+        optional = {c.graph.path(n) for c in catalogs for n in _changed_nodes(c.graph)}
+        optional.update(filter(training.is_record, itertools.chain(*paths)))
         own = [set(each) for each in paths]
         paths = [_tied_paths(c) | each for c, each in zip(catalogs, paths, strict=True)]
         for other, its_own, its_paths in zip(catalogs, own, paths, strict=True):
             lone = (its_own - paths[position].keys()) | (own[position] - its_paths.keys())
-            if different := sorted(path for path in lone if not training.is_record(path)):
+            if different := sorted(lone - optional):
                 raise MismatchError(
                     f"only one of {other.source.path} and {newest.source.path} "
                     f"has {some_of(different)}"
@@ -70,7 +75,7 @@ def average(
             is_float = info.dtype.is_floating or info.dtype.is_complex
             if value.node is None or value.suffix != keys.VARIABLE_VALUE or not is_float:
                 continue
-            is_record = training.is_record(path) and not all(path in each for each in paths)
+            is_record = path in optional and not all(path in each for each in paths)
             if not (value.node in counters or is_record):
                 stored = {
                     f"\0{i} {path}": Stored(c.source, paths[i][path])
@@ -86,6 +91,10 @@ def average(
         target = path_text(destination)
         writer = writer_for(target, format, newest.graph.dialect.has_objects)
         return export(newest, result, target, writer, options)
+
+
+def _changed_nodes(graph: SavedGraph) -> Iterable[int]:
+    return graph.descendants(graph.changed_data)
 
 
 def _refuse_scaled_floats(catalog: Catalog) -> None:

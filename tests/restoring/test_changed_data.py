@@ -48,12 +48,13 @@ CHANGES = {
     "counts": (collections.Counter(), lambda node: node.x.update("aab")),
     "a number beside an array": ({"n": 0, "m": np.ones(1)}, lambda node: node.x.update(n=2)),
     "moments": ({}, lambda node: node.x.update({"w": np.ones(2), 0: np.ones(1)})),
+    "a buffer": (collections.deque(), lambda node: node.x.append((np.ones(2), 0.5))),
+    "a sum that became an array": (0, become(np.array(2.5))),
     "a list of arrays": ([], lambda node: node.x.append(np.ones(2))),
 }
 ARRAYS = {
     "best weights": (None, become(np.ones(2))),
     "a new array": (ABSENT, become(np.ones(2))),
-    "a sum that became an array": (0, become(np.array(2.5))),
     "one more array": ([np.zeros(1)], lambda node: node.x.append(np.ones(2))),
 }
 
@@ -206,7 +207,7 @@ def test_every_kind_of_class_and_its_copies_know_what_has_changed(make, via, pre
 
 
 def test_the_record_is_not_among_the_attributes():
-    assert vars(Plain()) == {"step": 0, "units": 2}
+    assert vars(Plain()) == vars(copy.deepcopy(Plain())) == {"step": 0, "units": 2}
     with pytest.raises(TypeError, match="takes no arguments"):
         Trackable(1)
 
@@ -262,13 +263,93 @@ def test_a_late_array_with_slots_waits_like_a_variable(prefix):
     assert (root.m.w[0], root.opt.get_slot(root.m.w, "m")[0]) == (1, 3)
 
 
-def test_a_late_second_name_for_an_array_is_not_given_a_copy(prefix):
-    trained, fresh = (Node(embedding=np.full(2, n), head=None) for n in (1, 0))
-    trained.head = trained.embedding
-    Checkpoint(fresh).read(Checkpoint(trained).write(prefix))
-    assert fresh.head is None
-    fresh.head = fresh.embedding
-    assert fresh.head.tolist() == [1, 1]
+def test_late_arrays_are_shared_as_they_were(prefix):
+    trained, fresh = (Node(table=np.full(2, n), head=None, w=None, params=[]) for n in (1, 0))
+    trained.head, trained.w = trained.table, np.full(2, 3)
+    trained.params += [trained.w, trained.table]
+    Checkpoint(fresh).read(Checkpoint(trained).write(prefix)).assert_consumed()
+    assert fresh.head is fresh.table is fresh.params[1] and fresh.w is fresh.params[0]
+    assert (fresh.head[0], fresh.w[0]) == (1, 3)
+
+
+@pytest.mark.parametrize("asks", ["flag", "None"])
+@pytest.mark.parametrize("part", ["variable", "layer"])
+def test_an_object_that_builds_objects_too_still_builds_itself(asks, part, prefix):
+    class Lazy(Trackable):
+        def __init__(self):
+            self.layers, self.mean, self.built = [dense(1)], None, False
+
+        def __call__(self, fill):
+            if not self.built if asks == "flag" else self.mean is None:
+                if part == "layer":
+                    self.layers.append(dense(fill))
+                else:
+                    self.w = dense(fill).kernel
+                self.mean, self.built = np.full(1, fill), True
+            return (self.layers[1].kernel if part == "layer" else self.w)[0, 0], self.mean[0]
+
+    (trained := Lazy())(7)
+    status = Checkpoint(fresh := Lazy()).read(Checkpoint(trained).write(prefix))
+    assert fresh(0) == (7, 7)
+    status.assert_consumed()
+
+
+def test_an_object_that_has_its_late_objects_takes_its_late_arrays_at_once(prefix):
+    trained, fresh = (Node(best=None) for _ in range(2))
+    trained.layer, trained.best, fresh.layer = dense(1), np.ones(2), dense(0)
+    Checkpoint(fresh, step=0).read(Checkpoint(trained, step=1).write(prefix)).assert_consumed()
+    assert fresh.best.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("saved", "live"), [(False, True), (True, False)])
+def test_a_layer_that_keeps_its_mask_does_not_save_its_mode(saved, live, prefix):
+    trained, other = (Node(mask=None, training=True) for _ in range(2))
+    trained.mask, trained.training = np.ones(2), saved
+    other.mask, other.training = np.zeros(2), live
+    Checkpoint(other).read(Checkpoint(trained).write(prefix)).assert_consumed()
+    assert other.training is live and other.mask.all()
+
+
+def test_untracked_data_stays_out_when_it_changes(prefix):
+    node = Node(w=Variable(1), calls=untracked(0), log=untracked([1]), later=untracked(None))
+    node.calls += 1
+    node.log, node.later = [], Variable(2)
+    node.log.append(2)
+    assert checkpoint.load(Checkpoint(node).write(prefix)) == {"w": 1, "later": 2}
+
+
+def test_constructed_data_may_refer_back_to_itself():
+    tree = {"children": []}
+    tree["children"] += [{"parent": tree} for _ in range(100)]
+    assert not Checkpoint(Node(tree=tree)).object_graph().forms_version
+
+
+def test_average_takes_changed_data_from_the_newest(tmp_path):
+    paths = []
+    for n, wait in enumerate([2, 0, 0, 1]):
+        (node := Node(w=Variable(float(n)), wait=0)).wait = wait
+        paths.append(Checkpoint(node).write(tmp_path / str(n)))
+    checkpoint.average(paths[:2], tmp_path / "a")
+    checkpoint.average(paths[2:], tmp_path / "b")
+    found = [checkpoint.load(tmp_path / name) for name in "ab"]
+    assert found == [{"w": 0.5}, {"w": 2.5, "wait": 1}]
+
+
+def test_check_does_not_run_an_object_that_it_could_not_rewind(prefix):
+    class Reader:
+        def __init__(self, n):
+            self.items, self.n = iter(range(99)), n
+
+        def state_dict(self):
+            return {"n": self.n}
+
+        def load_state_dict(self, state):
+            self.n = len(list(zip(range(state["n"]), self.items, strict=False)))
+
+    root = Checkpoint(data=Reader(0))
+    root.check(Checkpoint(data=Reader(5)).write(prefix))
+    root.read(prefix)
+    assert next(root.data.items) == 5
 
 
 @pytest.mark.parametrize("value", [np.zeros(2), np.ones(2), {"w": np.zeros(2)}])
@@ -338,5 +419,8 @@ def test_spawning_goes_on_where_it_was(bits, prefix):
 
 def test_the_golden_file():
     root = Checkpoint(m=Node(w=Variable(0), step=0, log=[], best=None))
-    root.read(ROOT / "tests" / "fixtures" / "golden" / "forms-v1-changed").assert_consumed()
+    root.lazy = Node(mean=None)
+    status = root.read(ROOT / "tests" / "fixtures" / "golden" / "forms-v1-changed")
+    root.lazy.w, root.lazy.mean = Variable(0), np.zeros(2)
+    assert status.assert_consumed() and root.lazy.mean.tolist() == [3, 3]
     assert (root.m.step, root.m.log, root.m.best.tolist()) == (5, [0.5], [1, 1])

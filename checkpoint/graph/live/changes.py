@@ -15,6 +15,7 @@ from trackable.first_values import (
     Restored,
     Snapshot,
     first_items,
+    items_of,
     record_of,
     snapshot_of,
 )
@@ -30,6 +31,9 @@ class Changes:
 
     def __init__(self) -> None:
         self._first_items: dict[int, FirstValues] = {}  # By the `id` of a container.
+        # By the `id` of an object that builds variables or layers on first use, the names of the
+        # tensors that it has made too. It must still build itself after a restore.
+        self.made_with_objects: dict[int, list[str]] = {}
 
     def of_trackable(
         self, obj: Trackable, children: Mapping[Any, Any], contents: Contents
@@ -44,10 +48,13 @@ class Changes:
             if not (record.is_open and name not in record) and _is_own(obj, name, value, record)
         }
         changed = self._among(suspects, record, contents) if suspects else {}
-        if changed and any(contents.has_tensors(suspects[name]) for name in changed):
-            # A flag may be all that tells the object not to make those tensors again.
-            flags = (name for name, value in suspects.items() if type(value) is bool)
-            changed |= {name: _unwrapped(record[name]) for name in flags}
+        made = [name for name in changed if contents.has_tensors(suspects[name])]
+        if made and _has_gained_objects(children, record, contents):
+            self.made_with_objects[id(obj)] = made
+        elif made:
+            # A flag that has been raised may be all that keeps the object from making them again.
+            raised = (n for n, value in suspects.items() if value is True and _was_down(record[n]))
+            changed |= dict.fromkeys(raised, Mark.UNKNOWN)
         return changed
 
     def of_container(
@@ -73,7 +80,7 @@ class Changes:
             ):
                 changed[name] = first
             elif is_container:
-                self._first_items.setdefault(id(value), _items_of(first))
+                self._first_items.setdefault(id(value), _first_items_in(first))
         return changed
 
 
@@ -81,7 +88,7 @@ def _differs(first: Any, value: Any, contents: Contents) -> bool:
     had_values = is_number(first) or isinstance(first, Snapshot | FirstValues)
     if isinstance(value, CONTAINERS):
         if isinstance(first, FirstValues):  # While its keys stay, each item is judged alone.
-            return first.keys() != first_items(value).keys()
+            return first.keys() != items_of(value).keys()
         return had_values or contents.has_only_data(value)
     if contents.has_tensors(value):
         return first is not Mark.OTHER
@@ -103,6 +110,24 @@ def _is_own(obj: Trackable, name: Any, value: Any, record: FirstValues) -> bool:
     return not (is_number(inherited) and is_number(value) and inherited == value)
 
 
+def _has_gained_objects(
+    children: Mapping[Any, Any], record: FirstValues, contents: Contents
+) -> bool:
+    for name, value in children.items():
+        value, first = unwrap(value), record[name]
+        if first is Mark.OTHER or contents.is_data(value) or not contents.has_tensors(value):
+            continue
+        if not (isinstance(first, FirstValues) and isinstance(value, CONTAINERS)):
+            return first is not Mark.UNKNOWN
+        if _has_gained_objects(items_of(value), first, contents):
+            return True
+    return False
+
+
+def _was_down(first: Any) -> bool:
+    return first is False or first is None or isinstance(first, Mark)
+
+
 def _unwrapped(first: Any) -> Any:
     return first.first if isinstance(first, Restored) else first
 
@@ -111,7 +136,7 @@ def _is_same_container(first: Any, value: Any) -> bool:
     return isinstance(first, Snapshot) and first == snapshot_of(value)
 
 
-def _items_of(first: Any) -> FirstValues:
+def _first_items_in(first: Any) -> FirstValues:
     if isinstance(first, FirstValues):
         return first
     if isinstance(first, Snapshot):

@@ -54,7 +54,7 @@ class Lister(Contents):
         # By the parent's `id` and then by name, the first value of each child that is saved only
         # because it has changed. Plain data beside a handed `Trackable` is among them too.
         self.changed: dict[int, dict[str, Any]] = {}
-        self._changes = Changes()
+        self.changes = Changes()
 
     def children(self, obj: Any, adapter: Adapter) -> list[Child]:
         mode: Mode = "mixed" if adapter.is_mixed else "ignore"
@@ -100,11 +100,11 @@ class Lister(Contents):
             has_own_way = adapter.value_kind is not Kind.NONE or (
                 SAVERS and registered_saver_of(obj)
             )
-            return {} if has_own_way else self._changes.of_trackable(obj, children, self)
+            return {} if has_own_way else self.changes.of_trackable(obj, children, self)
         if mode == "mixed":
             return {key: Mark.UNKNOWN for key, item in children.items() if self._is_extra(item)}
         is_configuration = adapter.is_container and mode == "ignore"
-        return self._changes.of_container(obj, children, self) if is_configuration else {}
+        return self.changes.of_container(obj, children, self) if is_configuration else {}
 
     def _is_extra(self, item: Any) -> bool:
         """Tell whether a handed item means something, although TensorFlow would leave it out."""

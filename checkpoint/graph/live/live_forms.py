@@ -37,7 +37,7 @@ def forms_of(walk: Walk, frozen: Mapping[int, str]) -> dict[int, str] | None:
             form = parse_form(text) if text else Form("tensor", str(ARRAY))
             forms[node] = attrs.evolve(form, traits=form.traits | traits[id(obj)]).text()
     for node, names in changed.items():
-        forms[node] = attrs.evolve(Form(**json.loads(forms[node])), changed=names).text()
+        forms[node] = attrs.evolve(Form(**json.loads(forms[node])), **names).text()
     for node, digest in frozen.items():
         forms[node] = Form("object", frozen=digest).text()
     if walk.attached and 0 in forms:
@@ -45,28 +45,27 @@ def forms_of(walk: Walk, frozen: Mapping[int, str]) -> dict[int, str] | None:
     return forms
 
 
-def _changed_children(walk: Walk) -> dict[int, list[str]]:
-    """Return by node the names of the children that a restore may give to an object without them.
+def _changed_children(walk: Walk) -> dict[int, dict[str, Any]]:
+    """Return by node the `changed` and `waiting` of its form.
 
-    A tensor that has slots or a second name is not among them. Only the live one can keep those.
+    A restore makes the former itself. It cannot make a tensor that has slots, or one that its owner
+    makes along with variables, so those wait as variables do.
     """
-    changed = walk.lister.changed
+    changed, lazy = walk.lister.changed, walk.lister.changes.made_with_objects
     if not changed:
         return {}
     variables = [variable for slots in walk.slots.values() for variable, _, _ in slots]
     has_slots = ancestors(walk.edges, variables)
-    names_of = collections.Counter(child for edges in walk.edges for _, child in edges)
-
-    def stands_alone(node: int) -> bool:
-        is_shared = names_of[node] > 1 and walk.adapters[node].value_kind is Kind.TENSOR
-        return not (has_slots[node] or is_shared)
-
-    found = {
-        node: [name for name, child in walk.edges[node] if name in names and stands_alone(child)]
-        for node, names in enumerate(map(changed.get, map(id, walk.objects)))
-        if names
-    }
-    return {node: names for node, names in found.items() if names}
+    found = {}
+    for node, identity in enumerate(map(id, walk.objects)):
+        names = changed.get(identity)
+        if edges := names and [edge for edge in walk.edges[node] if edge[0] in names]:
+            waits = {name: has_slots[n] or name in lazy.get(identity, ()) for name, n in edges}
+            found[node] = {
+                "changed": [name for name in waits if not waits[name]],
+                "waiting": [name for name in waits if waits[name]],
+            }
+    return found
 
 
 def _needs_forms(walk: Walk) -> bool:

@@ -17,7 +17,7 @@ from checkpoint.graph.matching.pairs import Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Kind
 from checkpoint.values import document
-from trackable.first_values import FirstValues, Mark
+from trackable.first_values import FirstValues, Mark, items_of
 from trackable.watchers import unwrap
 
 _NO_PLACE = object()
@@ -42,11 +42,40 @@ def takers(
     for name, node in edges.items():
         if is_foreign and is_number(held.get(name)) and node in graph.attributes:
             found[name] = name, held[name], builtin.PLAIN_VALUE
-        elif node in graph.changed_data:
+        elif node in graph.changed_data and not _must_wait(graph, node, edges, held, lister):
             value = held[name] if name in held else _unlisted(parent, name)
             if child := _taker(graph, node, name, value, lister):
                 found[name] = child
     return found
+
+
+def _must_wait(
+    graph: SavedGraph, node: int, edges: dict[str, int], held: dict[str, Any], lister: Lister
+) -> bool:
+    """Tell whether the holder must make these tensors itself, for their slots or to be built."""
+    if node not in graph.waiting_data:
+        return False
+    variables = {variable for slots in graph.slots.values() for variable, _, _ in slots}
+    return not variables.isdisjoint(graph.descendants([node])) or _lacks(graph, edges, held, lister)
+
+
+def _lacks(graph: SavedGraph, edges: dict[str, int], held: dict[str, Any], lister: Lister) -> bool:
+    """Tell whether an object that was saved among `edges`, or in a container there, is not live."""
+    attached = graph.children[graph.root].keys() - graph.own_edges(graph.root).keys()
+    queue, seen = [(edges, held)], set[int]()
+    for saved, live in queue:
+        for name, node in saved.items():
+            if node in graph.changed_data or node in seen or not graph.has_values[node]:
+                continue
+            seen.add(node)
+            value = unwrap(live.get(name))
+            if isinstance(value, CONTAINERS):
+                queue.append(
+                    (graph.children[node], {str(k): v for k, v in items_of(value).items()})
+                )
+            elif node != graph.root and name not in attached and not lister.has_tensors(value):
+                return True
+    return False
 
 
 def _unlisted(parent: Pair, name: str) -> Any:
@@ -96,7 +125,8 @@ def going_back(
         if node is None:
             # Without a sign of the attribute in the save, its tensors may just have another name.
             can_go = first is not Mark.ABSENT or not isinstance(parent.obj, list | tuple)
-            is_earlier = can_go and not lister.has_tensors(value)
+            was_there = first is not None and first is not Mark.ABSENT
+            is_earlier = can_go and (was_there or not lister.has_tensors(value))
         else:
             is_empty = not (graph.has_values[node] or node in graph.changed_data)
             is_earlier = is_empty and adapter.value_kind is not Kind.TENSOR

@@ -42,6 +42,7 @@ class SavedGraph:
         self._separator = "/"
         # The data that was saved because it had changed. Its holder need not have it to take it.
         self.changed_data: frozenset[int] = frozenset()
+        self.waiting_data: frozenset[int] = frozenset()  # The part of it that may have to wait.
         self._proto = TrackableObjectGraph()
 
     @classmethod
@@ -102,11 +103,14 @@ class SavedGraph:
             )
         if proto.forms_version:
             graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
-            marked = (
-                (children[n], each.changed) for n, each in graph.forms.items() if each.changed
-            )
-            graph.changed_data = frozenset(e[n] for e, names in marked for n in names if n in e)
+            graph.waiting_data = graph._children_named("waiting")
+            graph.changed_data = graph._children_named("changed") | graph.waiting_data
         return graph
+
+    def _children_named(self, field: str) -> frozenset[int]:
+        """Return the nodes whose names their parents' forms have in `field`."""
+        named = ((n, name) for n, each in self.forms.items() for name in getattr(each, field))
+        return frozenset(self.children[n][name] for n, name in named if name in self.children[n])
 
     @functools.cached_property
     def variable_names(self) -> Mapping[int, str]:

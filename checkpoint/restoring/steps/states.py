@@ -6,7 +6,7 @@ import collections
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
@@ -95,7 +95,7 @@ def takes_containers(pair: Pair) -> bool:
 
 
 def containers_step(
-    catalog: Catalog, ledger: Ledger, pair: Pair, live_tensors: Mapping[int, Any]
+    catalog: Catalog, ledger: Ledger, pair: Pair, live_tensors: dict[int, Any]
 ) -> Step:
     """Give saved containers to an empty one, to None, or to an object with `load_state_dict`."""
     obj, adapter = _target(pair), pair.adapter
@@ -104,7 +104,12 @@ def containers_step(
     ledger.enter_whole(pair, subtree.values)
 
     def decode(arrays: list[Array]) -> Any:
-        return Builder(subtree, arrays, live_tensors).build(pair.node)
+        builder = Builder(subtree, arrays, live_tensors)
+        data = builder.build(pair.node)
+        # Other data that shares a tensor with this must get the same object.
+        tensors = filter(catalog.graph.tensor_key, subtree.values)
+        live_tensors.update({node: builder.build(node) for node in tensors})
+        return data
 
     def apply(data: Any) -> Any:
         if adapter is builtin.PLAIN_CONTAINER and type(data) in _ALIKE_DICTS:

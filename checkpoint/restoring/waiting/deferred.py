@@ -31,7 +31,7 @@ from checkpoint.restoring.waiting.precedence import Precedence
 from checkpoint.restoring.waiting.watcher import Attached, Watcher, object_of, watch
 from checkpoint.support.collector import collector_paused
 from trackable import Trackable
-from trackable.base import mark_restored
+from trackable.base import mark_restored, stored_child
 
 
 class Deferred:
@@ -164,12 +164,16 @@ class Deferred:
             return False
         if keep:
             return not is_placeholder(child, lister)
-        # On a `Trackable` a number may hold the place of a variable. What has slots is a variable.
-        return lister.has_tensors(child) and not self._has_slots(node)
+        # On a `Trackable` a number may hold the place of a variable.
+        return lister.has_tensors(child) and not self._stands_for_variables(node)
 
-    def _has_slots(self, node: int) -> bool:
-        variables = self._matcher.slots_of_variable
-        return any(each in variables for each in self._catalog.graph.descendants([node]))
+    def _stands_for_variables(self, node: int) -> bool:
+        graph, variables = self._catalog.graph, self._matcher.slots_of_variable
+        return node in self._waiting_data or any(n in variables for n in graph.descendants([node]))
+
+    @functools.cached_property
+    def _waiting_data(self) -> set[int]:
+        return set(self._catalog.graph.descendants(self._catalog.graph.waiting_data))
 
     def _is_all_taken(self, node: int) -> bool:
         graph = self._catalog.graph
@@ -199,7 +203,7 @@ def _keep_as_state(graph: SavedGraph, entries: Ledger) -> None:
     """Later saves must have what was restored, even where it equals what the constructor gave."""
     for pair in entries.pairs_with(Fate.RESTORED) if graph.changed_data else ():
         owner = object_of(pair.parent) if pair.parent and pair.node in graph.changed_data else None
-        if isinstance(owner, Trackable):
+        if isinstance(owner, Trackable) and type(stored_child(owner, pair.name)) is not bool:
             mark_restored(owner, pair.name)
 
 
