@@ -75,7 +75,8 @@ class Snapshot:
         One that was not loaded may still have been changed, by being asked or by another object.
         """
         has_returned = False
-        if self._own:
+        # Even its own state may move the iterator or the file of an object that was left alone.
+        if self._own and (was_loaded or self.has_way_back):
             with contextlib.suppress(Exception), silenced():
                 self._own()
                 has_returned = True

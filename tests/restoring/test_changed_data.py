@@ -346,7 +346,7 @@ def test_check_does_not_run_an_object_that_it_could_not_rewind(prefix):
         def load_state_dict(self, state):
             self.n = len(list(zip(range(state["n"]), self.items, strict=False)))
 
-    root = Checkpoint(data=Reader(0))
+    root = Checkpoint(data=Reader(1))
     root.check(Checkpoint(data=Reader(5)).write(prefix))
     root.read(prefix)
     assert next(root.data.items) == 5

@@ -256,8 +256,9 @@ class Matcher:
             has_value = first.node in self.graph.attributes or self.graph.is_data(first.node)
             taken = has_value and adapter.value_kind is not Kind.NONE
             if taken and not adapter.immutable:
-                if match.includes(first) and is_loaded_later(pair, first, match.lister):
-                    first.node, node = node, first.node
+                last = match.last_names.get(first, first)
+                if match.includes(first) and is_loaded_later(pair, last, match.lister):
+                    first.node, node, match.last_names[first] = node, first.node, pair
                 match.tied.append((first, node))
                 return None
             self._later_pairs[id(obj), node] = pair

@@ -103,6 +103,7 @@ class Match:
         # Several saved nodes can lead to one live object. If it is a container, each further pair
         # gets a copy when it must change. If it has a value, only one node counts.
         self.copies: set[Pair] = set()
+        self.last_names: dict[Pair, Pair] = {}  # Where a pair has taken the node of a later name.
         self.tied: list[tuple[Pair, int]] = []  # The pair that won, and the node that lost.
 
     def includes(self, pair: Pair) -> bool:

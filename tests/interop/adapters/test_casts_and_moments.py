@@ -235,7 +235,7 @@ def test_a_tied_weight_takes_the_value_that_torch_gives_it(names, form, tmp_path
     peer.load_state_dict(saved.state_dict())
     path = Checkpoint(saved).write(tmp_path / "ours")
     if form != "ours":
-        checkpoint.convert(path, path := tmp_path / "converted", format=form)
+        checkpoint.convert(path, path := tmp_path / f"converted.{form}", format=form)
     Checkpoint(ours).read(path, on_unused="ignore")
     torch.testing.assert_close(ours.state_dict(), peer.state_dict(), atol=0, rtol=0)
 
@@ -252,4 +252,4 @@ def test_trainable_only_keeps_a_layer_that_was_trained_and_then_frozen(sign, pre
         run.opt.zero_grad()
     run.model.base = nn.Parameter(torch.ones(2), requires_grad=False)
     saved = checkpoint.load(run.write(prefix, CheckpointOptions(trainable_only=True)))["model"]
-    assert torch.equal(saved["0.weight"], run.model[0].weight) and saved.get("base") is None
+    assert torch.equal(saved["0"]["weight"], run.model[0].weight) and saved.get("base") is None

@@ -198,3 +198,21 @@ def test_trainable_parameters_by_name_fit_their_module(prefix):
     Checkpoint(m={n: p for n, p in saved.named_parameters() if n.startswith("1.")}).write(prefix)
     status = Checkpoint(m=fresh).read(prefix, on_missing="ignore")
     assert same(fresh[1], saved[1]) and status.missing == ["m/0/weight", "m/0/bias"]
+
+
+def test_a_torchrl_loss_restores_with_its_target_network(prefix):
+    from torchrl.modules import QValueActor
+    from torchrl.objectives import DQNLoss
+
+    def make():
+        actor = QValueActor(nn.Linear(3, 2), in_keys=["observation"], action_space="one_hot")
+        return DQNLoss(actor, action_space="one_hot", delay_value=True)
+
+    def tensors_of(loss):
+        return {k: v for k, v in loss.state_dict().items() if isinstance(v, torch.Tensor)}
+
+    saved, peer, ours = make(), make(), make()
+    peer.load_state_dict(saved.state_dict())
+    Checkpoint(loss=ours).read(Checkpoint(loss=saved).write(prefix)).assert_consumed()
+    assert len(tensors_of(peer)) == 4
+    torch.testing.assert_close(tensors_of(ours), tensors_of(peer), atol=0, rtol=0)
