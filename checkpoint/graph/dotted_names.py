@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Iterator
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from checkpoint.graph.live.children import Child, Lister
@@ -60,7 +61,7 @@ def _align(graph: SavedGraph, starts: list[tuple[int, list[Child]]], lister: Lis
     queue = [_Place(node, children, None, "") for node, children in starts]
     met_by: dict[int, set[int]] = collections.defaultdict(set)
     for place in queue:  # It grows as we go.
-        names = {name for name, _, _ in place.children}
+        names = set(map(itemgetter(0), place.children))
         if not names.issuperset(edges_of(place.node)):
             _regroup(graph, place, names)
             has_dots = has_dots or any("." in name for name in edges_of(place.node))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from checkpoint.formats.source import TensorInfo
@@ -68,7 +69,10 @@ class SavedSide:
         """Tell whether the file has values that are not in memory and were not excluded."""
         entered, graph = self.saved.keys(), self.graph
         has_all = entered >= graph.attributes.keys() and entered >= graph.savers.keys()
-        return not has_all or any(fate in self.saved.values() for fate in _LEFT_IN_THE_FILE)
+        fates = list(self.saved.values())
+        if has_all and fates.count(Fate.RESTORED) == len(fates):  # It is much the quickest test.
+            return False
+        return not has_all or any(fate in fates for fate in _LEFT_IN_THE_FILE)
 
     def only_in_the_file(self) -> list[str]:
         paths = self.saved_paths(*_LEFT_IN_THE_FILE)
@@ -132,8 +136,8 @@ class Ledger(SavedSide):
 
     def enter(self, fate: Fate, pairs: Collection[Pair]) -> None:
         """Give the live and the saved value of each pair one fate."""
-        self.live.update(dict.fromkeys(pairs, fate))
-        self.saved.update(dict.fromkeys([pair.node for pair in pairs], fate))
+        self.live.update(zip(pairs, itertools.repeat(fate)))
+        self.saved.update(zip([pair.node for pair in pairs], itertools.repeat(fate)))
 
     def enter_live(self, fate: Fate, paths: Iterable[str]) -> None:
         self.live.update(dict.fromkeys(paths, fate))

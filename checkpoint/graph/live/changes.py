@@ -45,6 +45,7 @@ class Changes:
             name: value
             for name, value in children.items()
             if not isinstance(value, Trackable) and record[name] is not value
+            if not (record[name] is Mark.OTHER and contents.adapter_of(type(value)))
             if not (record.is_open and name not in record) and _is_own(obj, name, value, record)
         }
         changed = self._among(suspects, record, contents) if suspects else {}

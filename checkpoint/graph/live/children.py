@@ -62,7 +62,9 @@ class Lister(Contents):
             mode = "keep"
         listed = []
         settled, candidates = self._settled, adapter.children(obj)
-        if changed := self._changed_among(candidates, obj, adapter, mode):
+        # Most objects hold only variables and layers, which is quick to see.
+        may_hold_data = not self._trackable_types.issuperset(map(type, candidates.values()))
+        if may_hold_data and (changed := self._changed_among(candidates, obj, adapter, mode)):
             self.changed[id(obj)] = {str(name): first for name, first in changed.items()}
             candidates = {n: Handed(c) if n in changed else c for n, c in candidates.items()}
         for name, value in candidates.items():

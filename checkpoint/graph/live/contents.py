@@ -34,6 +34,7 @@ class Contents:
     def __init__(self) -> None:
         self._by_type: dict[type, Adapter | None] = {}
         self._settled: dict[type, Adapter] = {}  # The types whose values need no closer look.
+        self._trackable_types: set[type] = set()
         self._holds: dict[tuple[int, str], tuple[object, bool]] = {}
 
     def adapter_of(self, cls: type) -> Adapter | None:
@@ -44,6 +45,7 @@ class Contents:
                 found = registered_adapter(cls)
                 if found is None and issubclass(cls, Trackable):
                     found = builtin.trackable_adapter(cls)
+                    self._trackable_types.add(cls)
                 elif found is None and issubclass(cls, np.ndarray):
                     found = builtin.ARRAY
             self._by_type[cls] = found

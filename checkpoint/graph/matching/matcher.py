@@ -158,7 +158,8 @@ class Matcher:
             edges, optional = _translated(edges, translation), {*optional, *translation.optional}
         if self._may_have_changed_data or match.lister.changed:
             children = self._with_changed_data(match, parent, edges, children)
-        for child, node in zip(children, self._nodes_for(edges, children), strict=True):
+        nodes = self._nodes_for(edges, children)
+        for child, node in zip(children, nodes, strict=True):
             name, obj, adapter = child
             if node is None or node == NOWHERE:
                 match.incomplete = True
@@ -174,10 +175,9 @@ class Matcher:
                 self._count += 1
             else:
                 self._pair(match, child, node, parent)
-        names = set(map(itemgetter(0), children))
-        if names.issuperset(edges) and graph.dialect.has_objects:
+        if graph.dialect.has_objects and len(nodes) == len(edges) and None not in nodes:
             return
-        if awaited := awaited_by(graph, edges, names):
+        if awaited := awaited_by(graph, edges, set(map(itemgetter(0), children))):
             match.waiting[parent] = awaited
 
     def _with_changed_data(

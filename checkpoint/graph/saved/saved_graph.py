@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from checkpoint.graph.saved.dialect import OBJECTS, TYPED_OBJECTS, Dialect
 
 # Early versions of TensorFlow stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"
+_NAME_AND_NODE = operator.attrgetter("local_name", "node_id")
 NO_CHILDREN: dict[str, int] = {}
 NOWHERE = -1  # Stands for the node of a live object that has none, but may hold named variables.
 
@@ -76,12 +78,14 @@ class SavedGraph:
             for field, value in node.ListFields():
                 number = field.number
                 if number == 2:
-                    named = {each.name: each.checkpoint_key for each in value[:]}
-                    named.pop(_NOT_STATE, None)
+                    named = {}
+                    for each in value[:]:  # For one item, a loop is faster than a comprehension.
+                        if (name := each.name) != _NOT_STATE:
+                            named[name] = each.checkpoint_key
                     if named:
                         attributes[node_id] = named
                 elif number == 1:
-                    edges = {edge.local_name: edge.node_id for edge in value[:]}
+                    edges = dict(map(_NAME_AND_NODE, value[:]))
                 elif number == 1000:
                     form_texts[node_id] = value
                 elif number == 3:
@@ -94,7 +98,7 @@ class SavedGraph:
                 elif number == 4 and value.name:
                     graph.savers[node_id] = value.name, value.object_name
             children.append(edges)
-        used = [0, *(child for edges in children for child in edges.values())]
+        used = [0, *itertools.chain.from_iterable(map(dict.values, filter(None, children)))]
         used += (node for slots in graph.slots.values() for v, _, s in slots for node in (v, s))
         if min(used) < 0 or max(used) >= len(children):
             raise CorruptCheckpointError(
