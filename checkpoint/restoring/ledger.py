@@ -39,8 +39,6 @@ class Remark(enum.Enum):
     """What a user should hear of although it is no value's fate."""
 
     TIED = enum.auto()  # The file has separate values for one live object.
-    OTHER_BASE = enum.auto()  # A frozen value was left out of the file, and the live one differs.
-    OTHER_NUMBER = enum.auto()  # A plain number on a `Trackable` was another at the save.
     EMPTY_CONTAINER = enum.auto()  # It holds no value, and the file does not say what type it has.
 
 

@@ -24,7 +24,6 @@ PLAIN_CONTAINERS = frozenset(
     | {collections.OrderedDict, collections.Counter, collections.defaultdict}
 )
 CONTAINERS = (list, tuple, dict, collections.deque, set, frozenset)
-GROWING = PLAIN_CONTAINERS - {tuple, set, frozenset}
 NODE_TYPES = (list, dict, collections.OrderedDict)
 
 
