@@ -65,11 +65,7 @@ class Application:
         self.analyser.analyse()
 
     def cast_floats(self, dtype: object) -> None:
-        nodes = list(filter(self._is_tensor, self.graph.value_nodes()))
-        # Scaled weights and their scales stay as they are, since they have a meaning only together.
-        scales = self._scales(nodes)
-        kept = {*scales, *(scale for each in scales.values() for scale in each)}
-        for node in (each for each in nodes if each not in kept):
+        for node in filter(self._is_tensor, self.graph.value_nodes()):
             fact = self._fact_of(self._key(node))
             # A scalar saves no space, and may be a step count that a narrow float would freeze.
             if fact.dims and fact.dtype and fact.dtype.is_floating and fact.dtype != dtype:
