@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from checkpoint.graph import keys
@@ -61,3 +61,7 @@ def ancestors(edges: Sequence[Iterable[tuple[str, int]]], marked: Iterable[int])
                 reaches[parent] = True
                 found.append(parent)
     return reaches
+
+
+def variables_with_slots(slots: Mapping[int, Iterable[SlotReference]]) -> set[int]:
+    return {variable for references in slots.values() for variable, _, _ in references}

@@ -9,6 +9,7 @@ from typing import Any
 from checkpoint.errors import UnsavableError, warn
 from checkpoint.graph.live.node_values import values_of
 from checkpoint.graph.live.walk import Walk
+from checkpoint.graph.nodes import variables_with_slots
 from checkpoint.protocol.adapter import Adapter, TensorAdapter
 from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Workers
@@ -21,9 +22,7 @@ def frozen_nodes(walk: Walk) -> list[int]:
     """Return the frozen tensors, but none that an optimizer has trained before it was frozen."""
     found: list[int] = []
     spread: list[int] = []
-    trained: set[int | None] = {
-        variable for slots in walk.slots.values() for variable, _, _ in slots
-    }
+    trained: set[int | None] = {*variables_with_slots(walk.slots)}
     trainers = zip(walk.objects, walk.adapters, strict=True)
     trained |= {walk.node_of(each) for obj, its in trainers for each in its.trained_by(obj)}
     is_optimizers = [False] * walk.first_slot

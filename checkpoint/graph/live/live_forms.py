@@ -12,7 +12,7 @@ import attrs
 from checkpoint.graph.form import Form, parse_form, simple_text
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.nodes import ancestors
+from checkpoint.graph.nodes import ancestors, variables_with_slots
 from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.tensor.tag import ARRAY
 from checkpoint.values.document import factory_name, metadata_of
@@ -54,8 +54,7 @@ def _changed_children(walk: Walk) -> dict[int, dict[str, Any]]:
     changed, lazy = walk.lister.changed, walk.lister.changes.made_with_objects
     if not changed:
         return {}
-    variables = [variable for slots in walk.slots.values() for variable, _, _ in slots]
-    has_slots = ancestors(walk.edges, variables)
+    has_slots = ancestors(walk.edges, variables_with_slots(walk.slots))
     found = {}
     for node, identity in enumerate(map(id, walk.objects)):
         names = changed.get(identity)

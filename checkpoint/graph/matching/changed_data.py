@@ -14,6 +14,7 @@ from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Child, Handed, Lister
 from checkpoint.graph.live.contents import CONTAINERS, is_number
 from checkpoint.graph.matching.pairs import Pair
+from checkpoint.graph.nodes import variables_with_slots
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Kind
 from checkpoint.values import document
@@ -55,7 +56,7 @@ def _must_wait(
     """Tell whether the holder must make these tensors itself, for their slots or to be built."""
     if node not in graph.waiting_data:
         return False
-    variables = {variable for slots in graph.slots.values() for variable, _, _ in slots}
+    variables = variables_with_slots(graph.slots)
     return not variables.isdisjoint(graph.descendants([node])) or _lacks(graph, edges, held, lister)
 
 
