@@ -14,11 +14,12 @@ from checkpoint.protocol.adapter import OptimizerAdapter, TensorAdapter
 from checkpoint.restoring.plan import RestorePlan
 from checkpoint.restoring.replacements import Replacements, is_in_a_pytree, put_in_place
 from checkpoint.restoring.review import Review
-from checkpoint.restoring.snapshots import Snapshot, Undo
+from checkpoint.restoring.snapshots import Snapshot
 from checkpoint.restoring.steps.step import Stage, Step
 from checkpoint.restoring.verify import Verified, run
 from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import Lines, some_of
+from checkpoint.support.undo import Undo
 
 
 def apply(

@@ -13,7 +13,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.protocol.adapter import Adapter, Kind
-from checkpoint.restoring.snapshots import Undo, noting_items
+from checkpoint.support.undo import Undo, noting_items
 from trackable.first_values import Mark
 
 Replacements = dict[Pair, Any]  # The object that takes the place of each pair's.

@@ -12,8 +12,8 @@ from checkpoint.graph.saved.saved_graph import NOWHERE
 from checkpoint.protocol.adapter import OptimizerAdapter, TensorAdapter
 from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger
-from checkpoint.restoring.snapshots import Undo
 from checkpoint.restoring.steps.casts import cast_of
+from checkpoint.support.undo import Undo
 from checkpoint.tensor import floats
 from checkpoint.tensor.dtypes import DType
 

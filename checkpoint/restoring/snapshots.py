@@ -11,7 +11,6 @@ import collections
 import contextlib
 import copy
 import functools
-import operator
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -24,9 +23,8 @@ from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.contents import PLAIN_SCALARS
 from checkpoint.protocol.adapter import Adapter, StateAdapter, TensorAdapter
 from checkpoint.support.collector import collector_paused
+from checkpoint.support.undo import Undo, noting_items
 from checkpoint.tensor import tensors
-
-Undo = Callable[[], object]
 
 # For an object that tells its state, the attributes are only a second line of defence. They may
 # lead to a whole data set, so these bound the work.
@@ -199,27 +197,6 @@ def _refill(obj: Any, adapter: TensorAdapter, value: tensors.Array) -> None:
     memory = adapter.memory(obj)  # The tensor may have been given other memory since.
     assert memory is not None
     np.copyto(memory, value)
-
-
-def noting_items(container: Any) -> Undo:
-    """Return the function that gives a dict, list, set or deque its present items again."""
-    return functools.partial(_put_items_back, container, _contents(container))
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _put_items_back(container: Any, old: list[Any]) -> None:
-    new = _contents(container)
-    if len(new) == len(old) and all(map(operator.is_, new, old)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(old, old[len(old) // 2 :], strict=False):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(old)
 
 
 def _has_attributes(cls: Any) -> bool:

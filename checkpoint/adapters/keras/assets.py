@@ -10,8 +10,9 @@ from typing import Any
 import keras
 
 from checkpoint.adapters.keras import own_variables
-from checkpoint.adapters.keras.snapshots import Undo, snapshot
+from checkpoint.adapters.keras.snapshots import snapshot
 from checkpoint.protocol.adapter import Adapted, StateAdapter
+from checkpoint.support.undo import Undo
 
 NAME = "assets"
 

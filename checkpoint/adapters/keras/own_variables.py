@@ -9,11 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from checkpoint.adapters.keras.snapshots import Undo, snapshot, variable_keeper
+from checkpoint.adapters.keras.snapshots import snapshot, variable_keeper
 from checkpoint.adapters.keras.variables import VariableAdapter
 from checkpoint.adapters.methods import StatePart
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues, Translation
+from checkpoint.support.undo import Undo
 
 NAME = "own_variables"
 _UNLISTED = "store"

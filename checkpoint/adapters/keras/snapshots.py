@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-import operator
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
-Undo = Callable[[], object]
+from checkpoint.support.undo import Undo, noting_items
 
 # The objects of these packages lead to the rest of the model or the process, or never change.
 _FRAMEWORKS = {"keras", "tensorflow", "torch", "jax", "jaxlib", "logging", "threading"}
@@ -27,10 +26,9 @@ def snapshot(obj: Any) -> Undo:
         if step := _value_keeper(each):
             undo.append(step)
             continue
-        held = _contents(each)
         if isinstance(each, dict | list | set | collections.deque):
-            undo.append(functools.partial(_refill, each, held))
-        for item in held:
+            undo.append(noting_items(each))
+        for item in _contents(each):
             if id(item) not in seen:
                 seen.add(id(item))
                 queue.append(item)
@@ -71,17 +69,3 @@ def _contents(obj: Any) -> list[Any]:
     )
     is_opened = is_part or type(obj).__module__.partition(".")[0] not in _FRAMEWORKS
     return [vars(obj)] if is_opened and hasattr(obj, "__dict__") else []
-
-
-def _refill(container: Any, held: list[Any]) -> None:
-    """Keras and TensorFlow watch their containers, so one that has not changed is not touched."""
-    now = _contents(container)
-    if len(now) == len(held) and all(map(operator.is_, now, held)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        container.update(dict(zip(held[::2], held[1::2], strict=True)))
-    elif isinstance(container, set):
-        container.update(held)
-    else:
-        container.extend(held)

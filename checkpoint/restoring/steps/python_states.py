@@ -20,9 +20,9 @@ from checkpoint.graph.live.children import Lister
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.restoring.ledger import Fate, Ledger
-from checkpoint.restoring.snapshots import Undo
 from checkpoint.restoring.steps.step import Stage, Step
 from checkpoint.restoring.steps.tensors import tensor_step
+from checkpoint.support.undo import Undo
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from checkpoint.graph.matching.pairs import Pair
-from checkpoint.restoring.snapshots import Undo
+from checkpoint.support.undo import Undo
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 
