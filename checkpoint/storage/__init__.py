@@ -58,9 +58,10 @@ def _plain_url(url: str) -> str:
 
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:
+    durable = options.durable if options else True
     if is_url(path):
         from checkpoint.storage.remote import RemoteStorage
 
         settings, threads = (options.storage_options, options.threads) if options else (None, None)
-        return RemoteStorage(path, settings or {}, threads)
-    return LocalStorage(durable=options.durable if options else True)
+        return RemoteStorage(path, settings or {}, threads, durable)
+    return LocalStorage(durable)

@@ -252,6 +252,9 @@ class Storage(abc.ABC):
         """Tell whether this process can create files in a folder that another process has made."""
         return True
 
+    def check_replaceable(self, path: str) -> None:  # noqa: B027
+        """Raise if a `put` of `path` could destroy something that it cannot bring back."""
+
     def confirm_absence(self, folder: str) -> None:  # noqa: B027
         """Raise if files that seemed absent may exist, because the server denied access."""
 

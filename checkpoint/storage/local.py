@@ -219,6 +219,13 @@ class LocalStorage(RenamingStorage):
             self.rename(staged, path)
             self.sync_folder(folder)
 
+    def check_replaceable(self, path: str) -> None:
+        with contextlib.suppress(DanglingLink):
+            mode = self._mode(path)
+            if mode and not stat.S_ISREG(mode):
+                kind = "a folder" if stat.S_ISDIR(mode) else "a device, a pipe or a socket"
+                raise OSError(errno.EEXIST, f"it is {kind}, and a file cannot take its place")
+
     def scratch_folder(
         self, target: str, tidy: Callable[[str], None]
     ) -> contextlib.AbstractContextManager[str]:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from checkpoint.errors import CheckpointError, StorageError, UsageError, storage_errors, warn
+from checkpoint.errors import CheckpointError, StorageError, UsageError, storage_errors
 from checkpoint.storage.interface import (
     FETCH_WHOLE,
     ReadFile,
@@ -44,7 +44,9 @@ _S3 = ("s3", "s3a")
 _KNOWN_STORES = (*_S3, "gs", "gcs")
 # Azure needs no folders either, but its copies and moves return before they are done.
 _AZURE = ("az", "abfs", "abfss")
-_warned: set[str] = set()
+# On these, one step replaces a file: Azure commits a blob's blocks at once, and the two kinds of
+# FTP have the server rename an upload.
+_ONE_STEP = (*_KNOWN_STORES, *_AZURE, "memory", "ftp", "sftp", "ssh")
 
 T = TypeVar("T")
 
@@ -110,7 +112,10 @@ class RemoteStorage(Storage):
     )
     puts_can_arrive_late = True
 
-    def __init__(self, url: str, options: Mapping[str, Any], threads: int | None = None) -> None:
+    def __init__(
+        self, url: str, options: Mapping[str, Any], threads: int | None = None, durable: bool = True
+    ) -> None:
+        self._durable = durable
         self._threads = threads or self.tuning.threads or 1
         self._scheme = scheme_of(url)
         self._query = split_query(url)[1]
@@ -232,6 +237,14 @@ class RemoteStorage(Storage):
                     self.fs.rm_file(name + ".ckpt-upload")
                 raise
 
+    def check_replaceable(self, path: str) -> None:
+        if self._scheme not in _ONE_STEP and self._durable and self.is_file(path):
+            raise UsageError(
+                f"{path} exists, and {self._scheme}:// is not known to replace a file in one step, "
+                "so a kill or a lost connection could lose both checkpoints. Save under a new "
+                "name, as a manager does, or accept the risk with CheckpointOptions(durable=False)"
+            )
+
     def _can_rename(self) -> bool:
         import fsspec
 
@@ -240,13 +253,6 @@ class RemoteStorage(Storage):
 
     @guarded_context
     def scratch_folder(self, target: str, tidy: Callable[[str], None]) -> Iterator[str]:
-        if self._scheme not in (*_KNOWN_STORES, *WEB_SCHEMES, "memory", *_warned):
-            _warned.add(self._scheme)
-            warn(
-                f"{self._scheme}:// is not known to replace a file in one step, so a kill or a "
-                "lost connection during an overwrite may lose the old checkpoint too. Saves under "
-                "new names, as a manager makes them, leave the older ones alone"
-            )
         folder = tempfile.mkdtemp()
 
         def remove() -> None:

@@ -49,6 +49,7 @@ class _ByPutting(BundleCommit):
     in_doubt = False
 
     def __init__(self, storage: Storage, prefix: str, shard_count: int, scratch: str) -> None:
+        storage.check_replaceable(prefix + INDEX_SUFFIX)
         self._storage = storage
         self._scratch = scratch
         self._prefix = prefix
@@ -164,6 +165,15 @@ def committing_file(storage: Storage, path: str) -> Iterator[WriteFile]:
     """Yield a new file that replaces `path` as a whole when the block ends."""
     with scratch_folder(storage, path) as scratch, storage.put(path, scratch) as file:
         yield file
+
+
+@guarded_context
+def committing_checkpoint_file(storage: Storage, path: str) -> Iterator[WriteFile]:
+    """Like `committing_file`, for a file that could not be made again if it were lost."""
+    with scratch_folder(storage, path) as scratch:
+        storage.check_replaceable(path)
+        with storage.put(path, scratch) as file:
+            yield file
 
 
 @guarded_context

@@ -18,7 +18,7 @@ from checkpoint.errors import (
     UsageError,
     storage_errors,
 )
-from checkpoint.formats.bundle.commit import committing_file, remove_bundle
+from checkpoint.formats.bundle.commit import committing_checkpoint_file, remove_bundle
 from checkpoint.formats.bundle.index import check_version
 from checkpoint.formats.bundle.shards import Item, Part, flatten
 from checkpoint.formats.bundle.table import Record, Table, encode_table, is_table
@@ -251,7 +251,7 @@ def write_v1(
             yield key, SavedTensorSlices(data=stored).SerializeToString()
             workers.advance(dtype.size * array.size)
 
-    with committing_file(storage, path) as file:
+    with committing_checkpoint_file(storage, path) as file:
         # A store chooses the size of its parts by this. An integer can take more room than it has.
         file.reserve_about(2 * sum(dtype.nbytes(value.shape or ()) for _, value, dtype, _ in items))
         offset = 0

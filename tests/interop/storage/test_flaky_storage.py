@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, StorageError
@@ -124,19 +126,38 @@ def test_a_query_goes_with_every_request_and_403_is_no_first_run(site):
         ).restore_or_initialize()
 
 
-def test_a_scheme_with_a_host_a_login_and_real_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_warned", set())
+def test_a_scheme_with_a_host_a_login_and_real_folders(tmp_path):
     with FileTransfer(tmp_path).running() as server:
         url = f"ftp://dummy:dummy@127.0.0.1:{server.port}/new/run"
         manager = CheckpointManager(root := Checkpoint(w=np.ones(3)), url, 1)
-        with pytest.warns(checkpoint.CheckpointWarning, match="ftp:// is not known to replace"):
-            manager.save(1)
+        manager.save(1)
         for _ in range(2):
             root.w += 1
             manager.save(2)
         CheckpointManager(fresh := Checkpoint(w=np.zeros(3)), url, 1).restore_or_initialize()
     assert fresh.w[0] == 3 == checkpoint.load_variable(tmp_path / "new/run", "w" + VALUE)[0]
     assert len(os.listdir(tmp_path / "new/run")) == 3
+
+
+def test_an_unknown_store_takes_new_names_and_refuses_an_overwrite():
+    class Unknown(MemoryFileSystem):
+        protocol, store, pseudo_dirs = "unknown", {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("unknown://"))
+
+    fsspec.register_implementation("unknown", Unknown, clobber=True)
+    root = Checkpoint(w=np.ones(3))
+    manager = CheckpointManager(root, "unknown://run", 1)
+    manager.save()
+    newest = manager.save()
+    root.w += 1
+    with pytest.raises(checkpoint.UsageError, match="unknown:// is not known to replace a file"):
+        root.write(newest)
+    assert checkpoint.load(newest)["w"][0] == 1
+    root.write(newest, checkpoint.CheckpointOptions(durable=False))
+    assert checkpoint.load(newest)["w"][0] == 2
 
 
 @contextlib.contextmanager
