@@ -134,7 +134,7 @@ def tmp_path(folder_in_memory):
 @pytest.fixture(autouse=True)
 def small_jobs_get_threads(monkeypatch):
     monkeypatch.setattr(workers, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr("checkpoint.formats.bundle.shard_writer._WINDOW", 1 << 16)
+    monkeypatch.setattr("checkpoint.formats.common.file_writer._WINDOW", 1 << 16)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from checkpoint._proto.tensor_pb2 import VariantTensorDataProto
 from checkpoint.errors import UnsavableError
 from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.formats.common.wire import Malformed, key_bytes, read_varint, read_varints, varint
+from checkpoint.tensor.dtypes import STRING, DType
 from checkpoint.tensor.tensors import Array, Variant
 
 _CHUNK = 1 << 22
@@ -25,6 +26,21 @@ def string_items(array: Array) -> list[bytes]:
 
 def object_array(items: Iterable[object], count: int) -> Array:
     return np.fromiter(items, object, count)
+
+
+def encode(dtype: DType, array: Array) -> tuple[bytes, int]:
+    return encode_strings(array) if dtype is STRING else encode_variants(array)
+
+
+def decode(dtype: DType, stored: bytes, count: int) -> Array:
+    """Undo `encode`, for bytes whose checksum has been checked."""
+    if dtype is not STRING:
+        return object_array(decode_variants(stored, count, "<")[0], count)
+
+    def read(start: int, size: int) -> bytes:
+        return stored[start : start + size]
+
+    return object_array(decode_strings(read, len(stored), count, np.arange(count), "<")[0], count)
 
 
 def encode_strings(array: Array) -> tuple[bytes, int]:
