@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from checkpoint.cli.output import columns, counted, echo, echo_json, styled
+from checkpoint.saving.export import Written
 from checkpoint.storage import pathnames
 from checkpoint.support.phrases import printable
 from checkpoint.tools.comparison import Difference
-from checkpoint.tools.export import Written
 from checkpoint.tools.verification import Damage
 
 

@@ -13,7 +13,7 @@ from checkpoint.storage import Storage, pathnames
 MODULES = [
     "checkpoint.formats.bundle.bundle_format",
     "checkpoint.formats.v1.v1_format",
-    "checkpoint.formats.safetensors",
+    "checkpoint.formats.safetensors.safetensors_format",
     "checkpoint.formats.npz",
     "checkpoint.formats.pytorch.torch_format",
     "checkpoint.formats.keras.keras_format",

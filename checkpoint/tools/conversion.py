@@ -14,10 +14,10 @@ from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
+from checkpoint.saving.export import Written, export, writer_for
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import some_of
-from checkpoint.tools.export import Written, export, writer_for
 from checkpoint.tools.training_state import TrainingState
 from checkpoint.tools.weights import in_scaled_layers, keep_only_weights, without_common_root
 

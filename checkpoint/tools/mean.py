@@ -15,10 +15,10 @@ from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
+from checkpoint.saving.export import Written, export, writer_for
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor.dtypes import DType
-from checkpoint.tools.export import Written, export, writer_for
 from checkpoint.tools.pairing import paths_by_node
 from checkpoint.tools.training_state import TrainingState
 from checkpoint.tools.weights import maybe_scaled

@@ -9,8 +9,8 @@ from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.options import CheckpointOptions
+from checkpoint.saving.export import export, write_tensors, writer_for
 from checkpoint.tensor.tensors import Read
-from checkpoint.tools.export import export, write_tensors, writer_for
 
 _DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import is_module
 from checkpoint.graph.saved import edits
@@ -88,23 +86,3 @@ def without_common_root(original: SavedGraph, graph: SavedGraph) -> None:
             graph.link(model, name, node)
         graph.root = model
         graph.changed()
-
-
-def first_names_of_ties(graph: SavedGraph) -> dict[int, str]:
-    """Return the path of each tied weight that comes first in a `state_dict`.
-
-    transformers keeps that name, and a model that it loads from another is left without the weight.
-    """
-    names = collections.defaultdict(list)
-    for parent in graph.origins:
-        for name, child in graph.children[parent].items():
-            if child in graph.attributes:
-                names[child].append(name)
-    tied = {n for n, each in names.items() if len(each) > 1 and {*each} <= {"weight", "bias"}}
-    paths: dict[int, Found] = {}
-    stack = [Found(None, "", graph.root)] if tied else []
-    while stack:
-        at = stack.pop()
-        if paths.setdefault(at.node, at) is at:
-            stack += (Found(at, *edge) for edge in reversed(graph.children[at.node].items()))
-    return {node: paths[node].path for node in tied}

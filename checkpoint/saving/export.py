@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
+from checkpoint.graph.saved.patterns import Found
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.opening.opener import warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.storage import storage_for
@@ -24,7 +27,6 @@ from checkpoint.support.cleanup import guarded
 from checkpoint.support.phrases import bullets, some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Lazy
-from checkpoint.tools.weights import first_names_of_ties
 
 if TYPE_CHECKING:
     from checkpoint.values.decoder import Types
@@ -213,3 +215,23 @@ def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
         )
     serialized = np.array(fill_object_graph_proto(description).SerializeToString(), object)
     return named | {keys.GRAPH_KEY: Lazy(lambda: serialized, dtypes.STRING, ())}
+
+
+def first_names_of_ties(graph: SavedGraph) -> dict[int, str]:
+    """Return the path of each tied weight that comes first in a `state_dict`.
+
+    transformers keeps that name, and a model that it loads from another is left without the weight.
+    """
+    names = collections.defaultdict(list)
+    for parent in graph.origins:
+        for name, child in graph.children[parent].items():
+            if child in graph.attributes:
+                names[child].append(name)
+    tied = {n for n, each in names.items() if len(each) > 1 and {*each} <= {"weight", "bias"}}
+    paths: dict[int, Found] = {}
+    stack = [Found(None, "", graph.root)] if tied else []
+    while stack:
+        at = stack.pop()
+        if paths.setdefault(at.node, at) is at:
+            stack += (Found(at, *edge) for edge in reversed(graph.children[at.node].items()))
+    return {node: paths[node].path for node in tied}
