@@ -13,7 +13,7 @@ from .api.checkpoint_reader import (
 )
 from .api.named_tensors import merge_checkpoints, restore_tensors, save_tensors
 from .api.rank_state import PerRank
-from .api.save_and_load import load, save
+from .api.save_and_load import load, save, sync
 from .errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -120,6 +120,7 @@ __all__ = [
     "save",
     "save_tensors",
     "save_util",
+    "sync",
     "update_checkpoint_state",
     "warm_start",
 ]

@@ -56,6 +56,14 @@ def _check_sharding(_: object, __: object, callback: Any) -> None:
         )
 
 
+def _check_progress(_: object, __: object, progress: Any) -> None:
+    if progress and not callable(progress):
+        raise UsageError(
+            "progress: expected a function that takes the bytes done and the total, such as "
+            f'lambda done, total: print(f"{{done / total:.0%}}"), found {progress!r}'
+        )
+
+
 @attrs.define(unsafe_hash=True)
 class CheckpointOptions:
     """How a save or a restore runs. docs/api.md describes each field."""
@@ -76,7 +84,9 @@ class CheckpointOptions:
     verify_first: bool = attrs.field(default=True, kw_only=True)
     max_shard_size: int | None = attrs.field(default=None, kw_only=True, converter=_shard_size)
     threads: int | None = attrs.field(default=None, kw_only=True, converter=_thread_count)
-    progress: Callable[[int, int], object] | None = attrs.field(default=None, kw_only=True)
+    progress: Callable[[int, int], object] | None = attrs.field(
+        default=None, kw_only=True, validator=_check_progress
+    )
     process_group: Any = attrs.field(default=None, kw_only=True)
     # These may hold credentials, so they are left out of the repr.
     storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)
@@ -112,7 +122,9 @@ DEFAULTS = CheckpointOptions()
 
 def refuse_async(options: CheckpointOptions) -> None:
     if options.enable_async:
-        raise UsageError("enable_async needs a Checkpoint, which holds the snapshot and has sync()")
+        raise UsageError(
+            "enable_async needs a Checkpoint or `save`, which hold a snapshot and have sync()"
+        )
 
 
 def refuse_trainable_only(options: CheckpointOptions) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -23,14 +23,14 @@ from checkpoint.errors import UnsavableError, UsageError
 from checkpoint.graph.keys import SAVE_COUNTER
 from checkpoint.graph.live.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.live.children import Handed, Lister
-from checkpoint.opening.opener import warn_of_hidden_folder
+from checkpoint.opening.opener import remove_our_file, warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.protocol.registry import register_builtin
-from checkpoint.restoring.request import Keywords, Request
+from checkpoint.restoring.request import Keywords, Request, request_for
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.runs.state_file import write_state
 from checkpoint.save_util import serialize_graph_view
-from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
+from checkpoint.storage import PathArg, PathOrFile, absolute, path_text, pathnames, storage_for
 from checkpoint.support.cleanup import guarded, guarded_context
 from trackable import Trackable, Variable
 
@@ -77,6 +77,10 @@ class Checkpoint(Trackable):
             return vars(self)[WEAK_ROOT]()
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    if TYPE_CHECKING:  # And that they may be assigned to.
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)
         if isinstance(children.get("root"), weakref.ref):
@@ -103,12 +107,7 @@ class Checkpoint(Trackable):
     def write(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix.index` and its data, and return the prefix."""
         prefix, chosen = path_text(file_prefix), options or DEFAULTS
-
-        def choose() -> Destination:
-            warn_of_hidden_folder(storage_for(prefix, chosen), prefix)
-            return Destination(prefix)
-
-        return _save(self, chosen, choose)
+        return _save(self, chosen, lambda: prefix_destination(prefix, chosen))
 
     def save(self, file_prefix: PathArg, options: CheckpointOptions | None = None) -> str:
         """Write `file_prefix-<save_counter>` and name it in the folder's state file."""
@@ -129,7 +128,7 @@ class Checkpoint(Trackable):
 
     def read(
         self,
-        save_path: PathArg | None,
+        save_path: PathOrFile | None,
         options: CheckpointOptions | None = None,
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
@@ -138,14 +137,12 @@ class Checkpoint(Trackable):
         The keywords are `rename`, `include`, `exclude`, `recipe`, `on_mismatch`, `on_missing` and
         `on_unused`.
         """
-        return _restore(
-            self, save_path, Request(options or DEFAULTS, dry_run=False, verify_all=False, **how)
-        )
+        return _restore(self, save_path, request_for(options or DEFAULTS, how))
 
     @guarded
     def restore(
         self,
-        save_path: PathArg | None,
+        save_path: PathOrFile | None,
         options: CheckpointOptions | None = None,
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
@@ -155,7 +152,7 @@ class Checkpoint(Trackable):
 
     def check(
         self,
-        save_path: PathArg | None,
+        save_path: PathOrFile | None,
         options: CheckpointOptions | None = None,
         **how: Unpack[Keywords],
     ) -> RestoreStatus:
@@ -163,13 +160,23 @@ class Checkpoint(Trackable):
 
         With `verify_first=False` it reads no tensor data, and tries no object's own loading.
         """
-        return _restore(
-            self, save_path, Request(options or DEFAULTS, dry_run=True, verify_all=False, **how)
-        )
+        return _restore(self, save_path, request_for(options or DEFAULTS, how, dry_run=True))
 
     def sync(self) -> None:
         """Wait for a background save, and raise its failure."""
         session_of(self).sync()
+
+
+def prefix_destination(prefix: str, options: CheckpointOptions) -> Destination:
+    storage, place = storage_for(prefix, options), absolute(prefix)
+    warn_of_hidden_folder(storage, prefix)
+
+    @guarded_context
+    def replacing() -> Iterator[None]:
+        yield
+        remove_our_file(storage, place)
+
+    return Destination(prefix, replacing)
 
 
 def _save(
@@ -188,7 +195,7 @@ def _save(
     return session.in_turn(save)
 
 
-def _restore(checkpoint: Checkpoint, path: PathArg | None, request: Request) -> RestoreStatus:
+def _restore(checkpoint: Checkpoint, path: PathOrFile | None, request: Request) -> RestoreStatus:
     session = session_of(checkpoint)
     return session.in_turn(lambda: session.restore(path, request))
 

@@ -1,32 +1,42 @@
-"""`save` and `load`: nested data to a checkpoint and back, with no `Checkpoint` to build."""
+"""`save` and `load`: nested data to one file and back, with no `Checkpoint` to build."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
+import importlib.util
+import io
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from checkpoint.adapters.pytrees import deep_copy
-from checkpoint.api.checkpoint import Checkpoint
-from checkpoint.api.session import Given, set_given
+from checkpoint.api.checkpoint import Checkpoint, prefix_destination
+from checkpoint.api.session import Destination, Given, session_of, set_given
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.catalog.data_graph import data_graph, mark_modules
+from checkpoint.catalog.data_graph import Flatten, data_graph, mark_modules
 from checkpoint.catalog.nested_data import nested_data
-from checkpoint.errors import UnsavableError, UsageError, storage_errors, warn
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.format import library
+from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.formats.common.weight_map import is_index
+from checkpoint.formats.format import Graph, Writer, library
+from checkpoint.formats.source import Source
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
-from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
+from checkpoint.options import (
+    DEFAULTS,
+    CheckpointOptions,
+    refuse_trainable_only,
+    sharding_option,
+)
 from checkpoint.protocol.adapter import Adapted
 from checkpoint.protocol.registry import frameworks
-from checkpoint.storage import PathArg, path_text, storage_for
+from checkpoint.saving.export import writer_for_value
+from checkpoint.storage import PathOrFile, path_or_file
+from checkpoint.storage.file_objects import FileObjectPath
 from checkpoint.support.cleanup import guarded
 from checkpoint.tensor.tag import Tag
 from checkpoint.values.faithful_types import FaithfulTypes
@@ -63,64 +73,138 @@ def _as_root(value: Any) -> Any:
     return Adapted(value, builtin.container_adapter(value, "keep"))
 
 
-def save(value: Any, path: PathArg, options: CheckpointOptions | None = None) -> str:
-    """Write any nesting of containers, tensors and plain values, and return the prefix."""
-    refuse_async(options or DEFAULTS)
-    refuse_trainable_only(options or DEFAULTS)
-    holder = DataCheckpoint()
-    context = contextvars.copy_context()
-    context.run(SURVEY.set, survey(value, Lister()))
-    context.run(holder.hold, value)
-    prefix = context.run(holder.write, path, options)
-    with storage_errors(f"read {prefix}"):
-        has_namesake = storage_for(prefix, options).is_file(prefix)
-    if has_namesake or prefix.lower().endswith((".safetensors", ".npz")):
-        file = "was not changed" if has_namesake else "was not written; convert writes those"
-        warn(f"the save is {prefix}{INDEX_SUFFIX} and its data. The file {prefix} {file}")
-    return prefix
+# It holds the snapshot of a background save, and orders the saves and loads that follow one.
+_background = DataCheckpoint()
+
+
+def save(
+    value: Any,
+    path: PathOrFile,
+    options: CheckpointOptions | None = None,
+    *,
+    format: str | None = None,
+) -> str:
+    """Write any nesting of containers, tensors and plain values as one file, and return its path.
+
+    The format follows from the name's ending, or else from the tensors. `format` overrides that.
+    """
+    if _is_destination(value) and not _is_destination(path):
+        raise UsageError("the arguments are swapped: the order is save(value, path)")
+    target, chosen = path_or_file(path), options or DEFAULTS
+    refuse_trainable_only(chosen)
+    context, found = contextvars.copy_context(), survey(value, Lister())
+    context.run(SURVEY.set, found)
+    writer = writer_for_value(target, format, found.packages)
+    _check_destination(target, writer, chosen)
+    _wait_for_background()
+    holder = _background if chosen.enable_async else DataCheckpoint()
+    session = session_of(holder)
+
+    def choose() -> Destination:
+        if writer.graph is Graph.ALWAYS:
+            return prefix_destination(target, chosen)
+        return Destination(target, writer=writer)
+
+    def write() -> None:
+        holder.hold(value)
+        try:
+            session.save(chosen, choose)
+        finally:
+            holder.hold(None)
+
+    context.run(session.in_turn, write)
+    return str(target)
+
+
+def _is_destination(given: Any) -> bool:
+    return isinstance(given, str | bytes | os.PathLike | io.IOBase)
+
+
+def _check_destination(target: str, writer: Writer, options: CheckpointOptions) -> None:
+    is_one_file = not writer.is_prefix and writer.graph is not Graph.NEVER
+    if isinstance(target, FileObjectPath) and (options.enable_async or not is_one_file):
+        what = "enable_async" if is_one_file else f"the format {writer.name}"
+        raise UsageError(f"{target}: {what} needs a path, and not a file object")
+    option = "incremental" if options.incremental else sharding_option(options)
+    if option and is_one_file and not is_index(target):
+        raise UsageError(f'{target} is one file, so {option} cannot apply; give format="objects"')
+
+
+def _wait_for_background() -> None:
+    if not session_of(_background).queue.is_this_thread():  # A write callback runs on that.
+        _background.sync()
+
+
+def sync() -> None:
+    """Wait for a background `save`, raise its failure, and free its snapshot."""
+    session = session_of(_background)
+    session.in_turn(session.queue.close)
 
 
 @guarded
 def load(
-    path: PathArg,
+    path: PathOrFile,
+    map_location: Any = None,
     *,
+    mmap: bool | None = False,
+    weights_only: bool | None = True,
     framework: str | None = None,
     like: Any = None,
     include: Patterns = None,
     exclude: Patterns = None,
     options: CheckpointOptions | None = None,
 ) -> Any:
-    """Return a checkpoint of any format as nested data. No code that the file names is run.
+    """Return a checkpoint of any format as nested data.
 
-    With `like`, return a copy of that which holds the saved values.
+    No code that the file names is run, whatever `weights_only` says. With `mmap` the tensors are
+    private views of the verified file. With `like`, return a copy of that with the saved values.
     """
     known = ["numpy", *(name for name, each in frameworks().items() if each.has_tensors)]
     if framework not in (None, *known):
         raise UsageError(f"framework: expected one of {', '.join(known)}, found {framework!r}")
+    if isinstance(map_location, CheckpointOptions):
+        raise UsageError("the second argument of load is map_location; give these as options=")
+    _wait_for_background()
     if like is not None:
-        if framework:
-            raise UsageError("`like` decides the types, so `framework` cannot apply")
-        target = Checkpoint(root=deep_copy(like))
-        context = contextvars.copy_context()
-        # What `save` stores in one piece, such as a sparse tensor, is restored in one piece.
-        with contextlib.suppress(UnsavableError):
-            context.run(SURVEY.set, survey(target.root, Lister()))
-        context.run(
-            target.read, path, options, include=include, exclude=exclude, on_missing="raise"
-        )
-        return target.root
+        given = {"framework": framework, "map_location": map_location, "mmap": mmap}
+        for name in filter(given.get, given):
+            raise UsageError(f"`like` decides the types and the memory, so `{name}` cannot apply")
+        return _loaded_like(path, like, include, exclude, options)
     if framework:
-        library(framework, framework, f"Loading {path_text(path)}")
-    types = functools.partial(FaithfulTypes, framework)
-    return loaded(path, types, Selection(include, exclude), options)
+        library(framework, framework, f"Loading {path_or_file(path)}")
+
+    def types(source: Source, tags: list[Tag]) -> LoadedTypes:
+        is_installed = bool(source.package and importlib.util.find_spec(source.package))
+        wanted = framework or (source.package if is_installed and source.is_converted else None)
+        return FaithfulTypes(wanted, source.is_native or is_installed, tags, map_location)
+
+    return loaded(path, types, Selection(include, exclude), options, mmap=bool(mmap))
+
+
+def _loaded_like(
+    path: PathOrFile,
+    like: Any,
+    include: Patterns,
+    exclude: Patterns,
+    options: CheckpointOptions | None,
+) -> Any:
+    target = Checkpoint(root=deep_copy(like))
+    context = contextvars.copy_context()
+    # What `save` stores in one piece, such as a sparse tensor, is restored in one piece.
+    with contextlib.suppress(UnsavableError):
+        context.run(SURVEY.set, survey(target.root, Lister()))
+    context.run(target.read, path, options, include=include, exclude=exclude, on_missing="raise")
+    return target.root
 
 
 @guarded
 def loaded(
-    path: PathArg,
-    types: Callable[[bool, list[Tag]], LoadedTypes],
+    path: PathOrFile,
+    types: Callable[[Source, list[Tag]], LoadedTypes],
     selection: Selection,
     options: CheckpointOptions | None,
+    *,
+    mmap: bool = False,
     modules_as_records: bool = False,
 ) -> Any:
     with opened(path, options) as source:
@@ -128,7 +212,10 @@ def loaded(
         tags = [form.tag for form in catalog.graph.forms.values() if form.tag]
         tags += (leaf.tag for leaf in source.leaves.values() if leaf.tag)
         selection.prune(catalog.graph)
-        graph = data_graph(catalog, [] if selection else catalog.unnamed())
+        # The format's own library gives each object of ours as its state dict.
+        flatten: Flatten = "modules" if source.package and source.is_native else "nothing"
+        graph = data_graph(catalog, [] if selection else catalog.unnamed(), flatten)
         if modules_as_records:
             mark_modules(catalog.graph, graph)
-        return nested_data(source, graph, graph.root, types(source.is_native, tags), options)
+        read = source.map_many if mmap else None
+        return nested_data(source, graph, graph.root, types(source, tags), options, read)

@@ -18,6 +18,7 @@ from checkpoint.distributed.process_groups import group_of, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
+from checkpoint.formats.format import Writer
 from checkpoint.graph.live.children import Lister, RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
@@ -31,7 +32,7 @@ from checkpoint.restoring.status import RestoreStatus
 from checkpoint.saving.background import SaveQueue, Task, can_run_in_background
 from checkpoint.saving.save_plan import owners_in, plan_save, run_save
 from checkpoint.saving.snapshot import Snapshot
-from checkpoint.storage import PathArg, absolute
+from checkpoint.storage import PathOrFile, absolute
 from checkpoint.support.cleanup import guarded, guarded_context, outlasting
 from checkpoint.support.turns import Turns
 from checkpoint.support.workers import Workers
@@ -62,6 +63,7 @@ class Destination(NamedTuple):
     # happens at the same point on every rank.
     undo: Callable[[], None] | None = None
     step: int | None = None  # Ranks that save together must agree on it.
+    writer: Writer | None = None  # The container, unless that is a bundle.
 
 
 def set_given(checkpoint: Any, given: Given) -> None:
@@ -161,8 +163,8 @@ class Session:
             else:
                 owners = owners_in(live, options)
                 graph = serialize_live_graph(live, None, self._proto_cache, options)
-                prefix, step = destination.prefix, destination.step
-                plan = plan_save(graph, prefix, options, rendezvous, step, owners)
+                prefix, step, writer = destination.prefix, destination.step, destination.writer
+                plan = plan_save(graph, prefix, options, rendezvous, step, owners, writer)
                 run_save(plan, destination.bookkeeping)
             on_failure.pop_all()
         if not in_background:
@@ -180,8 +182,9 @@ class Session:
         graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache, options)
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         prefix, started = absolute(destination.prefix), list[Task]()
+        step, writer = destination.step, destination.writer
         plan = outlasting(
-            lambda: plan_save(graph, prefix, options, rendezvous, destination.step, owners),
+            lambda: plan_save(graph, prefix, options, rendezvous, step, owners, writer),
             is_handed_over=lambda: any(task.thread.is_started for task in started),
         )
         if rendezvous:
@@ -207,7 +210,7 @@ class Session:
         return LiveGraph(view_of(self.checkpoint), RememberingLister())
 
     def restore(
-        self, path: PathArg | None, request: Request, live: LiveGraph | None = None
+        self, path: PathOrFile | None, request: Request, live: LiveGraph | None = None
     ) -> RestoreStatus:
         checkpoint = self.checkpoint
         if path is None:

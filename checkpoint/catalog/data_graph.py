@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
+from checkpoint.catalog import optimizer_state
 from checkpoint.catalog.catalog import Catalog, Value
 from checkpoint.errors import UnsavableError
 from checkpoint.formats.source import TensorInfo
@@ -35,7 +36,7 @@ def data_graph(
     graph.children = [{} for _ in old.children]
     if old.dialect.has_objects:
         _copy_objects(catalog, graph)
-        _place_slots(old, graph)
+        _place_slots(old, graph, as_state_dicts=flatten != "nothing")
     else:
         _copy_names(old, graph)
     for value in unnamed:
@@ -65,8 +66,10 @@ def mark_modules(old: SavedGraph, graph: SavedGraph) -> None:
 
 
 def is_module(graph: SavedGraph, node: int) -> bool:
-    is_object = graph.kind_of(node) == "object" and graph.forms[node].type != "container"
-    return is_object and node not in graph.slots
+    if graph.kind_of(node) != "object" or node in graph.slots:
+        return False
+    form = graph.forms[node]
+    return form.type != "container" and not (form.groups or "parts_of" in form.traits)
 
 
 def _link(graph: SavedGraph, parent: int, name: str, child: int) -> None:
@@ -149,10 +152,18 @@ def _without_cycles(graph: SavedGraph) -> set[int]:
     return set(found)
 
 
-def _place_slots(old: SavedGraph, graph: SavedGraph) -> None:
+def _place_slots(old: SavedGraph, graph: SavedGraph, as_state_dicts: bool) -> None:
+    numbered = {}
+    for node, form in old.forms.items() if as_state_dicts else ():
+        if form.groups and (positions := optimizer_state.positions(old, node)) is not None:
+            numbered[node] = positions
+            graph.forms[node] = Form("container", optimizer_state.FORM_TYPE, groups=form.groups)
     groups: dict[object, int] = {}
-    for slot in old.slot_origins:
-        holder, (*steps, name) = slot_steps(old, slot)
+    for slot, (variable, optimizer, name) in old.slot_origins.items():
+        if optimizer in numbered:
+            holder, steps = optimizer, [optimizer_state.SLOTS, str(numbered[optimizer][variable])]
+        else:
+            holder, (*steps, name) = slot_steps(old, slot)
         for step in steps:
             if (holder, step) not in groups:
                 groups[holder, step] = graph.add_node()

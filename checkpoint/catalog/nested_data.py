@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkpoint.catalog.subtree import Builder, Subtree
@@ -10,8 +11,13 @@ from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.options import CheckpointOptions
+from checkpoint.support.workers import Workers
+from checkpoint.tensor.regions import Box
 from checkpoint.values.decoder import Types
 from checkpoint.values.traits import Unloadable
+
+# Takes the place of `Source.read_many`.
+Reader = Callable[[Sequence[tuple[str, Box | None]], Workers], list[Any]]
 
 
 def nested_data(
@@ -20,11 +26,12 @@ def nested_data(
     node: int,
     types: Types,
     options: CheckpointOptions | None = None,
+    read: Reader | None = None,
 ) -> Any:
     """`node` is a plain value's, or any of a graph from `data_graph`."""
     try:
         subtree = Subtree(source, graph, node)
-        arrays = source.read_many(subtree.reads, source.workers(options))
+        arrays = (read or source.read_many)(subtree.reads, source.workers(options))
         data = Builder(subtree, arrays, {}, types).build(node)
         del arrays  # A view that moves into shared memory then frees its own.
         types.finish()

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Container, Mapping
 from typing import Any
 
-from checkpoint.catalog import stored_values
+from checkpoint.catalog import optimizer_state, stored_values
 from checkpoint.errors import Misfit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
@@ -139,6 +139,8 @@ class Builder:
         is_sequence = form.type in _SEQUENCES
         names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
         items = [(name, self.build(there[name]) if name in there else None) for name in names]
+        if form.type == optimizer_state.FORM_TYPE:
+            return optimizer_state.state_dict(dict(items), form.groups)
         for name, position in form.empty_tuples.items():
             traits = form.traits.get("empty_tuples", {}).get(name)
             items.insert(position, (name, self._types.with_traits((), traits) if traits else ()))

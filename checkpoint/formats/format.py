@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import importlib
 from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from checkpoint.errors import CorruptCheckpointError, UsageError
 from checkpoint.formats.source import Source
 from checkpoint.options import CheckpointOptions, sharding_option
 from checkpoint.storage import Storage, pathnames
-from checkpoint.tensor.tensors import Lazy
+from checkpoint.support.workers import Workers
+from checkpoint.tensor import tensors
+from checkpoint.tensor.tag import Tag
+from checkpoint.tensor.tensors import Array, Lazy
 
 if TYPE_CHECKING:
     from checkpoint.values.decoder import Types
@@ -27,6 +33,7 @@ class Candidate:
         self.storage = storage
         self.path = path
         self.preferred_shard = preferred_shard
+        self.may_be_prefix = True  # False to pass over an index beside the file.
 
     @functools.cached_property
     def head(self) -> bytes:
@@ -54,27 +61,71 @@ class Candidate:
         return not self.head and self.storage.is_file(pathnames.join(self.path, name))
 
 
+class Objects(NamedTuple):
+    """What a single file needs to hold an object graph, which is then one of its tensors."""
+
+    python_values: Container[str]  # The keys of the scalars that were no tensors.
+    further_names: Mapping[str, str]  # Each with its key. Only other libraries need them.
+    is_live: bool  # Whether `save` was given them, so that `load` gives their own types back.
+    is_flat: bool  # Whether they are only a dict of plain arrays, of which the names say it all.
+
+
+class Unread:
+    """Stands for a tensor in nested data, so that a writer can lay the file out before reading."""
+
+    def __init__(self, key: str, tensor: Array | Lazy) -> None:
+        self.key, self.tensor = key, tensor
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(tensors.load(self.tensor, self.key), dtype)
+
+
 class Export(NamedTuple):
     """Tensors to write, each of which knows its dtype and shape before it is loaded."""
 
     storage: Storage
     path: str
-    tensors: Mapping[str, Lazy]
+    tensors: Mapping[str, Array | Lazy]
     options: CheckpointOptions
     metadata: Mapping[str, str]
-    bit_types: Mapping[str, str]  # By key, the type whose bits a tensor of integers holds.
-    nested_data: Callable[[Types], Any] | None = None  # Reads all of it, in the types given.
+    tags: Mapping[str, Tag]  # By key, the type that a tensor had, if that is known.
+    # Gives all of it in the given types, which get an `Unread` for each tensor of numbers.
+    nested_data: Callable[[Types], Any] | None = None
+    objects: Objects | None = None
+
+    def bit_type(self, key: str) -> str | None:
+        """Return the type whose bits a tensor of integers holds. A recipe may have cast them."""
+        name = key in self.tags and self.tags[key].bit_type
+        return (
+            name if name and str(tensors.dtype_of(self.tensors[key])).startswith("uint") else None
+        )
+
+    def workers(self) -> Workers:
+        return Workers(self.options, self.storage.tuning.threads)
+
+
+class Graph(enum.Enum):
+    """When a writer stores the object graph."""
+
+    NEVER = enum.auto()
+    OF_A_SAVE = enum.auto()  # A conversion gives only named tensors.
+    IF_THERE_IS_ONE = enum.auto()  # Unless only weights are wanted.
+    ALWAYS = enum.auto()  # The keys follow from it.
 
 
 class Writer(NamedTuple):
-    name: str  # What `convert` takes as its `format`.
+    name: str  # What `convert` and `save` take as their `format`.
     check: Callable[[Export], None]  # Raises if `write` would refuse. Loads no tensor.
     write: Callable[[Export], None]
     separator: str = "/"  # Joins the steps of a path into a name.
-    holds_objects: bool = False  # Whether the object graph is written, and keys follow from it.
+    graph: Graph = Graph.NEVER
+    is_prefix: bool = False  # Whether the path is only what the names of the files begin with.
     holds_metadata: bool = False
     takes_nested_data: bool = False  # Whether it writes that in the place of named tensors.
     bit_types: Container[str] = ()  # The types beyond TensorFlow's that it has a name for.
+    suffixes: tuple[str, ...] = ()  # The endings that choose it, if its format has none.
+    # The package whose own format this is. `save` chooses it for a value with such objects.
+    package: str | None = None
 
 
 class Format(NamedTuple):
@@ -101,7 +152,9 @@ class Format(NamedTuple):
 
 def refuse_shards(options: CheckpointOptions, format: str) -> None:
     if option := sharding_option(options):
-        raise UsageError(f"the format {format} is one file, so {option} cannot apply")
+        raise UsageError(
+            f'the format {format} is one file, so {option} cannot apply; "objects" has shards'
+        )
 
 
 def library(name: str, extra: str, path: str) -> Any:

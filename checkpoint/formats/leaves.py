@@ -143,15 +143,17 @@ class View(Leaf):
     def is_stored_plainly(self) -> bool:
         return self.block.is_stored_plainly and not (self.strides or self.adjustments)
 
+    def strides_in_bytes(self) -> list[int] | None:
+        # The stride of an axis of one element is never used, and may be any number.
+        steps = zip(self.shape, self.strides or (), strict=False)
+        return [step * self.dtype.size * (size > 1) for size, step in steps] or None
+
     def load(self, box: Box) -> Array:
         raw = np.frombuffer(self.block.read(self.start, self.span), np.uint8)
         if self.big_endian != (sys.byteorder == "big"):
             unit = self.dtype.size // (2 if self.dtype.is_complex else 1)
             raw = raw.view(f"u{unit}").byteswap()
-        # The stride of an axis of one element is never used, and may be any number.
-        steps = zip(self.shape, self.strides or (), strict=False)
-        strides = [step * self.dtype.size * (size > 1) for size, step in steps] or None
-        array: Array = np.ndarray(self.shape, self.dtype.dtype, raw, 0, strides)
+        array: Array = np.ndarray(self.shape, self.dtype.dtype, raw, 0, self.strides_in_bytes())
         array = array[regions.index_of(box)]
         for adjust in self.adjustments:
             array = np.asarray(adjust(array))

@@ -1,4 +1,4 @@
-"""numpy's .npz archives, through `zipfile` and numpy's own array format. Nothing is unpickled."""
+"""numpy's .npz archives: a zip of arrays in numpy's own format. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -15,22 +15,25 @@ from checkpoint.errors import (
     StorageError,
     UnsavableError,
 )
-from checkpoint.formats.bundle.commit import committing_file
+from checkpoint.formats.bundle.commit import committing_checkpoint_file
 from checkpoint.formats.bundle.elements import object_array, string_items
-from checkpoint.formats.common import wire
-from checkpoint.formats.common.streams import Writing, stream_of
+from checkpoint.formats.common import notes, wire
+from checkpoint.formats.common.streams import stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
-from checkpoint.formats.format import Candidate, Export, Format, Writer, refuse_shards
+from checkpoint.formats.common.zip_writer import Member, write_zip
+from checkpoint.formats.format import Candidate, Export, Format, Graph, Writer, refuse_shards
 from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Leaf, unreadable_leaf
 from checkpoint.formats.source import Source
+from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY
 from checkpoint.storage import Storage
-from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array
+from checkpoint.tensor.tag import TEXT
+from checkpoint.tensor.tensors import Array, Lazy
 
 _MAX_HEADER = 10_000  # numpy's own limit, which it applies only after reading the header.
 _STEP = 1 << 22
+_NOTES = "checkpoint.notes"
 
 
 class _Header(NamedTuple):
@@ -61,6 +64,15 @@ class Npz(Source):
                     raise
                 except Exception as error:
                     self.leaves[key] = unreadable_leaf("npy", str(error))
+        if _NOTES in self.leaves:
+            self._take_notes()
+
+    def _take_notes(self) -> None:
+        """numpy hands the notes on like any array, so a script may have written them again."""
+        our_notes = notes.decode(self.read(_NOTES).tobytes(), self.path)
+        del self.leaves[_NOTES]
+        if notes.fit(our_notes, self._archive, _NOTES + ".npy", self.path):
+            notes.join(self, our_notes)
 
     def _leaf(self, member: zipfile.ZipInfo) -> Leaf:
         # numpy uses no other method, and zipfile does not bound what those unpack at a time.
@@ -108,42 +120,75 @@ def _recognizes(candidate: Candidate) -> bool:
     return head.startswith(b"PK\x03\x04") and first_name.endswith(b".npy")
 
 
+def _holds(export: Export, key: str) -> bool:
+    dtype = tensors.layout_of(export.tensors[key])[0]
+    if key == _NOTES:
+        return False
+    if dtype is dtypes.STRING:
+        return not (export.objects and (key == GRAPH_KEY or ATTRIBUTES in key))
+    is_same = bool(dtype.size and dtype.dtype.isbuiltin == 1) and not export.bit_type(key)
+    return is_same and not (export.objects and dtype.is_quantized)
+
+
 def _check(export: Export) -> None:
     refuse_shards(export.options, "npz")
-    for name, tensor in export.tensors.items():
-        dtype = tensor.dtype
-        if dtype is not dtypes.STRING and not (dtype and dtype.size and dtype.dtype.isbuiltin == 1):
+    for name, tensor in () if export.objects else export.tensors.items():
+        if not _holds(export, name):
+            dtype = tensors.dtype_of(tensor)
             raise UnsavableError(f"{name}: an .npz file cannot hold {dtype}; cast or exclude it")
 
 
+def _member(name: str, tensor: Array | Lazy) -> Member:
+    dtype, shape = tensors.layout_of(tensor)
+    if dtype is dtypes.STRING:
+        npy.write_array(stream := io.BytesIO(), np.asarray(tensor), allow_pickle=False)
+        return Member(name + ".npy", stream.getvalue())
+    header = {"descr": dtype.dtype.newbyteorder("<").str, "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(stream := io.BytesIO(), header)
+    return Member(name + ".npy", stream.getvalue(), tensor)
+
+
+def _fixed_width(export: Export, key: str) -> Array | None:
+    """Return strings as numpy stores them, or None if that would cut zeros off their ends."""
+    array = np.asarray(tensors.load(export.tensors[key], key))
+    items = string_items(array)
+    if any(item.endswith(b"\0") for item in items):
+        if export.objects is None:
+            raise UnsavableError(f"{key}: an .npz file would cut the zeros off its strings")
+        return None
+    tag, objects = export.tags.get(key), export.objects
+    is_text = objects and (key in objects.python_values or (tag and tag.family == TEXT.family))
+    texts = np.array([item.decode() for item in items], str) if is_text else np.array(items, bytes)
+    return texts.reshape(array.shape)
+
+
 def _write(export: Export) -> None:
-    storage, path, named, workers = (
-        export.storage,
-        export.path,
-        export.tensors,
-        Workers(export.options),
-    )
-    size = sum(t.dtype.nbytes(t.shape or ()) for t in named.values() if t.dtype)
-    workers.expect(size)
-    with committing_file(storage, path) as file, zipfile.ZipFile(Writing(file), "w") as archive:
-        file.reserve(0, size)
-        for name, tensor in named.items():
-            array = np.asarray(tensors.load(tensor, name))
-            if array.dtype == object:
-                if any(item.endswith(b"\0") for item in string_items(array)):
-                    raise UnsavableError(
-                        f"{name}: an .npz file would cut the zeros off its strings"
-                    )
-                array = array.astype(bytes)
-            with archive.open(name + ".npy", "w", force_zip64=True) as stream:
-                npy.write_array(stream, array, allow_pickle=False)
-            workers.advance(array.nbytes)
-            del array  # Before the next one is read.
+    held = {key: tensor for key, tensor in export.tensors.items() if _holds(export, key)}
+    texts = {
+        key: _fixed_width(export, key)
+        for key, tensor in held.items()
+        if tensors.dtype_of(tensor) is dtypes.STRING
+    }
+    named, our_notes = notes.split(export, lambda key: texts.get(key, held.get(key)) is not None)
+    keys = export.objects.further_names if export.objects else {}
+    members = []
+    for name, tensor in named.items():
+        text = texts.get(keys.get(name, name))
+        members.append(_member(name, tensor if text is None else text))
+
+    def last(checksums: dict[str, int]) -> Member:
+        text = notes.encode(our_notes | {"members": notes.digest(checksums)})
+        return _member(_NOTES, np.frombuffer(text.encode(), np.uint8))
+
+    # numpy lists the notes among the arrays, so they are left out where they would say nothing.
+    needs_notes = export.objects and not (export.objects.is_flat and not our_notes["bytes"])
+    with committing_checkpoint_file(export.storage, export.path) as file:
+        write_zip(file, members, export.workers(), last if needs_notes else None)
 
 
 FORMAT = Format(
     _recognizes,
     lambda candidate: Npz(candidate.storage, candidate.path),
     suffixes=(".npz",),
-    writers=(Writer("npz", _check, _write),),
+    writers=(Writer("npz", _check, _write, graph=Graph.OF_A_SAVE),),
 )

@@ -21,6 +21,8 @@ MODULES = [
     "checkpoint.formats.orbax_folder",
     "checkpoint.formats.flax_msgpack",
 ]
+# A destination with one of these endings was hardly meant as the prefix of a checkpoint.
+UNWRITTEN_SUFFIXES = (".h5", ".keras", ".onnx", ".index")
 
 
 def formats() -> Iterator[Format]:

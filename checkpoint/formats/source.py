@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
@@ -44,6 +45,12 @@ class Info(NamedTuple):
     shape: Shape
 
 
+class Extent(NamedTuple):
+    file: ReadFile
+    offset: int
+    strides: Sequence[int] | None = None  # In bytes, unless in C order.
+
+
 class Source:
     """One open save. It keeps giving that save's values even if its files are replaced.
 
@@ -54,6 +61,10 @@ class Source:
 
     has_checksums = False
     is_native = False  # Whether we write this format, so that its types are ours to give back.
+    # The package whose own format this is. `load` gives what that would: its tensors, if it is
+    # installed, and state dicts for objects.
+    package: str | None = None
+    is_converted = False  # Whether even our plain arrays are that package's tensors in the file.
     metadata: Mapping[str, str] = types.MappingProxyType({})  # Text that is about the whole file.
     # Without an object graph: how names are matched, and further names of the stored tensors.
     name_dialect = NAMES
@@ -63,6 +74,7 @@ class Source:
         self.path, self.storage, self.threads = path, storage, storage.tuning.threads
         self.leaves: dict[str, Leaf] = {}
         self.tree_graph: SavedGraph | None = None  # That of nested data.
+        self.noted_graph: bytes | None = None  # The object graph, if it is in our notes.
         self._open_files: list[ReadFile] = []
         self._spool = Spool(storage.tuning)
 
@@ -145,16 +157,16 @@ class Source:
 
     def graph_proto(self) -> TrackableObjectGraph | None:
         info = self.find(GRAPH_KEY)
-        if info is None:
+        if info is None and self.noted_graph is None:
             return None
-        if info.dtype is not dtypes.STRING or info.shape:
+        if info and (info.dtype is not dtypes.STRING or info.shape):
             raise CorruptCheckpointError(
                 f"{self.path}: expected {GRAPH_KEY} to be one string, "
                 f"found {describe(info.dtype, info.shape)}"
             )
         from checkpoint.graph.saved.graph_proto import parse_proto  # Readers start faster.
 
-        return parse_proto(self.read(GRAPH_KEY).item(), self.path)
+        return parse_proto(self.noted_graph or self.read(GRAPH_KEY).item(), self.path)
 
     def stored_size(self, key: str) -> int:
         info = self.info(key)
@@ -197,6 +209,32 @@ class Source:
         self.fill(reads, workers)
         return [read.into for read in reads if read.into is not None]
 
+    def map_many(self, wanted: Sequence[tuple[str, Box | None]], workers: Workers) -> list[Array]:
+        """Like `read_many`, but give private views of the files wherever that is possible."""
+        mapping_of = functools.cache(lambda file: file.private_mapping())
+        arrays, reads = [], []
+        for key, box in wanted:
+            self.check_readable(key, box)
+            info, extent = self.info(key), None if box else self.extent(key)
+            is_aligned = extent and not extent.offset % info.dtype.dtype.alignment
+            if extent and is_aligned and (mapping := mapping_of(extent.file)):
+                arrays.append(np.ndarray(info.shape, info.dtype.dtype, mapping, *extent[1:]))
+                reads += [Read(key, None)] if self.has_checksums else []
+            else:
+                reads.append(self.blank(key, box))
+                arrays.append(np.asarray(reads[-1].into))
+        self.fill(reads, workers)
+        return arrays
+
+    def extent(self, key: str) -> Extent | None:
+        """Say where a tensor's elements are, if they lie in a file as they would in memory."""
+        leaf = self.leaves.get(key)
+        if not (isinstance(leaf, View) and leaf.span and leaf.block.is_stored_plainly):
+            return None
+        if leaf.adjustments or leaf.big_endian == np.little_endian:
+            return None
+        return Extent(leaf.block.file, leaf.block.offset + leaf.start, leaf.strides_in_bytes())
+
     def chunks(self, key: str) -> Iterator[Array]:
         """Yield a tensor's elements a piece at a time. Damage may show only after the last."""
         leaf = self.leaves.get(key)
@@ -205,7 +243,7 @@ class Source:
             return stream(key, leaf)
         return chunks_of(self.read(key))
 
-    def lazy(self, key: str) -> Lazy:
+    def lazy(self, key: str) -> Array | Lazy:
         info = self.info(key)
         return Lazy(lambda: self.read(key), info.dtype, info.shape)
 

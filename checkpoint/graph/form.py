@@ -16,6 +16,7 @@ VERSION = 1
 # "trackable" also stands for a container that holds one, and "object" for all that is not data.
 FormKind = Literal["tensor", "container", "object", "trackable"]
 _NAMES: Any = deep_iterable(instance_of(str), instance_of(list | tuple))
+_NUMBERS: Any = deep_iterable(instance_of(int), instance_of(list))
 
 
 @attrs.frozen
@@ -43,6 +44,11 @@ class Form:
     # Only version 0.2 wrote this: the text of each plain number on a `Trackable`.
     numbers: dict[str, str] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(str), instance_of(dict))
+    )
+    # For an optimizer with a state dict: the nodes of its variables, group by group, in its own
+    # order. -1 stands for one that is not in the graph.
+    groups: list[list[int]] = attrs.field(
+        factory=list, validator=deep_iterable(_NUMBERS, instance_of(list))
     )
     # For a tensor that `trainable_only` left out: its dtype, its shape and its digest.
     frozen: str = attrs.field(default="", validator=instance_of(str))

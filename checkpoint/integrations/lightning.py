@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -25,6 +24,7 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats.format import library
+from checkpoint.formats.source import Source
 from checkpoint.graph.saved.selection import Selection
 from checkpoint.integrations import hyperparameters
 from checkpoint.integrations.data_writer import DataWriter
@@ -35,6 +35,7 @@ from checkpoint.runs.save_folder import NAMED_SUFFIX, SaveFolder
 from checkpoint.runs.saves import Save, State
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
+from checkpoint.tensor.tag import Tag
 
 __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
@@ -186,7 +187,10 @@ def _move_links(old: SaveFolder, new: SaveFolder) -> None:
 
 def _load(path: str, options: CheckpointOptions | None) -> dict[str, Any]:
     library("torch", "torch", path)
-    types = functools.partial(hyperparameters.LightningTypes, "torch")
+
+    def types(source: Source, tags: list[Tag]) -> hyperparameters.LightningTypes:
+        return hyperparameters.LightningTypes("torch", source.is_native, tags)
+
     data = loaded(path, types, Selection(None, None), options, modules_as_records=True)
     if not isinstance(data, dict):
         raise MismatchError(f"{path}: expected Lightning's dict, found a {type(data).__name__}")

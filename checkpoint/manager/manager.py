@@ -29,7 +29,7 @@ from checkpoint.graph.live.view import LiveGraph
 from checkpoint.opening.opener import opened
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
-from checkpoint.restoring.request import Keywords, Request
+from checkpoint.restoring.request import Keywords, Request, request_for
 from checkpoint.restoring.status import RestoreStatus
 from checkpoint.runs.listing import Listing, committed
 from checkpoint.runs.records import Records
@@ -300,7 +300,7 @@ class CheckpointManager(HoldsNoState):
         The keywords are those of `Checkpoint.read`.
         """
         chosen = attrs.evolve(self._with_defaults(options), verify_first=True)
-        request = Request(chosen, dry_run=False, verify_all=True, **how)
+        request = request_for(chosen, how, verify_all=True)
         session = session_of(self._checkpoint)
 
         def in_turn() -> str | None:

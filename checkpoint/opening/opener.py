@@ -9,16 +9,25 @@ from typing import TYPE_CHECKING
 from checkpoint.errors import (
     CheckpointError,
     CorruptCheckpointError,
+    UsageError,
     silenced,
     storage_errors,
     warn,
 )
 from checkpoint.formats import registry
+from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.format import Candidate
 from checkpoint.formats.source import Source
 from checkpoint.opening.paths import resolve, resolve_folder
-from checkpoint.storage import PathArg, Storage, path_text, pathnames, storage_for
+from checkpoint.storage import (
+    PathOrFile,
+    Storage,
+    path_or_file,
+    pathnames,
+    storage_for,
+)
+from checkpoint.storage.file_objects import FileObjectPath
 
 if TYPE_CHECKING:
     from checkpoint.options import CheckpointOptions
@@ -34,19 +43,23 @@ class OpenPrefix(str):
 
 
 def open_source(
-    path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
+    path: PathOrFile, options: CheckpointOptions | None = None, preferred_shard: int | None = None
 ) -> Source:
     if isinstance(path, OpenPrefix):
         return path.source
-    given = path_text(path)
+    given = path_or_file(path)
     storage = storage_for(given, options)  # It adds the query of a web address to each request.
+    if isinstance(given, FileObjectPath):
+        with storage_errors(f"read {given}"):
+            return _open(Candidate(storage, str(given)))
     given = pathnames.split_query(given)[0]
     retries = _RETRIES
     with storage_errors(f"read {given}"):
         while True:
             resolved = resolve(storage, given)
             try:
-                return _open(Candidate(storage, resolved, preferred_shard))
+                newer = _newer_file(storage, given) if resolved == given else None
+                return newer or _open(Candidate(storage, resolved, preferred_shard))
             except FileNotFoundError:
                 # A manager may have deleted the folder's latest save just after we found it.
                 if not retries or resolved == given:
@@ -56,7 +69,7 @@ def open_source(
 
 @contextlib.contextmanager
 def opened(
-    path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
+    path: PathOrFile, options: CheckpointOptions | None = None, preferred_shard: int | None = None
 ) -> Iterator[Source]:
     """Open a checkpoint for the length of a block. That of an `OpenPrefix` stays open after it."""
     source = open_source(path, options, preferred_shard)
@@ -71,6 +84,44 @@ def _open(candidate: Candidate) -> Source:
         return found.open(candidate)
     with contextlib.closing(candidate.storage.open(candidate.path)) as file:
         raise CorruptCheckpointError(diagnosis.not_a_table(file, "a checkpoint of a known format"))
+
+
+def _file_at(storage: Storage, prefix: str) -> Source | None:
+    """Open the checkpoint that is a file of this very name, if there is one."""
+    file = Candidate(storage, prefix)
+    file.may_be_prefix = False
+    recognized = file.head and next((f for f in registry.formats() if f.recognizes(file)), None)
+    return recognized.open(file) if recognized else None
+
+
+def _newer_file(storage: Storage, prefix: str) -> Source | None:
+    """`save` deletes the prefix that its file replaces, but may have been killed before that."""
+    index, is_newer = prefix + INDEX_SUFFIX, False
+    with contextlib.suppress(OSError):
+        if storage.tuning.cheap_to_open and storage.is_file(index) and storage.is_file(prefix):
+            is_newer = storage.modified(prefix) >= storage.modified(index)
+    file = _file_at(storage, prefix) if is_newer else None
+    if file and file.noted_graph is None:
+        file.close()
+        if storage.modified(prefix) == storage.modified(index):
+            return None
+        raise UsageError(
+            f"{prefix} stands for the save {index}, but the file {prefix} is a newer checkpoint. "
+            f"Rename or delete one of the two, or name {index} to read that"
+        )
+    return file
+
+
+def remove_our_file(storage: Storage, prefix: str) -> None:
+    """Call this after writing `prefix`, so that a file of `save` is never read in its place."""
+    is_ours = False
+    with contextlib.suppress(CheckpointError, OSError), silenced():
+        if file := _file_at(storage, prefix):
+            with file:
+                is_ours = file.noted_graph is not None
+    with storage_errors(f"delete {prefix}"):
+        if is_ours:
+            storage.remove(prefix)
 
 
 def warn_of_hidden_folder(storage: Storage, prefix: str) -> None:

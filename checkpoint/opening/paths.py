@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-
-from checkpoint.errors import CheckpointNotFoundError, UsageError
+from checkpoint.errors import CheckpointNotFoundError
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import (
     DATA_SUFFIX,
@@ -13,7 +11,6 @@ from checkpoint.formats.bundle.index import (
     STATE_FILE,
 )
 from checkpoint.formats.common.model_shards import whole_of
-from checkpoint.formats.format import Candidate
 from checkpoint.formats.v1 import shard_names
 from checkpoint.runs.state_paths import exists
 from checkpoint.storage import Storage, pathnames
@@ -28,7 +25,6 @@ def resolve(storage: Storage, path: str) -> str:
     A prefix comes before a file of the same name, so a path that a save returns means that save.
     """
     if storage.is_file(path + INDEX_SUFFIX):
-        _refuse_newer_file(storage, path)
         return path
     # A web server may answer a folder's address with a page, which then looks like a file.
     if storage.is_file(path) and (storage.lists_folders or not _is_folder(storage, path)):
@@ -39,20 +35,6 @@ def resolve(storage: Storage, path: str) -> str:
         if shard_names.v1_files(storage, pattern):
             return pattern
     raise CheckpointNotFoundError(_explain_absence(storage, path))
-
-
-def _refuse_newer_file(storage: Storage, prefix: str) -> None:
-    index, is_newer = prefix + INDEX_SUFFIX, False
-    with contextlib.suppress(OSError):
-        if storage.tuning.cheap_to_open and storage.is_file(prefix):
-            is_newer = storage.modified(prefix) > storage.modified(index)
-    file = Candidate(storage, prefix)
-    # The first format is the bundle, which would know the path by its index.
-    if is_newer and any(each.recognizes(file) for each in list(registry.formats())[1:]):
-        raise UsageError(
-            f"{prefix} stands for the save {index}, but the file {prefix} is a newer checkpoint. "
-            f"Rename or delete one of the two, or name {index} to read that"
-        )
 
 
 def _is_folder(storage: Storage, path: str) -> bool:

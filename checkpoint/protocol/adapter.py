@@ -294,3 +294,7 @@ class OptimizerAdapter(Adapter, abc.ABC):
     def variables(self, obj: Any) -> Iterable[Any] | None:
         """Return the only variables that may have slots. None: any may."""
         return None
+
+    def groups(self, obj: Any) -> Iterable[Iterable[Any]]:
+        """Return the variables as the optimizer's state dict numbers them, if it has one."""
+        return ()

@@ -52,3 +52,22 @@ class Request:
                 raise UsageError(
                     f"{name}: expected one of {allowed}, found {getattr(self, name)!r}"
                 )
+
+
+# The keywords that people bring from other libraries.
+_ADVICE = {
+    "strict": (
+        "by default, what is missing or unused gives a warning. For strict=False, give "
+        'on_missing="ignore" and on_unused="ignore"; for strict=True, give "raise" for both'
+    ),
+    "map_location": "each value goes to the device of the live one, so leave it out",
+    "weights_only": "no code of a file is ever run, so leave it out",
+}
+
+
+def request_for(
+    options: CheckpointOptions, how: Keywords, dry_run: bool = False, verify_all: bool = False
+) -> Request:
+    for name in _ADVICE.keys() & how.keys():
+        raise UsageError(f"a restore takes no {name}: {_ADVICE[name]}")
+    return Request(options, dry_run=dry_run, verify_all=verify_all, **how)

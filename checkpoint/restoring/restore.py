@@ -19,13 +19,13 @@ from checkpoint.restoring.request import Request
 from checkpoint.restoring.review import Review
 from checkpoint.restoring.verify import verify
 from checkpoint.restoring.waiting.deferred import Deferred
-from checkpoint.storage import PathArg
+from checkpoint.storage import PathOrFile
 from checkpoint.support.cleanup import always
 from checkpoint.support.collector import collector_paused
 
 
 def restore(
-    path: PathArg, owner: Any, live: LiveGraph, request: Request, rendezvous: Rendezvous | None
+    path: PathOrFile, owner: Any, live: LiveGraph, request: Request, rendezvous: Rendezvous | None
 ) -> Ledger:
     """Restore what `owner`, a `Checkpoint`, holds now. `live` is its graph as it would be saved."""
     root_name = None if live.view.root is owner else "root"

@@ -2,58 +2,79 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+import functools
+import importlib.util
+from collections.abc import Collection
 
 from checkpoint.analysis import TensorFact
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.formats.format import Export, Writer
+from checkpoint.formats.common.weight_map import is_index
+from checkpoint.formats.format import Export, Graph, Writer
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
-from checkpoint.graph.nodes import SlotReference, node_paths
-from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
-from checkpoint.graph.saved.patterns import Found
-from checkpoint.graph.saved.saved_graph import SavedGraph
-from checkpoint.opening.opener import warn_of_hidden_folder
+from checkpoint.opening.opener import remove_our_file, warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
+from checkpoint.saving.naming import Named, as_names, as_objects
+from checkpoint.saving.single_file import export_of_objects, unread_data
 from checkpoint.storage import storage_for
 from checkpoint.support.cleanup import guarded
-from checkpoint.support.phrases import bullets, some_of
-from checkpoint.tensor import dtypes
-from checkpoint.tensor.tensors import Lazy
-
-if TYPE_CHECKING:
-    from checkpoint.values.decoder import Types
+from checkpoint.support.phrases import some_of
+from checkpoint.tensor.tag import Tag
+from checkpoint.tensor.tensors import layout_of
 
 Written = dict[str, TensorFact]
-# A destination with one of these endings was hardly meant as the prefix of a TensorFlow checkpoint.
-_MISLEADING_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".bin", ".onnx", ".index")
+_FOR_ANY_VALUE = "safetensors"
 
 
-def writer_for(target: str, format: str | None, has_objects: bool) -> Writer:
-    """Return the writer that `format` names or, by default, that the name `target` asks for."""
-    writers, named_format = registry.writers(), registry.format_of_name(target)
+def _named_writer(target: str, format: str | None) -> Writer | None:
+    """Return the writer that `format` names or, without that, that the name `target` asks for."""
+    writers = registry.writers()
     if format is None:
-        if named_format and named_format.writers:
-            return named_format.writers[0]
-        if named_format or target.lower().endswith(_MISLEADING_SUFFIXES):
-            raise UsageError(
-                f"{target}: expected a checkpoint prefix, .safetensors or .npz; for a file of "
-                'torch.save, give the format "torch"'
-            )
-        format = "objects" if has_objects else "names"
+        by_name = (
+            w for f, w in writers.values() if target.lower().endswith(w.suffixes or f.suffixes)
+        )
+        return next(by_name, None)
     if format not in writers:
         raise UsageError(f"format: expected one of {', '.join(writers)}, found {format!r}")
     owner, writer = writers[format]
-    if named_format is not (owner if owner.suffixes else None):
+    is_another_formats = registry.format_of_name(target) not in (None, owner)
+    if is_another_formats and (writer.is_prefix or is_index(target)):
         raise UsageError(f"{target}: that name does not fit the format {format}")
     return writer
+
+
+def writer_for(target: str, format: str | None, has_objects: bool) -> Writer:
+    """Return the writer for a conversion, which by default gives a TensorFlow checkpoint."""
+    if writer := _named_writer(target, format):
+        return writer
+    if registry.format_of_name(target) or target.lower().endswith(registry.UNWRITTEN_SUFFIXES):
+        raise UsageError(f"{target}: expected a checkpoint prefix, .safetensors, .pt or .npz")
+    return registry.writers()["objects" if has_objects else "names"][1]
+
+
+def writer_for_value(target: str, format: str | None, packages: Collection[str]) -> Writer:
+    """Return the writer for `save`. `packages` are those of the classes in the value."""
+    writers = registry.writers()
+    if (writer := _named_writer(target, format)) is None:
+        own = (each for _, each in writers.values() if each.package in packages)
+        return next(own, writers[_FOR_ANY_VALUE][1])
+    if format is None and is_index(target):
+        raise UsageError(f'{target}: save writes one file; for shards, give format="huggingface"')
+    if format is None and writer.package and not importlib.util.find_spec(writer.package):
+        raise UsageError(
+            f"{target}: that name asks for {writer.package}'s format, and {writer.package} is not "
+            f'installed. End it in .safetensors, or insist with format="{writer.name}"'
+        )
+    return writer
+
+
+def keeps_graph(writer: Writer, target: str, has_objects: bool) -> bool:
+    """Tell whether a conversion writes the object graph. Shards have no place for one."""
+    is_wanted = writer.graph is Graph.IF_THERE_IS_ONE and has_objects and not is_index(target)
+    return is_wanted or writer.graph is Graph.ALWAYS
 
 
 def export(
@@ -68,68 +89,64 @@ def export(
     is_state_dict: bool = False,
 ) -> Written:
     """Write `result`. If it is the `whole` of `original`, tensors outside the graph come too."""
-    bit_types: dict[str, str] = {}
-    if writer.holds_objects:
-        named = _as_objects(original, result)
+    has_objects = original.graph.dialect.has_objects and not is_state_dict
+    if has_graph := keeps_graph(writer, target, has_objects):
+        named, tags = as_objects(original, result), dict[str, Tag]()
     else:
-        named = _as_names(original, result, writer.separator, bit_types)
-    unnamed = [key for key, kind in bit_types.items() if kind not in writer.bit_types]
-    if unnamed and not writer.takes_nested_data:
-        raise UnsavableError(
-            f"{target} cannot hold {bit_types[unnamed[0]]}, and would have only the bits of "
-            f'{some_of(unnamed)}; exclude that, or write the format "objects"'
-        )
-    if whole or (result.graph.savers and writer.holds_objects):
+        named, tags = as_names(original, result, writer.separator)
+    if whole or (result.graph.savers and has_graph):
         named = {value.key: result.source.lazy(value.key) for value in original.unnamed()} | named
     if not named.keys() - {keys.GRAPH_KEY} and not whole:
         raise MismatchError(f"nothing of {original.source.path} is left to write")
+    origin, chosen, storage = original.source, options or DEFAULTS, storage_for(target, options)
+    if has_graph and not writer.is_prefix:
+        job = export_of_objects(storage, target, named, writer, chosen, origin.metadata, False)
+    else:
+        as_data = functools.partial(
+            unread_data,
+            original if whole else None,
+            result,
+            "everything" if is_state_dict else "modules",
+            options=options,
+            target=target,
+        )
+        job = Export(storage, target, named, chosen, origin.metadata, tags, as_data)
+        _check_bit_types(job, writer)
+    return _write(job, origin, writer, dry_run)
 
-    def as_data(types: Types) -> Any:
-        # The other formats start faster without these.
-        from checkpoint.catalog.data_graph import data_graph, is_module
-        from checkpoint.catalog.nested_data import nested_data
 
-        unnamed = original.unnamed() if whole else []
-        if unnamed and is_module(result.graph, result.graph.root):
-            names = some_of([value.key for value in unnamed])
-            warn(f"{target} is the module's state dict, so it lacks {names}")
-            unnamed = []
-        graph = data_graph(result, unnamed, "everything" if is_state_dict else "modules")
-        return nested_data(result.source, graph, graph.root, types, options)
+def write_tensors(
+    named: Named, origin: Source, target: str, writer: Writer, options: CheckpointOptions
+) -> Written:
+    job = Export(storage_for(target, options), target, named, options, origin.metadata, {})
+    return _write(job, origin, writer, dry_run=False)
 
-    origin = original.source
-    return write_tensors(named, origin, target, writer, options, dry_run, bit_types, as_data)
+
+def _check_bit_types(job: Export, writer: Writer) -> None:
+    lacking = {
+        key: kind
+        for key in job.tags
+        if (kind := job.bit_type(key)) and kind not in writer.bit_types
+    }
+    if lacking and not writer.takes_nested_data:
+        raise UnsavableError(
+            f"{job.path} cannot hold {next(iter(lacking.values()))}, and would have only the bits "
+            f'of {some_of(list(lacking))}; exclude that, or write the format "objects"'
+        )
 
 
 @guarded
-def write_tensors(
-    named: Mapping[str, Lazy],
-    origin: Source,
-    target: str,
-    writer: Writer,
-    options: CheckpointOptions | None,
-    dry_run: bool = False,
-    bit_types: Mapping[str, str] | None = None,
-    as_data: Callable[[Types], Any] | None = None,
-) -> Written:
-    job = Export(
-        storage_for(target, options),
-        target,
-        named,
-        options or DEFAULTS,
-        origin.metadata,
-        bit_types or {},
-        as_data,
-    )
+def _write(job: Export, origin: Source, writer: Writer, dry_run: bool) -> Written:
+    target = job.path
     refuse_async(job.options)
     writer.check(job)
     # Every safetensors file names its framework under "format", which is no loss elsewhere.
     if not writer.holds_metadata and (lost := sorted(origin.metadata.keys() - {"format"})):
         warn(f"{target} cannot hold the metadata of {origin.path}, so it lacks {some_of(lost)}")
-    warn_of_hidden_folder(job.storage, target)
+    if writer.is_prefix:
+        warn_of_hidden_folder(job.storage, target)
     with storage_errors(f"read {target}{INDEX_SUFFIX}"):
-        is_file = writer.takes_nested_data or registry.format_of_name(target)
-        is_hidden = is_file and job.storage.is_file(target + INDEX_SUFFIX)
+        is_hidden = not writer.is_prefix and job.storage.is_file(target + INDEX_SUFFIX)
     if is_hidden:
         raise UsageError(
             f"{target} is the prefix of the save {target}{INDEX_SUFFIX}, which would hide a file "
@@ -137,101 +154,8 @@ def write_tensors(
         )
     if not dry_run:
         writer.write(job)
+        if writer.is_prefix:
+            remove_our_file(job.storage, target)
         run_write_callbacks(job.options, target)
-    return {key: TensorFact(tensor.dtype, tensor.shape) for key, tensor in named.items()}
-
-
-def _lazy(catalog: Catalog, key: str) -> Lazy:
-    catalog.source.check_readable(key, None)
-    return catalog.source.lazy(key)
-
-
-def _as_names(
-    original: Catalog, result: Catalog, separator: str, bit_types: dict[str, str]
-) -> dict[str, Lazy]:
-    """Name each tensor by its path. A name-based key that did not move keeps its spelling.
-
-    Those that hold the bits of another type, such as float8_e8m0fnu, are noted in `bit_types`.
-    """
-    old_keys = {} if original.graph.dialect.has_objects else original.by_path()
-    named: dict[str, Lazy] = {}
-    clashes, tied = [], first_names_of_ties(result.graph)
-    for value in result.values():
-        path = (value.node in tied and tied[value.node]) or result.path(value)
-        name = old_keys.get(path) or path.replace(keys.OPTIMIZER_SLOT, "/").replace("/", separator)
-        clashes += [name] if name in named else []
-        named[name or "value"] = tensor = _lazy(result, value.key)
-        form = None if value.node is None else result.graph.forms.get(value.node)
-        bit_type = form and form.tag and form.tag.bit_type
-        if bit_type and str(tensor.dtype).startswith("uint"):
-            bit_types[name or "value"] = bit_type
-    if clashes:
-        raise UnsavableError(bullets("several tensors would get each of these names:", clashes))
-    return named
-
-
-def _as_objects(original: Catalog, result: Catalog) -> dict[str, Lazy]:
-    """Number and name the nodes as a save of such objects would."""
-    graph, proto = result.graph, original.source.graph_proto()
-    nodes = [*graph.origins, *graph.slot_origins]
-    number = {node: i for i, node in enumerate(nodes)}
-    slots = {
-        number[optimizer]: [
-            SlotReference(number[v], name, number[s])
-            for v, name, s in each
-            if v in number and s in number
-        ]
-        for optimizer, each in graph.slots.items()
-        if optimizer in number
-    }
-    parents, names = zip(
-        *((number.get(p, -1), name) for p, name in graph.origins.values()), strict=True
-    )
-    paths = node_paths(parents, names, len(graph.origins), slots.items(), escaped=True)
-    children = [
-        tuple((name, number[c]) for name, c in graph.children[n].items() if c in number)
-        for n in nodes
-    ]
-    savers = {number[node]: saver for node, saver in graph.savers.items() if node in number}
-    forms = {number[node]: form.text() for node, form in graph.forms.items() if node in number}
-    slots = {node: each for node, each in slots.items() if each}
-    description = Description(
-        children, {}, slots, savers, forms if forms or graph.dialect.has_forms else None
-    )
-    named = {}
-    for node in (node for node in nodes if node in graph.attributes):
-        base = paths[number[node]] + keys.ATTRIBUTES
-        for value in result.of_node(node):
-            named[base + value.suffix] = _lazy(result, value.key)
-        known = proto.nodes[node].attributes if proto and node < len(proto.nodes) else ()
-        full_name = next((each.full_name for each in known), graph.path(node))
-        description.attributes[number[node]] = tuple(
-            (
-                name,
-                full_name,
-                base + (name if name == keys.VARIABLE_VALUE else key.partition(keys.ATTRIBUTES)[2]),
-            )
-            for name, key in graph.attributes[node].items()
-        )
-    serialized = np.array(fill_object_graph_proto(description).SerializeToString(), object)
-    return named | {keys.GRAPH_KEY: Lazy(lambda: serialized, dtypes.STRING, ())}
-
-
-def first_names_of_ties(graph: SavedGraph) -> dict[int, str]:
-    """Return the path of each tied weight that comes first in a `state_dict`.
-
-    transformers keeps that name, and a model that it loads from another is left without the weight.
-    """
-    names = collections.defaultdict(list)
-    for parent in graph.origins:
-        for name, child in graph.children[parent].items():
-            if child in graph.attributes:
-                names[child].append(name)
-    tied = {n for n, each in names.items() if len(each) > 1 and {*each} <= {"weight", "bias"}}
-    paths: dict[int, Found] = {}
-    stack = [Found(None, "", graph.root)] if tied else []
-    while stack:
-        at = stack.pop()
-        if paths.setdefault(at.node, at) is at:
-            stack += (Found(at, *edge) for edge in reversed(graph.children[at.node].items()))
-    return {node: paths[node].path for node in tied}
+    listed = (key for key in job.tensors if writer.is_prefix or key != keys.GRAPH_KEY)
+    return {key: TensorFact(*layout_of(job.tensors[key])) for key in listed}

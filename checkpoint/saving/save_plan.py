@@ -16,6 +16,7 @@ from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, w
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
+from checkpoint.formats.format import Writer
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
 from checkpoint.graph.live.registered_savers import SAVERS
 from checkpoint.graph.live.view import LiveGraph
@@ -40,6 +41,7 @@ class SavePlan:
     rendezvous: Rendezvous | None  # With one, each rank writes its share of `tensors` as one shard.
     step: int | None  # The manager's, which the ranks compare.
     owners: Mapping[str, Any]  # For a sharding callback: the live objects by their escaped paths.
+    writer: Writer | None  # The container, unless that is a bundle.
 
 
 def plan_save(
@@ -49,10 +51,14 @@ def plan_save(
     rendezvous: Rendezvous | None,
     step: int | None,
     owners: Mapping[str, Any],
+    writer: Writer | None = None,
 ) -> SavePlan:
     """Registered savers write their files now, because they need the live objects."""
     if rendezvous and graph.registered_savers:
         raise UnsavableError("registered savers cannot take part in a save by several ranks")
+    if writer and (rendezvous or graph.registered_savers):
+        cause = "several ranks take part" if rendezvous else "a registered saver writes its own"
+        raise UnsavableError(f'{prefix} cannot be one file, because {cause}; give format="objects"')
     if not rendezvous:
         _warn_of_other_ranks(graph, prefix)
     storage, tensors = storage_for(prefix, options), with_graph(graph)
@@ -64,8 +70,9 @@ def plan_save(
                 for path in _run_saver(name, objects, folder):
                     with storage_errors(f"read what saver {name} wrote"):
                         bundles.append(scratch.enter_context(Bundle(LocalStorage(), path)))
+        held = scratch.pop_all()
         return SavePlan(
-            storage, prefix, options, tensors, bundles, scratch.pop_all(), rendezvous, step, owners
+            storage, prefix, options, tensors, bundles, held, rendezvous, step, owners, writer
         )
 
 
@@ -74,6 +81,10 @@ def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
     with plan.scratch:
         if plan.rendezvous:
             write_together(plan.rendezvous, *target, bookkeeping, plan.step)
+        elif plan.writer:
+            from checkpoint.saving.value_file import write_value  # Bundles start faster without it.
+
+            write_value(*target, plan.writer)
         else:
             with bookkeeping():
                 write_bundle(*target, plan.saver_bundles, plan.owners)

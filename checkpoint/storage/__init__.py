@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 from checkpoint.errors import UsageError
+from checkpoint.storage.file_objects import FileObjectPath, path_of
 from checkpoint.storage.interface import ReadFile, Storage, WriteFile
 from checkpoint.storage.local import LocalStorage
 from checkpoint.storage.pathnames import WEB_SCHEMES, absolute, is_url
@@ -17,16 +18,19 @@ if TYPE_CHECKING:
 __all__ = [
     "LocalStorage",
     "PathArg",
+    "PathOrFile",
     "ReadFile",
     "Storage",
     "WriteFile",
     "absolute",
     "is_url",
+    "path_or_file",
     "path_text",
     "storage_for",
 ]
 
 PathArg = str | os.PathLike[str]
+PathOrFile = PathArg | IO[bytes]
 
 
 def path_text(path: PathArg) -> str:
@@ -44,7 +48,17 @@ def path_text(path: PathArg) -> str:
             f"{text}: expected scheme://... or a local path. pathlib.Path turns a URL's // into /, "
             "so pass it as a str; for a folder of this name, begin with ./"
         )
-    return text
+    return os.path.expanduser(text)
+
+
+def path_or_file(given: PathOrFile) -> str:
+    """Like `path_text`, but also take a file object. `storage_for` knows what this returns."""
+    if isinstance(given, FileObjectPath):
+        return given
+    is_path = isinstance(given, str | bytes | os.PathLike)
+    if not is_path and (hasattr(given, "read") or hasattr(given, "write")):
+        return path_of(cast("IO[bytes]", given))
+    return path_text(cast("PathArg", given))
 
 
 def _plain_url(url: str) -> str:
@@ -58,6 +72,8 @@ def _plain_url(url: str) -> str:
 
 
 def storage_for(path: str, options: CheckpointOptions | None = None) -> Storage:
+    if isinstance(path, FileObjectPath):
+        return path.storage
     durable = options.durable if options else True
     if is_url(path):
         from checkpoint.storage.remote import RemoteStorage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import mmap
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -60,6 +61,10 @@ class ReadFile(abc.ABC):
 
     def cache(self) -> Cache:
         return Cache()
+
+    def private_mapping(self) -> mmap.mmap | None:
+        """Map the file, if it is on this machine. A write to the mapping stays in this process."""
+        return None
 
     def drop_from_cache(self) -> None:  # noqa: B027
         """Evict the file from the page cache, so that the next read comes from the disk."""
@@ -155,6 +160,25 @@ class WriteFile(abc.ABC):
             self.abandon()
         else:
             self.finish()
+
+
+class DiscardingFile(WriteFile):
+    """Keeps nothing, for a pass that only takes checksums."""
+
+    def reserve(self, offset: int, size: int) -> None:
+        pass
+
+    def write(self, offset: int, *pieces: Bytes) -> None:
+        pass
+
+    def written(self, offset: int, size: int) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
 
 
 class Tuning(NamedTuple):

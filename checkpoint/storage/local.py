@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -115,6 +116,13 @@ class LocalReadFile(ReadFile):
 
     def cache(self) -> Cache:
         return Cache() if self._file.closed else system.MappedCache(self._file.fileno(), self.size)
+
+    def private_mapping(self) -> mmap.mmap | None:
+        if self._file.closed:
+            return None
+        with storage_errors(f"map {self.path}"):
+            self.check_unchanged()
+            return mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_COPY)
 
     def drop_from_cache(self) -> None:
         if not self._file.closed:

@@ -231,3 +231,16 @@ def stored_bytes(array: Array) -> Array:
     if not dtypes.stored_as_is(array.dtype):
         array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def layout_of(tensor: Array | Lazy) -> tuple[DType, Shape]:
+    """Return the dtype and shape of a tensor that is known to have both."""
+    dtype = dtype_of(tensor)
+    assert dtype is not None and tensor.shape is not None
+    return dtype, tensor.shape
+
+
+def size_of(tensor: Array | Lazy) -> int:
+    """Return the bytes that a tensor of numbers takes."""
+    dtype, shape = layout_of(tensor)
+    return dtype.nbytes(shape)

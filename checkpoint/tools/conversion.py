@@ -9,12 +9,13 @@ from checkpoint.analysis import Recipe, TensorFact
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.computed_source import with_recipe
 from checkpoint.errors import MismatchError, UsageError, warn
+from checkpoint.formats.format import Graph
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
-from checkpoint.saving.export import Written, export, writer_for
+from checkpoint.saving.export import Written, export, keeps_graph, writer_for
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import some_of
@@ -49,7 +50,8 @@ def convert(
         )
     with opened(source, options) as stored:
         original = Catalog(stored)
-        writer = writer_for(target, format, original.graph.dialect.has_objects and not weights_only)
+        has_objects = original.graph.dialect.has_objects and not weights_only
+        writer = writer_for(target, format, has_objects)
         with collector_paused():
             result = original.edited(recipe, rename, options)
             graph = result.graph
@@ -60,13 +62,15 @@ def convert(
             _select(graph, selection)
             if weights_only:
                 keep_only_weights(result, training)
-                if not writer.holds_objects:
+                if writer.graph is not Graph.ALWAYS:
                     without_common_root(original.graph, graph)
             if float_type:
                 as_saved = {n: graph.attributes[n] for n in uncast if n in graph.attributes}
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
                 graph.attributes |= as_saved
-        if not writer.holds_objects and (frozen := list(original.graph.frozen_by_path())):
+        if not keeps_graph(writer, target, has_objects) and (
+            frozen := list(original.graph.frozen_by_path())
+        ):
             warn(
                 f"{stored.path} was saved with trainable_only, so {target} lacks {some_of(frozen)}"
             )

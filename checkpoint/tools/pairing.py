@@ -15,9 +15,9 @@ from checkpoint.formats.source import Info, Source, TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.graph.saved.ties import first_names_of_ties
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tensors import Array, chunks_of
-from checkpoint.tools.weights import first_names_of_ties
 from checkpoint.values import document
 
 

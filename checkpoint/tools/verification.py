@@ -49,7 +49,7 @@ def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
 def salvage(source: Source, damage: list[Damage], target: str, options: CheckpointOptions) -> int:
     """Write all but the damaged values, and return how many tensors that is."""
     lost = {each.key for each in damage}
-    if GRAPH_KEY in lost or source.find(GRAPH_KEY) is None:
+    if GRAPH_KEY in lost or not (source.find(GRAPH_KEY) or source.noted_graph):
         whole = {key: source.lazy(key) for key in source.tensors if key not in lost}
         writer = writer_for(target, "names", has_objects=False)
         if whole:

@@ -41,8 +41,11 @@ _View = tuple[Any, Place]
 
 
 class FaithfulTypes(LoadedTypes):
-    def __init__(self, framework: str | None, has_own_types: bool, tags: Iterable[Tag]) -> None:
+    def __init__(
+        self, framework: str | None, has_own_types: bool, tags: Iterable[Tag], map_location: Any
+    ) -> None:
         super().__init__(framework, has_own_types, tags)
+        self._map_location = map_location
         self._has_classes = self._keeps_own or framework not in (None, "numpy")
         self._class = functools.cache(defined_class)
         # The tensor that was made last, which is the one that traits may follow, and its source.
@@ -51,8 +54,14 @@ class FaithfulTypes(LoadedTypes):
         self._views: dict[tuple[KeepsTraits, int], list[_View]] = collections.defaultdict(list)
 
     def tensor(self, tag: Tag, array: Array, like: Any) -> Any:
-        self._last = super().tensor(tag, array, like), tag, array
-        return self._last[0]
+        is_mapped = self._map_location is not None
+        tensor = super().tensor(tag.without_device() if is_mapped else tag, array, like)
+        if is_mapped and not isinstance(tensor, np.ndarray | np.generic):
+            adapter = adapter_of_tag(Tag(self._framework or tag.family))
+            if isinstance(adapter, KeepsTraits):
+                adapter.move(tensor, tag.device or "cpu", self._map_location)
+        self._last = tensor, tag, array
+        return tensor
 
     def composite(self, tag: Tag, parts: dict[str, Any], like: Any) -> Any:
         self._last = super().composite(tag, parts, like), tag, None

@@ -28,7 +28,9 @@ def survey(value: Any, classifier: Classifier) -> Survey:
     surveyor = _Surveyor(classifier)
     surveyor.visit(value, ())
     surveyor.note_views()
-    return Survey(dict(surveyor.traits), frozenset(surveyor.whole))
+    classes = {base for kind in set(map(type, surveyor.seen.values())) for base in kind.__mro__}
+    packages = frozenset(str(cls.__module__).partition(".")[0] for cls in classes)
+    return Survey(dict(surveyor.traits), frozenset(surveyor.whole), packages)
 
 
 class _Surveyor:
@@ -37,7 +39,7 @@ class _Surveyor:
         self.traits: dict[int, Traits] = collections.defaultdict(dict)
         self.whole: set[int] = set()
         self._numbers = itertools.count()
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._repeated_tuples: set[int] = set()
         self._above: set[int] = set()
         # The tensors in each, with their adapters and whether they are ordinary.
@@ -52,10 +54,10 @@ class _Surveyor:
         try:
             if id(value) in self._above or len(path) > MAX_DEPTH:
                 raise TypeError(f"it contains itself or is nested over {MAX_DEPTH} deep")
-            if id(value) in self._seen:
+            if id(value) in self.seen:
                 self._note_repeat(value)
                 return
-            self._seen[id(value)] = value
+            self.seen[id(value)] = value
             self._above.add(id(value))
             if found := self._traits_of(value, path):
                 self.traits[id(value)] |= found

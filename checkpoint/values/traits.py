@@ -61,6 +61,9 @@ class KeepsTraits:
         """Return a tensor from `rebuild` as one of the named subclass, or raise `Unloadable`."""
         raise NotImplementedError
 
+    def move(self, tensor: Any, saved_device: str, map_location: Any) -> None:
+        """Put a tensor that `load` has made where `map_location` says, or raise `Unloadable`."""
+
     def share_memory(self, views: Sequence[tuple[Any, Place]], size: int) -> None:
         """Move the tensors into one block of `size` bytes, unless that would change a value."""
         raise NotImplementedError
@@ -71,6 +74,7 @@ class Survey(NamedTuple):
 
     traits: Mapping[int, Traits] = types.MappingProxyType({})
     whole: frozenset[int] = frozenset()  # Those that cannot be nodes, and are saved as plain data.
+    packages: frozenset[str] = frozenset()  # Those that define their classes and the bases of them.
 
 
 _NOTHING = Survey()

@@ -139,8 +139,8 @@ def test_real_tensorflow_files_load_whole(folder):
 def test_wrong_arguments(prefix):
     with pytest.raises(CheckpointError, match="a/f: function has no saved form"):
         checkpoint.save({"a": {"f": lambda: 1}}, prefix)
-    with pytest.raises(CheckpointError, match="enable_async needs a Checkpoint"):
-        checkpoint.save(1, prefix, checkpoint.CheckpointOptions(enable_async=True))
+    with pytest.raises(CheckpointError, match='incremental cannot apply; give format="objects"'):
+        checkpoint.save(1, prefix, checkpoint.CheckpointOptions(incremental=True))
     with pytest.raises(CheckpointError, match="found 'tf'"):
         checkpoint.load(prefix, framework="tf")
 

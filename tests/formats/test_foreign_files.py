@@ -40,7 +40,7 @@ def test_real_files_match_their_digests_with_no_framework_imported(listing):
 import json, sys, checkpoint, numpy
 from tests.helpers import digest
 arrays = checkpoint.restore_tensors(sys.argv[1]).values()
-checkpoint.load(sys.argv[1])
+checkpoint.load(sys.argv[1], framework="numpy")
 assert not {"torch", "jax", "keras", "tensorflow"} & sys.modules.keys()
 print(json.dumps([[a.dtype.name, a.shape, digest(a)] for a in arrays if hasattr(a, "dtype")]))
 """

@@ -74,7 +74,8 @@ def test_a_new_process_shares_too(tmp_path):
     program = """if True:
         import sys, numpy as np, checkpoint
         options = checkpoint.CheckpointOptions(incremental=True)
-        checkpoint.save({"base": np.arange(1e5), "n": int(sys.argv[1])}, "c" + sys.argv[1], options)
+        value = {"base": np.arange(1e5), "n": int(sys.argv[1])}
+        checkpoint.save(value, "c" + sys.argv[1], options, format="objects")
     """
     for number in 1, 2:
         python("-c", program, number, cwd=tmp_path)

@@ -29,7 +29,8 @@ def test_safetensors_metadata_is_kept_or_named(tmp_path):
     checkpoint.average([source, source], tmp_path / "mean.safetensors")
     convert(source, tmp_path / "m.safetensors.index.json")
     for name in "half", "mean", "m-00001-of-00001":
-        assert header(tmp_path / f"{name}.safetensors")["__metadata__"] == metadata
+        found = header(tmp_path / f"{name}.safetensors")["__metadata__"]
+        assert {k: text for k, text in found.items() if not k.startswith("checkpoint.")} == metadata
     with pytest.warns(CheckpointWarning, match="cannot hold the metadata .* lacks lora_alpha$"):
         convert(source, tmp_path / "out.npz")
 

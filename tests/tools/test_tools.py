@@ -60,7 +60,7 @@ def test_weights_only_under_clean_names(tmp_path):
         keras_3(1).write(tmp_path / "k"), tmp_path / "k.npz", weights_only=True
     )
     with pytest.raises(checkpoint.UnsavableError, match="safetensors cannot hold string"):
-        convert(tmp_path / "a-1", tmp_path / "all.safetensors", dry_run=True)
+        convert(tmp_path / "a-1", tmp_path / "all.safetensors.index.json", dry_run=True)
 
 
 def test_overwriting_shards_leaves_only_the_new_ones(prefix, tmp_path):

@@ -110,6 +110,9 @@ class TorchOptimizerAdapter(OptimizerAdapter):
     def variables(self, obj: Any) -> Iterable[Any]:
         return [parameter for group in obj.param_groups for parameter in group["params"]]
 
+    def groups(self, obj: Any) -> Iterable[Iterable[Any]]:
+        return [group["params"] for group in obj.param_groups]
+
     def slots(self, obj: Any) -> Iterable[tuple[Any, str, Any]]:
         if self._uses_state_dict(obj):
             return []

@@ -81,9 +81,16 @@ class TorchTraits(KeepsTraits):
         with internals.without_overrides():
             return torch.Tensor.as_subclass(tensor.detach(), cls).requires_grad_(needs_grad)
 
+    def move(self, tensor: Any, saved_device: str, map_location: Any) -> None:
+        try:
+            moved = _at_location(tensor.detach(), saved_device, map_location)
+        except Exception as error:
+            raise Unloadable(f"map_location={map_location!r:.80} gives {error!r:.200}") from error
+        internals.swap_data(tensor, moved.requires_grad_(tensor.requires_grad))
+
     def share_memory(self, views: Sequence[tuple[Any, Place]], size: int) -> None:
         with internals.without_overrides(), torch.no_grad():
-            if len({tensor.device for tensor, _ in views}) > 1:
+            if len({tensor.device for tensor, _ in views}) > 1 or _are_in_place(views):
                 return
             block = torch.zeros(size, dtype=torch.uint8, device=views[0][0].device)
             pairs = [(tensor, _view(block, tensor, place)) for tensor, place in views]
@@ -94,6 +101,33 @@ class TorchTraits(KeepsTraits):
             if all(torch.equal(_bits(tensor), _bits(view)) for tensor, view in pairs):
                 for tensor, view in pairs:
                     internals.swap_data(tensor, view.detach().requires_grad_(tensor.requires_grad))
+
+
+def _at_location(tensor: torch.Tensor, saved_device: str, map_location: Any) -> torch.Tensor:
+    """The forms of `map_location` are those of `torch.load`."""
+    if isinstance(map_location, dict):
+        return tensor.to(map_location.get(saved_device, saved_device))
+    if not callable(map_location):
+        return tensor.to(map_location)
+    storage = map_location(tensor.untyped_storage(), saved_device)
+    if storage is None:
+        return tensor.to(saved_device)
+    moved = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    return moved.set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def _are_in_place(views: Sequence[tuple[Any, Place]]) -> bool:
+    """Tell whether there is nothing to do, as for the views of a mapped file."""
+    origins = {tensor.data_ptr() - place.offset for tensor, place in views}
+    return views[0][0].is_meta or (
+        len(origins) == 1
+        and all(
+            size == 1 or step * tensor.itemsize == stride
+            for tensor, place in views
+            for size, step, stride in zip(tensor.shape, tensor.stride(), place.strides, strict=True)
+        )
+        and not any(place.flags for _, place in views)
+    )
 
 
 def _is_no_ordinary_tensor(obj: Any) -> bool:

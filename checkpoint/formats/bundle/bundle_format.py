@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.bundle.reader import Bundle
-from checkpoint.formats.format import Candidate, Export, Format, Writer
+from checkpoint.formats.format import Candidate, Export, Format, Graph, Writer
 
 
 def _has_index(candidate: Candidate) -> bool:
-    return candidate.storage.is_file(candidate.path + INDEX_SUFFIX)
+    return candidate.may_be_prefix and candidate.storage.is_file(candidate.path + INDEX_SUFFIX)
 
 
 def _check(export: Export) -> None:
@@ -25,7 +25,7 @@ FORMAT = Format(
     _has_index,
     lambda candidate: Bundle(candidate.storage, candidate.path),
     writers=(
-        Writer("objects", _check, _write, holds_objects=True),
-        Writer("names", _check, _write),
+        Writer("objects", _check, _write, graph=Graph.ALWAYS, is_prefix=True),
+        Writer("names", _check, _write, is_prefix=True),
     ),
 )

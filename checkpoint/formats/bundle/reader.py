@@ -7,6 +7,8 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from checkpoint.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -19,7 +21,7 @@ from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.common.slices import overlapping
 from checkpoint.formats.common.transfer import Piece, Transfer, stream
-from checkpoint.formats.source import MAX_HELD_FILES, Source
+from checkpoint.formats.source import MAX_HELD_FILES, Extent, Source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.graph.saved.dialect import SAVER_NAMES
 from checkpoint.storage import ReadFile, Storage
@@ -121,6 +123,13 @@ class Bundle(Source):
         # On a disk the shards are open already, so this is all work in memory.
         with collector_paused() if self.storage.tuning.cheap_to_open else contextlib.nullcontext():
             return Transfer(self.storage.tuning, self._locate(reads), self.index.big_endian)
+
+    def extent(self, key: str) -> Extent | None:
+        entry = self.tensors[key]
+        is_as_in_memory = entry.dtype.size and self.index.big_endian != np.little_endian
+        if entry.slices or not (is_as_in_memory and entry.size):
+            return None
+        return Extent(self.shard_file(entry.shard, key), entry.offset)
 
     def chunks(self, key: str) -> Iterator[Array]:
         self.check_readable(key, None)

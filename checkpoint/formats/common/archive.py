@@ -22,16 +22,16 @@ class Archive:
     def __init__(self, file: ReadFile, storage: Storage) -> None:
         self.file = file
         directory = ZipDirectory(stream_of(file, storage), file.path, "its list of members")
-        self._zip = directory.zip
-        for member in self._zip.infolist():
+        self.zip = directory.zip
+        for member in self.zip.infolist():
             # torch numbers its many members of data. Its pickle names each, so a loss shows there.
             if not member.filename.rpartition("/")[2].isdecimal():
                 directory.check_name(member)
-        self.members = {member.filename: member for member in self._zip.infolist()}
+        self.members = {member.filename: member for member in self.zip.infolist()}
         self.has_checksums = True
         self._blocks: dict[str, Block] = {}
         # The last member inflated is cached, because several tensors may be views of it.
-        self._inflate = functools.lru_cache(maxsize=1)(self._zip.read)
+        self._inflate = functools.lru_cache(maxsize=1)(self.zip.read)
 
     def block(self, name: str) -> Block:
         if name not in self._blocks:

@@ -24,12 +24,12 @@ from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_PICKLE_NAME = "data.pkl"
+PICKLE_NAME, NOTES_NAME = "data.pkl", "checkpoint.notes.json"
 
 
 def pickle_member(names: Iterable[str]) -> str | None:
     """The members are in one folder, which is named after the file as it was first called."""
-    return next((name for name in names if name.partition("/")[2] == _PICKLE_NAME), None)
+    return next((name for name in names if name.partition("/")[2] == PICKLE_NAME), None)
 
 
 def is_old_tar(head: bytes) -> bool:
@@ -45,13 +45,17 @@ class TorchReader:
         self.budget, self.traits = Budget(), TreeTraits()
         self.has_checksums = True  # Until a file without them is read.
 
-    def tree(self, file: ReadFile) -> Any:
-        head = file.read(0, min(file.size, 512))
+    def archive(self, file: ReadFile) -> Archive | None:
+        is_zip = file.read(0, min(file.size, 4)) == b"PK\x03\x04"
+        return Archive(file, self._storage) if is_zip else None
+
+    def tree(self, file: ReadFile, archive: Archive | None = None) -> Any:
+        """`archive` is that of the file, if it has been opened already."""
         with blaming(file.path, "its pickle"):
-            if head.startswith(b"PK\x03\x04"):
-                return self._zip(file)
+            if archive := archive or self.archive(file):
+                return self._zip(file, archive)
             self.has_checksums = False
-            if is_old_tar(head):
+            if is_old_tar(file.read(0, min(file.size, 512))):
                 return self._tar(file)
             pickled, resolve = self._legacy(file)
             return self._interpreter(file, resolve).tree(pickled)
@@ -63,12 +67,11 @@ class TorchReader:
 
         return TorchInterpreter(self.budget, resolve, read_embedded, self.traits)
 
-    def _zip(self, file: ReadFile) -> Any:
-        archive = Archive(file, self._storage)
+    def _zip(self, file: ReadFile, archive: Archive) -> Any:
         name = pickle_member(archive.members)
         if name is None:
-            raise ValueError(f"it has no {_PICKLE_NAME}")
-        folder = name.removesuffix(_PICKLE_NAME)
+            raise ValueError(f"it has no {PICKLE_NAME}")
+        folder = name.removesuffix(PICKLE_NAME)
         # After `set_crc32_options(False)`, torch writes zero for every checksum.
         archive.has_checksums = any(member.CRC for member in archive.members.values())
         self.has_checksums &= archive.has_checksums

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import math
 import operator
 import re
@@ -65,6 +66,15 @@ class TorchStorage(NamedTuple):
 
 def storage_kind(storage_class: Any) -> str:
     return str(storage_class.name.rpartition(".")[2].removesuffix("Storage"))
+
+
+@functools.cache
+def storage_kind_of(dtype_name: str, is_quantized: bool) -> str | None:
+    """Return None for the newer dtypes, which lie in untyped storages."""
+    kinds = (
+        kind for kind, name in _STORAGES.items() if name == dtype_name and "Untyped" not in kind
+    )
+    return next((kind for kind in kinds if kind.startswith("Q") == is_quantized), None)
 
 
 def element_size(kind: str) -> int:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from checkpoint.errors import warn
 from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
 from checkpoint.formats.format import (
     Candidate,
     Export,
     Format,
+    Graph,
     Writer,
-    library,
     refuse_shards,
 )
 from checkpoint.formats.source import Source
-from checkpoint.support.phrases import some_of
 
 
 def _is_torch_file(candidate: Candidate) -> bool:
@@ -48,30 +46,29 @@ def _open(candidate: Candidate) -> Source:
 
 def _check(export: Export) -> None:
     refuse_shards(export.options, "torch")
-    library("torch", "torch", export.path)
 
 
 def _write(export: Export) -> None:
-    from checkpoint.formats.bundle.commit import committing_file
-    from checkpoint.formats.common.streams import Writing
-    from checkpoint.formats.pytorch.file_types import TorchFileTypes
+    from checkpoint.formats.pytorch import torch_writer
 
-    assert export.nested_data is not None
-    data = export.nested_data(types := TorchFileTypes())
-    if types.pickled_classes:
-        warn(f"{export.path} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
-    with committing_file(export.storage, export.path) as file:
-        file.reserve(0, 0)
-        try:
-            library("torch", "torch", export.path).save(data, Writing(file))
-        except RuntimeError as error:  # torch trips over a write that has failed.
-            raise error.__context__ or error from None
+    torch_writer.write(export)
 
 
 FORMAT = Format(
     _recognizes,
     _open,
-    writers=(Writer("torch", _check, _write, separator=".", takes_nested_data=True),),
+    writers=(
+        Writer(
+            "torch",
+            _check,
+            _write,
+            separator=".",
+            graph=Graph.IF_THERE_IS_ONE,
+            takes_nested_data=True,
+            suffixes=(".pt", ".pth", ".pth.tar", ".bin"),
+            package="torch",
+        ),
+    ),
     usual_names=tuple(
         f"{stem}.bin{ending}"
         for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")

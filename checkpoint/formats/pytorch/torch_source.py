@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 from typing import Any
 
 from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.common import notes
+from checkpoint.formats.common.archive import Archive
 from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.common.weight_map import joined_shards
-from checkpoint.formats.pytorch.layouts import TorchReader
+from checkpoint.formats.leaves import View, checked_shape
+from checkpoint.formats.pytorch.layouts import NOTES_NAME, PICKLE_NAME, TorchReader, pickle_member
 from checkpoint.formats.source import Source
 from checkpoint.formats.tree import hold_tree
 from checkpoint.storage import Storage
 from checkpoint.support.collector import collector_paused
+from checkpoint.tensor import dtypes
 
 
 class TorchSource(Source):
     description = "torch"
+    package = "torch"
 
     def __init__(self, storage: Storage, path: str, is_index: bool) -> None:
         super().__init__(storage, path)
@@ -33,7 +39,29 @@ class TorchSource(Source):
             if is_index:
                 tree = collections.OrderedDict(joined_shards(storage, path, state_dict))
             else:
-                tree = reader.tree(self.open_file(path))
+                archive = reader.archive(file := self.open_file(path))
+                if archive and self._take_notes(archive):
+                    return
+                tree = reader.tree(file, archive)
             with blaming(path, "its pickle"):
                 hold_tree(self, tree, reader.budget, has_text_keys=False, traits=reader.traits)
         self.has_checksums = reader.has_checksums
+
+    def _take_notes(self, archive: Archive) -> bool:
+        """A file of ours is read by its notes alone. They know more than the pickle can say."""
+        folder = (pickle_member(archive.members) or "").removesuffix(PICKLE_NAME)
+        if (name := folder + NOTES_NAME) not in archive.members:
+            return False
+        with blaming(self.path, "its notes"):
+            our_notes = notes.decode(archive.read(name, notes.MAX_SIZE), self.path)
+            if not notes.fit(our_notes, archive.zip, name, self.path):
+                return False
+            archive.block(folder + PICKLE_NAME).check("its pickle")  # torch would not notice.
+            for key, (dtype_name, shape, member, start, strides) in our_notes["tensors"].items():
+                dtype, block = dtypes.BY_NAME[dtype_name], archive.block(folder + member)
+                steps = strides and [checked_shape([step])[0] for step in strides]
+                offset = operator.index(start) * dtype.size
+                self.leaves[key] = View(block, dtype, checked_shape(shape), offset, steps)
+        notes.join(self, our_notes)
+        self.has_checksums, self.is_converted = True, not our_notes.get("live")
+        return True

@@ -13,7 +13,7 @@ from checkpoint.graph.form import Form, parse_form, simple_text
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors, variables_with_slots
-from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
+from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
 from checkpoint.tensor.tag import ARRAY
 from checkpoint.values.document import factory_name, metadata_of
 from checkpoint.values.encoder import encode_metadata
@@ -121,9 +121,11 @@ def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
         return _container_text(walk, node, obj, adapter)
     if adapter.value_kind is Kind.TENSOR:
         return _tensor_text(obj, adapter)
-    if metadata := adapter.metadata(obj):
+    groups = adapter.groups(obj) if isinstance(adapter, OptimizerAdapter) else ()
+    nodes = [[-1 if (n := walk.node_of(v)) is None else n for v in group] for group in groups]
+    if (metadata := adapter.metadata(obj)) or nodes:
         entries = encode_metadata(metadata, walk.lister)
-        return Form("object", adapter.type_tag(obj), metadata=entries).text()
+        return Form("object", adapter.type_tag(obj), metadata=entries, groups=nodes).text()
     return simple_text("object", adapter.type_tag(obj))
 
 
