@@ -12,6 +12,7 @@ from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.matching.matcher import Matcher
 from checkpoint.opening.opener import open_source
 from checkpoint.restoring.apply import apply, rehearse
+from checkpoint.restoring.changed_data import keep_as_state
 from checkpoint.restoring.edit import edit
 from checkpoint.restoring.ledger import Ledger
 from checkpoint.restoring.plan import plan_restore
@@ -59,6 +60,7 @@ def restore(
 
     # 6. Apply. Then watch the objects whose saved children do not exist yet.
     replaced = apply(plan, verified, match, review, rendezvous)
+    keep_as_state(ledger)
     deferred = Deferred(catalog, matcher, ledger, live.lister.itemized)
     deferred.watch_after(match, ledger, replaced)
     stays_open = deferred.is_waiting

@@ -19,6 +19,7 @@ from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Kind
 from checkpoint.restoring.apply import apply
+from checkpoint.restoring.changed_data import keep_as_state
 from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.plan import plan_restore
 from checkpoint.restoring.remarks import enter_remarks
@@ -30,8 +31,6 @@ from checkpoint.restoring.waiting.placeholders import is_placeholder
 from checkpoint.restoring.waiting.precedence import Precedence
 from checkpoint.restoring.waiting.watcher import Attached, Watcher, object_of, watch
 from checkpoint.support.collector import collector_paused
-from trackable import Trackable
-from trackable.base import mark_restored, stored_child
 
 
 class Deferred:
@@ -62,7 +61,6 @@ class Deferred:
         """Watch what a restored match still waits for. `entries` has that match's fates."""
         restored = entries.pairs_with(Fate.RESTORED)
         self._precedence.claim(replaced.get(pair, pair.obj) for pair in restored)
-        _keep_as_state(self._catalog.graph, entries)
         for pair in match.new_slots:
             if pair.obj is not None:
                 self._matcher.first_pair[id(pair.obj)] = pair
@@ -189,6 +187,7 @@ class Deferred:
             review = Review(draft, functools.partial(self._walk, match))
             review.judge()
         replaced = apply(plan, verify(plan, self._catalog.source, options, False), match, review)
+        keep_as_state(draft)
         draft.commit()
         self.watch_after(match, draft, replaced)
         return replaced
@@ -197,14 +196,6 @@ class Deferred:
         """Walk the objects that a new child brings."""
         top, lister = match.pairs[0], match.lister
         return Walk(top.obj, top.adapter, lister.children, lister, _Earlier(self._matcher, match))
-
-
-def _keep_as_state(graph: SavedGraph, entries: Ledger) -> None:
-    """Later saves must have what was restored, even where it equals what the constructor gave."""
-    for pair in entries.pairs_with(Fate.RESTORED) if graph.changed_data else ():
-        owner = object_of(pair.parent) if pair.parent and pair.node in graph.changed_data else None
-        if isinstance(owner, Trackable) and type(stored_child(owner, pair.name)) is not bool:
-            mark_restored(owner, pair.name)
 
 
 def _is_data(graph: SavedGraph, node: int) -> bool:
