@@ -354,13 +354,45 @@ def test_check_does_not_run_an_object_that_it_could_not_rewind(prefix):
 
 @pytest.mark.parametrize("value", [np.zeros(2), np.ones(2), {"w": np.zeros(2)}])
 @pytest.mark.parametrize("make", [Checkpoint, Node])
-def test_an_array_that_is_assigned_after_the_restore_is_kept(make, value, prefix):
+@pytest.mark.parametrize("meant", [{"exclude": "m/x"}, {"on_unused": "ignore"}])
+def test_an_array_that_is_assigned_after_the_restore_is_kept(meant, make, value, prefix):
     saved = {"w": np.full(2, 7.0)} if isinstance(value, dict) else np.full(2, 7.0)
     Checkpoint(m=make(x=saved, w=Variable(1))).write(prefix)
     (root := Checkpoint(m=make(w=Variable(0)))).read(prefix)
-    with pytest.warns(CheckpointWarning, match="m/x did not exist when"):
-        root.m.x = copy.deepcopy(value)
+    if make is Checkpoint:
+        with pytest.warns(CheckpointWarning, match="m/x did not exist when"):
+            root.m.x = copy.deepcopy(value)
+        assert described(root.m.x) == described(value)
+    else:
+        with pytest.raises(MismatchError, match=r"m/x did not exist when.*exclude='m/x'"):
+            root.m.x = copy.deepcopy(value)
+        assert not hasattr(root.m, "x")
+    (root := Checkpoint(m=make(w=Variable(0)))).read(prefix, **meant)
+    root.m.x = copy.deepcopy(value)
     assert described(root.m.x) == described(value)
+
+
+def test_a_layer_that_builds_bare_arrays_never_runs_on_fresh_ones(prefix):
+    class Lazy(Trackable):
+        def __init__(self):
+            self.kernel, self.biases = None, []
+
+        def __call__(self):
+            if self.kernel is None:
+                self.kernel = np.zeros(2)
+            return self.kernel.sum()
+
+    # This is the file that TensorFlow writes for such a layer.
+    Checkpoint(m=Node(kernel=Variable(np.ones(2)), biases=[Variable(np.ones(2))])).write(prefix)
+    status = Checkpoint(m=(layer := Lazy())).read(prefix).expect_partial()
+    for _ in range(2):
+        with pytest.raises(MismatchError, match="m/kernel did not exist when"):
+            layer()
+    with pytest.raises(MismatchError, match="m/biases/0 did not exist when"):
+        layer.biases.append(np.zeros(2))
+    assert layer.kernel is None and not layer.biases
+    layer.kernel = Variable(np.zeros(2))
+    assert layer.kernel.numpy().sum() == 2 and status.unused == ["m/biases/0"]
 
 
 def test_an_object_that_is_attached_later_takes_its_state_and_keeps_its_settings(prefix):

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.errors import warn
+from checkpoint.errors import MismatchError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.dotted_names import align_child
 from checkpoint.graph.live.builtin import TrackableAdapter, is_handed
@@ -124,12 +124,8 @@ class Deferred:
         if state_holding(parent) and lister.has_only_data(child):
             return Attached(child, ends_wait=True)
         if self._is_users_own(parent, node, child, keep, lister):
-            if node is not None and not self._is_all_taken(node):
-                warn(
-                    f"{keys.join_path(parent.path, name)} did not exist when {self._ledger.path} "
-                    "was read, so its saved value is not used. To restore it, create it before the "
-                    "restore, or hold it in a Variable. On a Checkpoint, None will do"
-                )
+            if node is not None:
+                self._pass_over(node, keys.join_path(parent.path, name), keep or is_handed(adapter))
             return Attached(child, ends_wait=True)
         obj, found = lister.classify(Handed(child) if keep else child, "ignore")
         if found is None:  # The child is no node.
@@ -173,10 +169,22 @@ class Deferred:
     def _waiting_data(self) -> set[int]:
         return set(self._catalog.graph.descendants(self._catalog.graph.waiting_data))
 
-    def _is_all_taken(self, node: int) -> bool:
-        graph = self._catalog.graph
+    def _pass_over(self, node: int, path: str, was_handed: bool) -> None:
+        """Raise or warn, because the saved values at `node` give way to data that was assigned."""
+        graph, ledger = self._catalog.graph, self._ledger
         values = (each for each in graph.descendants([node]) if each in graph.attributes)
-        return all(self._ledger.fate_of(each) is Fate.RESTORED for each in values)
+        if ledger.request.on_unused == "ignore" or all(map(ledger.is_taken, values)):
+            return
+        problem = f"{path} did not exist when {ledger.path} was read, so its saved value"
+        if was_handed:
+            warn(f"{problem} is not used. To restore it, give it as None before the restore")
+            return
+        # This may be a layer that builds its weights, which would then run on fresh ones.
+        raise MismatchError(
+            f"{problem} would be lost: a restore never overwrites an array that is assigned after "
+            "it. To restore it, create it before the restore, or hold it in a Variable. To keep the "
+            f"new value, restore with exclude={path!r} or on_unused='ignore'"
+        )
 
     def _restore(self, match: Match) -> Replacements:
         """Plan, verify and apply, as `restore` does, for one child."""
