@@ -138,12 +138,17 @@ class Recipe:
 
     @classmethod
     def from_keras(
-        cls, layers: Mapping[str, str] | None = None, *, flattened: Mapping[str, int] | None = None
+        cls,
+        layers: Mapping[str, str] | None = None,
+        *,
+        flattened: Mapping[str, int] | None = None,
+        ignore_settings: str | Sequence[str] = (),
     ) -> Recipe:
         """Convert Keras layers, by name or object path, for the torch modules at live paths.
 
         Without `layers`, the restore fails with a proposal. `flattened` has the number of channels
-        for each Dense that follows a Flatten. docs/leaving-tensorflow.md has the rest.
+        for each Dense that follows a Flatten. `ignore_settings` names the layers whose modules are
+        meant to have another epsilon, stride or the like. docs/leaving-tensorflow.md has the rest.
         """
         pairs = layers.items() if isinstance(layers, Mapping) else [(layers, None)]
         if layers is not None and not all(isinstance(x, str) for pair in pairs for x in pair):
@@ -151,9 +156,11 @@ class Recipe:
                 f"expected a dict from layer names to live paths, found {layers!r:.80}"
             )
         channels = {name: positive("flattened", n) for name, n in dict(flattened or {}).items()}
-        if layers is not None and (stray := sorted(channels.keys() - layers.keys())):
-            raise UsageError(f"flattened has {some_of(stray)}, which is not among the layers")
-        arguments = None if layers is None else dict(layers), channels
+        ignored = {ignore_settings} if isinstance(ignore_settings, str) else set(ignore_settings)
+        for keyword, names in ("flattened", set(channels)), ("ignore_settings", ignored):
+            if layers is not None and (stray := sorted(names - layers.keys())):
+                raise UsageError(f"{keyword} has {some_of(stray)}, which is not among the layers")
+        arguments = None if layers is None else dict(layers), channels, frozenset(ignored)
         return cls([Step("from_keras", (), (), None, arguments)])
 
     @classmethod

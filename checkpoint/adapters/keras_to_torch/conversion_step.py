@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -25,12 +25,12 @@ from checkpoint.adapters.keras_to_torch.saved_layers import (
 from checkpoint.analysis import ops
 from checkpoint.analysis.facts import TensorFact
 from checkpoint.analysis.workbench import Workbench
-from checkpoint.errors import MismatchError, UsageError, warn
+from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.patterns import Pattern, steps_of
-from checkpoint.support.phrases import did_you_mean, some_of
+from checkpoint.support.phrases import bullets, did_you_mean, some_of
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array
@@ -76,13 +76,19 @@ class KerasConversion:
         self._live = live
         self._layers = find_layers(self._graph, bench.shape_of)
 
-    def apply(self, mapping: Mapping[str, str] | None, flattened: Mapping[str, int]) -> None:
+    def apply(
+        self,
+        mapping: Mapping[str, str] | None,
+        flattened: Mapping[str, int],
+        ignore_settings: Collection[str],
+    ) -> None:
         if mapping is None:
             raise self._proposal()
         layers = {name: self._saved_layer(name) for name in mapping}
         configs = configs_by_name(self._graph)
         made: dict[str, Made] = {}  # By live path.
         depths: collections.Counter[str] = collections.Counter()
+        unlike: dict[str, str] = {}  # By layer name.
         for name, layer in layers.items():
             path, module = self._module(mapping[name])
             if depths[path] == getattr(module, "num_layers", 1):
@@ -96,11 +102,12 @@ class KerasConversion:
                 ) from None
             depths[path] += 1
             made |= {keys.join_path(path, each.name): each for each in tensors}
-            if found := list(differences(layer, module)):
-                warn(f"{mapping[name]} will not give the outputs of {name!r}: {'; '.join(found)}")
+            if (found := list(differences(layer, module))) and name not in ignore_settings:
+                unlike[name] = f"{mapping[name]}, for {name!r}: {'; '.join(found)}"
             if kind_of(module) == "Linear" and name not in flattened:
                 _check_flatten(name, flattened_convolution(layer, self._layers, configs))
         _check_flattened_norms(layers, flattened)
+        _check_settings(unlike)
         self._replace(made, list(layers.values()))
 
     def _saved_layer(self, name: str) -> SavedLayer:
@@ -285,6 +292,15 @@ def _check_flattened_norms(layers: Mapping[str, SavedLayer], flattened: Mapping[
                 f"{name!r} seems to lie between a Flatten and its Dense. Add {name!r}: "
                 f"{rows[shape]} to flattened to reorder its values, or {name!r}: 1 to keep them"
             )
+
+
+def _check_settings(unlike: Mapping[str, str]) -> None:
+    if unlike:
+        heading = (
+            "these modules would not give the outputs of their Keras layers. Change them or, if "
+            f"that is meant, pass ignore_settings={list(unlike)!r:.600} to from_keras:"
+        )
+        raise MismatchError(bullets(heading, list(unlike.values())))
 
 
 def _check_flatten(name: str, found: tuple[SavedLayer, int] | None) -> None:

@@ -12,8 +12,20 @@ from checkpoint.adapters.keras_to_torch.saved_layers import SavedLayer, settings
 from checkpoint.errors import MismatchError
 from checkpoint.tensor.regions import Shape
 
+_TORCH_NAMES = {
+    "epsilon": "eps",
+    "groups": "num_groups",
+    "strides": "stride",
+    "dilation_rate": "dilation",
+}
+
 
 def differences(layer: SavedLayer, module: Any) -> Iterator[str]:
+    """Yield the settings that change what the module itself computes.
+
+    What `forward` can add around it is not among them: the activation after a layer, padding,
+    reversing a sequence, or merging two directions.
+    """
     kind = kind_of(module)
     # A wrapper, such as `Bidirectional`, has the settings of its layer inside its own.
     saved = {**settings_of(layer.settings.get("layer")), **layer.settings}
@@ -24,8 +36,8 @@ def differences(layer: SavedLayer, module: Any) -> Iterator[str]:
     elif kind == "_ConvNd":
         live = {"strides": list(module.stride), "dilation_rate": list(module.dilation)}
     elif kind in ("LSTM", "GRU", "RNN"):
-        live = {"activation": getattr(module, "nonlinearity", "tanh"), "merge_mode": "concat"}
-        live |= {"recurrent_activation": "sigmoid", "go_backwards": False}
+        live = {"activation": getattr(module, "nonlinearity", "tanh")}
+        live |= {"recurrent_activation": "sigmoid"}
         if kind == "GRU" and "bias" in layer.weights:  # This shows even without a configuration.
             saved["reset_after"] = len(layer.weights["bias"].shape) == 2
         if kind == "GRU" and not saved.get("reset_after", True):
@@ -36,8 +48,14 @@ def differences(layer: SavedLayer, module: Any) -> Iterator[str]:
     for name, ours in live.items():
         theirs = saved.get(name, ours)
         are_floats = isinstance(ours, float) and isinstance(theirs, float)
-        if not (math.isclose(ours, theirs, rel_tol=1e-6) if are_floats else ours == theirs):
-            yield f"it has {name}={theirs!r:.40}, and the module {ours!r}"
+        if math.isclose(ours, theirs, rel_tol=1e-6) if are_floats else ours == theirs:
+            continue
+        if name in _TORCH_NAMES:
+            yield f"set {_TORCH_NAMES[name]}={theirs!r:.40}, not {ours!r}"
+        elif kind == "RNN" and name == "activation" and theirs in ("tanh", "relu"):
+            yield f"set nonlinearity={theirs!r}, not {ours!r}"
+        else:
+            yield f"the layer has {name}={theirs!r:.40}, and torch's module only {ours!r}"
 
 
 def flattened_convolution(

@@ -2,6 +2,7 @@
 
 import ast
 import fcntl
+import functools
 import os
 import re
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import checkpoint
-from checkpoint import Checkpoint, CheckpointWarning, MismatchError
+from checkpoint import Checkpoint, MismatchError
 from checkpoint.analysis import Recipe
 from tests.helpers import python
 from tests.interop.adapters import keras_models
@@ -126,10 +127,22 @@ def test_without_a_mapping_one_is_proposed_and_it_works(files):
 
 def test_what_will_differ_and_what_does_not_fit_is_named(files):
     for name in "3-functional.keras", "2-functional.h5":
-        with pytest.warns(CheckpointWarning) as caught:
-            Checkpoint(net=Net(eps=1e-5)).read(files / name, recipe=RECIPE)
-        said = "\n".join(str(each.message) for each in caught)
-        assert said.count("epsilon=0.001, and the module 1e-05") == 2 and len(caught) == 2
+        net = Net(eps=1e-5)
+        net.up.stride, before = (1, 1), net.up.weight.clone()
+        with pytest.raises(MismatchError) as raised:
+            Checkpoint(net=net).read(files / name, recipe=RECIPE)
+        said = str(raised.value)
+        assert said.count("set eps=0.001, not 1e-05") == 2 and torch.equal(net.up.weight, before)
+        assert "net/up, for 'up': set stride=[2, 2], not [1, 1]" in said
+        assert "ignore_settings=['norm', 'bn', 'up']" in said
+        meant = functools.partial(Recipe.from_keras, LAYERS, flattened={"flat": 4, "output": 1})
+        with pytest.raises(MismatchError, match=r"ignore_settings=\['norm', 'bn'\]"):
+            Checkpoint(net=net).read(files / name, recipe=meant(ignore_settings="up"))
+        with pytest.raises(checkpoint.UsageError, match="ignore_settings has down"):
+            meant(ignore_settings="down")
+        Checkpoint(net=net).read(files / name, recipe=meant(ignore_settings=["norm", "bn", "up"]))
+        Checkpoint(net=(same := Net())).read(files / name, recipe=RECIPE)
+        assert torch.equal(net.up.weight, same.up.weight)
         with pytest.raises(MismatchError, match="flattened={'flat': 4}"):
             Checkpoint(net=Net()).read(files / name, recipe=Recipe.from_keras(LAYERS))
     for layers, message in [
