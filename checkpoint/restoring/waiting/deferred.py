@@ -182,8 +182,8 @@ class Deferred:
         # This may be a layer that builds its weights, which would then run on fresh ones.
         raise MismatchError(
             f"{problem} would be lost: a restore never overwrites an array that is assigned after "
-            "it. To restore it, create it before the restore, or hold it in a Variable. To keep the "
-            f"new value, restore with exclude={path!r} or on_unused='ignore'"
+            "it. To restore it, create it before the restore, or hold it in a Variable. To keep "
+            f"the new value, restore with exclude={path!r} or on_unused='ignore'"
         )
 
     def _restore(self, match: Match) -> Replacements:
