@@ -176,6 +176,11 @@ def stored_child(owner: Trackable, name: str) -> object:
     return held.get(_EDGE + name, held[name] if name in held else _slot_values(owner).get(name))
 
 
+def untracked_children(owner: Trackable) -> dict[str, Any]:
+    """Return the attributes that were assigned as `untracked`."""
+    return {name: stored_child(owner, name) for name in owner.__dict__.get(_UNTRACKED, ())}
+
+
 def replace_child(owner: Trackable, name: str, value: object) -> None:
     """Point an existing edge at `value`, even on a frozen class, without notifying watchers."""
     held = owner.__dict__

@@ -77,7 +77,9 @@ def view_of(checkpoint: Any) -> ObjectGraphView:
     if given_to(checkpoint).has_root:
         if (root := checkpoint.root) is None and WEAK_ROOT in vars(checkpoint):
             raise UsageError("the root was given as a weak reference, and no longer exists")
-        return ObjectGraphView(root, checkpoint._trackable_children())
+        view = ObjectGraphView(root, checkpoint._trackable_children())
+        view.owner = checkpoint
+        return view
     return ObjectGraphView(checkpoint)
 
 

@@ -75,6 +75,7 @@ def serialize_live_graph(
     frozen = _frozen_in(live.walk(), options, cache) if options.trainable_only else {}
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
+        check_nothing_is_unseen(live.walk(), live.view.owner)
         return _serialize(live.take_walk(), object_map, cache, frozen)
 
 
@@ -101,7 +102,6 @@ def _serialize(
     cache: MutableMapping[Any, Any] | None,
     frozen: Mapping[int, str],
 ) -> SerializedGraph:
-    check_nothing_is_unseen(walk)
     nodes = _gather_trackable_data(walk, object_map, frozen)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
     description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, frozen))

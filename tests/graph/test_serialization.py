@@ -203,6 +203,8 @@ def test_what_is_handed_to_checkpoint_must_be_savable(value):
         ).object_graph()
 
 
-def test_slots_of_variables_outside_the_graph_warn():
-    with pytest.warns(checkpoint.CheckpointWarning, match="opt: .*kernel"):
-        assert len(Checkpoint(opt=adam_for(dense(1).kernel)).object_graph().nodes) == 2
+def test_slots_of_variables_outside_the_graph_are_refused():
+    opt = adam_for(kernel := dense(1).kernel)
+    with pytest.raises(UnsavableError, match="opt: .*kernel"):
+        Checkpoint(opt=opt).object_graph()
+    assert len(Checkpoint(opt=opt, rest=untracked(kernel)).object_graph().nodes) == 2

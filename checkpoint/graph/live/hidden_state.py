@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import UnsavableError, warn
+from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ArrayAdapter
 from checkpoint.graph.live.contents import CONTAINERS, PLAIN_SCALARS
 from checkpoint.graph.live.walk import Walk
-from checkpoint.protocol.adapter import Kind, OptimizerAdapter
+from checkpoint.protocol.adapter import Kind
 from checkpoint.protocol.registry import UNSAVABLE, by_class_name
 from checkpoint.support.phrases import some_of
 from trackable import Trackable
-from trackable.base import Untracked
+from trackable.base import Untracked, untracked_children
 
 _NEVER_STATE = PLAIN_SCALARS | {np.ndarray}
 _ROWS = _NEVER_STATE | {list, tuple, dict}
@@ -35,7 +35,9 @@ class HoldsNoState:
     """Marks a class that refers to saved objects without owning them."""
 
 
-def check_nothing_is_unseen(walk: Walk) -> None:
+def check_nothing_is_unseen(walk: Walk, owner: Any = None) -> None:
+    """`owner` is the `Checkpoint`, if another object is the root."""
+
     def path(parent: Any, name: str) -> str:
         return keys.join_path(walk.path(walk.ids[id(parent)]), name)
 
@@ -59,18 +61,34 @@ def check_nothing_is_unseen(walk: Walk) -> None:
                     f"{type(hidden).__name__}, which would not be saved. Make it {fix}, or assign "
                     "it as untracked(...) to leave it out"
                 )
-    for optimizer in dict.fromkeys(node for node, _ in walk.stray_slots):
-        adapter = walk.adapters[optimizer]
-        assert isinstance(adapter, OptimizerAdapter)
-        stray = {id(v): v for node, v in walk.stray_slots if node == optimizer}.values()
-        names = [getattr(v, "name", None) or f"shape {tuple(v.shape)}" for v in stray]
-        problem = (
-            f"{keys.shown(walk.path(optimizer))}: slots are saved beside their variables, "
-            f"and {len(names)} of those are not in the checkpoint ({some_of(names, 3)})"
+    if walk.stray_slots:
+        _check_stray_slots(walk, owner)
+
+
+def _check_stray_slots(walk: Walk, owner: Any) -> None:
+    left_out = _left_out(walk, owner)
+    stray: dict[int, dict[int, Any]] = {}
+    for optimizer, variable in walk.stray_slots:
+        if not any(each.node_of(variable) is not None for each in left_out):
+            stray.setdefault(optimizer, {})[id(variable)] = variable
+    for optimizer, variables in stray.items():
+        names = [getattr(v, "name", None) or f"shape {tuple(v.shape)}" for v in variables.values()]
+        raise UnsavableError(
+            f"{keys.shown(walk.path(optimizer))}: slots are saved beside their variables, and "
+            f"{len(names)} of those are not in the checkpoint ({some_of(names, 3)}); add the model "
+            "that holds them. To leave them out with their slots, give them or their model to the "
+            "Checkpoint as untracked(...)"
         )
-        if adapter.variables(walk.objects[optimizer]) is not None:
-            raise UnsavableError(problem + "; add the model that holds them")
-        warn(problem + ", so their slots are not saved")
+
+
+def _left_out(walk: Walk, owner: Any) -> list[Walk]:
+    """Walk what was handed over as `untracked`.
+
+    Other untracked attributes do not count, since an optimizer may list all its variables in one.
+    """
+    holders = (each for each in [owner, *walk.objects] if isinstance(each, Trackable))
+    values = [v for h in holders for n, v in untracked_children(h).items() if h._hands_over(n)]
+    return [beneath for value in values if (beneath := walk.of(value))]
 
 
 def _is_under_hooks(walk: Walk, node: int) -> bool:
@@ -133,10 +151,8 @@ def _attributes(obj: Any) -> list[Any]:
 def _has_unsaved_state(walk: Walk, hidden: Any, holder: Any) -> bool:
     if id(hidden) in walk.ids:
         return False
-    lister = type(walk.lister)()
-    hidden, adapter = lister.classify(hidden, "ignore")
-    assert adapter is not None
-    beneath = Walk(hidden, adapter, lister.children, lister)
+    beneath = walk.of(hidden)
+    assert beneath is not None
     if holder is not None and id(holder) in beneath.ids:
         return False  # A reference back to something that owns the holder.
     pairs = zip(beneath.objects, beneath.adapters, strict=True)

@@ -26,6 +26,8 @@ class ObjectGraphView:
     `attached_dependencies` are (name, object) pairs that count as the root's last children.
     """
 
+    owner: Any = None  # The `Checkpoint` whose children are the attached ones.
+
     def __init__(
         self,
         root: Any,

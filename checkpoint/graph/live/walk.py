@@ -103,6 +103,12 @@ class Walk:
         adapters = enumerate(self.adapters)
         return {id(a.stands_for): node for node, a in adapters if a.stands_for is not None}
 
+    def of(self, value: Any) -> Walk | None:
+        """Walk a value that is outside this graph, or return None if it would be no node."""
+        lister = type(self.lister)()
+        obj, adapter = lister.classify(value, "ignore")
+        return Walk(obj, adapter, lister.children, lister) if adapter else None
+
     def node_of(self, variable: Any) -> int | None:
         """Return the node of a variable, or of what is saved in its place."""
         return self.ids.get(id(variable), self._substitutes.get(id(variable)))

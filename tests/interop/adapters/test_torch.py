@@ -13,6 +13,7 @@ from checkpoint import Checkpoint, CheckpointOptions, MismatchError
 from checkpoint.adapters.pytorch.torch_tensors import to_numpy
 from tests.helpers import VALUE, Node, bits, files, python
 from tests.interop.peer import tf_restore
+from trackable import untracked
 
 DTYPES = [
     "float32",
@@ -146,6 +147,18 @@ def test_state_follows_reordered_and_frozen_parameters(prefix):
     assert len(other.state) == 2 and "m/head/bias/.OPTIMIZER_SLOT/opt/step" in status.unused
     with pytest.raises(checkpoint.UnsavableError, match="opt: .*add the model"):
         Checkpoint(opt=opt).write(prefix)
+
+
+def test_a_parameter_that_is_left_out_takes_its_moments_along(prefix):
+    model, fresh = Net(), Net()
+    train(model, opt := torch.optim.Adam(model.parameters()))
+    Checkpoint(norm=model.norm, opt=opt, rest=untracked(model)).write(prefix)
+    other = torch.optim.Adam(fresh.parameters())
+    Checkpoint(norm=fresh.norm, opt=other, rest=untracked(fresh)).read(prefix).assert_consumed()
+    assert len(other.state) == 2
+    assert torch.equal(
+        other.state[fresh.norm.bias]["exp_avg"], opt.state[model.norm.bias]["exp_avg"]
+    )
 
 
 def test_other_parameter_groups_change_nothing(prefix):
