@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import itertools
 import json
 import os
-import random
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
-
+from checkpoint.data.outside_state import unsaved_state
 from checkpoint.data.stages import Pipeline
 from checkpoint.data.state import Resumable, StateReader, StateWriter
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
+from checkpoint.graph.live.current_save import is_saving
 
 Policy = Literal["warn", "ignore", "fail"]
 
@@ -26,17 +23,26 @@ _VERSION = 1
 class DatasetIterator(Resumable, Iterator[Any]):
     """An iterator over a `Dataset`. Its state is the definition, seeds, epoch and position."""
 
-    def __init__(self, dataset: Pipeline, epoch: int = 0, external_state: Policy = "warn") -> None:
-        if external_state not in ("warn", "ignore", "fail"):
-            raise UsageError(
-                f'external_state: expected "warn", "ignore" or "fail", found {external_state!r}'
-            )
+    def __init__(self, dataset: Pipeline, epoch: int = 0, external_state: Policy = "fail") -> None:
         self._dataset = dataset
-        self._policy = external_state
+        self.external_state = external_state
         self._epoch = int(epoch)
         self._position = 0
         given = [s.definition["seed"] for s in dataset.stages if s.definition["stage"] == "shuffle"]
         self._seeds = [int.from_bytes(os.urandom(7)) if seed is None else seed for seed in given]
+
+    @property
+    def external_state(self) -> Policy:
+        """What a save does about a `map` whose state it lacks. It can be changed at any time."""
+        return self._policy
+
+    @external_state.setter
+    def external_state(self, policy: Policy) -> None:
+        if policy not in ("warn", "ignore", "fail"):
+            raise UsageError(
+                f'external_state: expected "warn", "ignore" or "fail", found {policy!r}'
+            )
+        self._policy = policy
 
     def __next__(self) -> Any:
         length = self._dataset.length
@@ -49,7 +55,7 @@ class DatasetIterator(Resumable, Iterator[Any]):
     def save_state(self, writer: StateWriter) -> None:
         """Write the state, and apply `external_state` to each `map` that has state of its own."""
         for number, stage in enumerate(self._dataset.stages):
-            if stage.definition["stage"] == "map" and self._policy != "ignore":
+            if stage.definition["stage"] == "map" and self._policy != "ignore" and is_saving():
                 self._apply_policy(
                     f"stage {number}, map({stage.definition['name']}),", *stage.payload
                 )
@@ -60,10 +66,12 @@ class DatasetIterator(Resumable, Iterator[Any]):
         writer.write_scalar(_NAME, "position", self._position)
 
     def _apply_policy(self, stage: str, function: Any, declared: bool | None) -> None:
-        if any(map(_has_state, _referenced(function))) if declared is None else declared:
+        found = unsaved_state(function) if declared is None else None
+        if found or declared:
             problem = (
-                f"{stage} depends on state that the iterator cannot save. If the checkpoint holds "
-                "that state too, pass external_state=False to map"
+                f"{stage} uses {found or 'state that the iterator cannot save. Save that yourself'}"
+                ". If nothing is lost, pass external_state=False to map, or set "
+                'external_state = "ignore" on this iterator and save again'
             )
             if self._policy == "fail":
                 raise UnsavableError(problem)
@@ -92,27 +100,3 @@ class DatasetIterator(Resumable, Iterator[Any]):
         if len(seeds) != len(self._seeds) or position < 0:
             raise ValueError(f"position {position} with {len(seeds)} seeds is invalid")
         self._seeds, self._epoch, self._position = seeds, epoch, position
-
-
-def _referenced(function: Any) -> list[Any]:
-    """Return the objects that a function can reach in one step."""
-    if isinstance(function, functools.partial):
-        return [*function.args, *function.keywords.values(), *_referenced(function.func)]
-    owner = getattr(function, "__self__", function)
-    found = [owner, *(() if inspect.ismodule(owner) else getattr(owner, "__dict__", {}).values())]
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        variables = inspect.getclosurevars(function)
-        found += [*variables.nonlocals.values(), *variables.globals.values()]
-        found += getattr(function, "__defaults__", None) or ()
-        names = set(function.__code__.co_names)
-        modules = {value.__name__ for value in found if inspect.ismodule(value)}
-        if ("numpy" in modules and "random" in names and "default_rng" not in names) or (
-            "torch" in modules and any(name.startswith("rand") for name in names)
-        ):
-            found.append(random)  # The function draws from a global generator.
-    return found
-
-
-def _has_state(value: Any) -> bool:
-    generators = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
-    return value is random or isinstance(value, generators) or hasattr(type(value), "manual_seed")

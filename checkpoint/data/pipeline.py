@@ -76,7 +76,7 @@ class Dataset(StorableDataset):
         """Apply `function` to each element. The definition records `name`, or else the function's.
 
         `external_state` says whether the function depends on state that is not saved. By default
-        that is assumed if it refers to a random generator or an iterator.
+        that is assumed if it uses a random generator or an iterator that the checkpoint lacks.
         """
         name = name or getattr(function, "__name__", type(function).__name__)
         stage = Stage({"stage": "map", "name": name}, (function, external_state))
@@ -123,7 +123,7 @@ class Dataset(StorableDataset):
         arguments = {"num_shards": step, "index": index}
         return self._then("shard", length, lambda i, v: self._get(index + i * step, v), **arguments)
 
-    def iterator(self, epoch: int = 0, external_state: Policy = "warn") -> DatasetIterator:
+    def iterator(self, epoch: int = 0, external_state: Policy = "fail") -> DatasetIterator:
         """Return an iterator to hand to a `Checkpoint`. `epoch` changes every shuffle's order."""
         return DatasetIterator(self, epoch, external_state)
 

@@ -11,6 +11,7 @@ from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
+from checkpoint.graph.live.current_save import while_saving
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
 from checkpoint.graph.live.live_forms import forms_of
 from checkpoint.graph.live.node_values import Values, values_of
@@ -76,7 +77,9 @@ def serialize_live_graph(
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
         check_nothing_is_unseen(live.walk(), live.view.owner)
-        return _serialize(live.take_walk(), object_map, cache, frozen)
+        return while_saving(
+            live.walk(), lambda: _serialize(live.take_walk(), object_map, cache, frozen)
+        )
 
 
 def _frozen_in(

@@ -98,7 +98,7 @@ def test_outside_state_follows_the_policy(prefix):
 
     noisy = Dataset.range(3).map(jitter)
     with pytest.warns(checkpoint.CheckpointWarning, match=r"stage 1, map\(jitter\)"):
-        Checkpoint(data=iter(noisy)).write(prefix)
+        Checkpoint(data=noisy.iterator(external_state="warn")).write(prefix)
     Checkpoint(data=iter(noisy)).read(prefix)
     Checkpoint(data=noisy.iterator(external_state="ignore")).write(prefix)
     Checkpoint(rng=rng, data=iter(Dataset.range(3).map(jitter, external_state=False))).write(prefix)
@@ -109,7 +109,7 @@ def test_outside_state_follows_the_policy(prefix):
         Dataset.range(3).map(abs, external_state=True),
     ):
         with pytest.raises(checkpoint.UnsavableError, match="stage 1, map"):
-            Checkpoint(data=dataset.iterator(external_state="fail")).write(prefix)
+            Checkpoint(data=iter(dataset)).write(prefix)
     assert len(os.listdir(os.path.dirname(prefix))) == 2
 
 

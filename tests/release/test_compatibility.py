@@ -15,6 +15,8 @@ from tests.release.make_fixtures import FOLDERS
 from tests.release.surface import surface
 
 EXAMPLES = {v: json.loads((folder / "examples.json").read_text()) for v, folder in FOLDERS.items()}
+# Each of these has its upgrade step in the changelog: (parameter, old default) -> new default.
+CHANGED_DEFAULTS = {("external_state", "'warn'"): "'fail'"}
 each_release = pytest.mark.parametrize("version", FOLDERS)
 
 
@@ -71,6 +73,7 @@ def test_names_and_signatures(version):
     )
     for name, old in released(version)["names"].items():
         new = now["names"][name]
+        old = old and [[n, kind, CHANGED_DEFAULTS.get((n, was), was)] for n, kind, was in old]
         assert new is None if old is None else accepts_the_same_calls(old, new), name
     for name, bases in released(version)["error bases"].items():
         assert set(bases) <= set(now["error bases"][name])
