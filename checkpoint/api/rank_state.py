@@ -16,6 +16,7 @@ from checkpoint.formats.common import iterator_state
 from checkpoint.formats.leaves import in_memory
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import PER_RANK
+from checkpoint.graph.live.current_save import in_this_save
 from checkpoint.opening.opener import OpenPrefix
 from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.save_plan import with_graph
@@ -50,7 +51,7 @@ class PerRank(Trackable):
         return {}
 
     def _serialize_to_tensors(self) -> Mapping[str, Any]:
-        return {f"-{_place()}": SaveSpec(self._packed, dtype=dtypes.VARIANT)}
+        return {f"-{_place()}": SaveSpec(in_this_save(self._packed), dtype=dtypes.VARIANT)}
 
     def _packed(self) -> Array:
         """A whole small checkpoint in one tensor, laid out like a group of iterator state."""

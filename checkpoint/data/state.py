@@ -11,6 +11,7 @@ import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, MismatchError, TensorNotFoundError, UsageError
 from checkpoint.formats.common import iterator_state
+from checkpoint.graph.live.current_save import in_this_save
 from checkpoint.support.phrases import did_you_mean
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array, describe
@@ -231,7 +232,7 @@ class Resumable(Trackable, abc.ABC):
             self.save_state(writer)
             return writer.release()
 
-        return {"_STATE": SaveSpec(state, dtype=dtypes.VARIANT)}
+        return {"_STATE": SaveSpec(in_this_save(state), dtype=dtypes.VARIANT)}
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> None:
         self.restore_state(StateReader(restored_tensors["_STATE"].reshape(-1)))

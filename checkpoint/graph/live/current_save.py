@@ -26,6 +26,12 @@ def while_saving(walk: Walk, collect: Callable[[], T]) -> T:
     return context.run(collect)
 
 
+def in_this_save(compute: Callable[[], T]) -> Callable[[], T]:
+    """Wrap the function of a `SaveSpec`, which is called later and perhaps on another thread."""
+    context = contextvars.copy_context()
+    return lambda: context.copy().run(compute)
+
+
 def is_saving() -> bool:
     return bool(_walks.get())
 
