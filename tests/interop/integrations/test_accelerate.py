@@ -1,5 +1,7 @@
 """Accelerate's prepared objects, crossed with their plain forms."""
 
+import itertools
+
 import accelerate
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpoint
 from checkpoint import Checkpoint, GlobalRandomState
+from checkpoint.data import Dataset
 
 
 def new_run(is_prepared, seed, loader=StatefulDataLoader, **loading):
@@ -57,10 +60,94 @@ def test_a_shuffled_loader_keeps_its_order_in_later_epochs(tmp_path):
         assert train(resumed, 12) == expected, step
 
 
-def test_an_order_that_cannot_be_repeated_is_named(tmp_path):
-    train(new_run(True, 1, torch.utils.data.DataLoader), 4, tmp_path)
+def with_random_sampler(seed, workers=0, generator=False, **loading):
+    torch.manual_seed(seed)
+    sampler = torch.utils.data.RandomSampler(range(12))
+    sampler.generator = torch.Generator().manual_seed(seed) if generator else None
+    data = StatefulDataLoader(range(12), 3, sampler=sampler, num_workers=workers)
+    if loading:
+        config = accelerate.DataLoaderConfiguration(**loading)
+        data = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(data)
+    return Checkpoint(data=data, random=GlobalRandomState())
+
+
+def samples(batches):
+    return torch.cat(list(batches)).tolist()
+
+
+@pytest.mark.parametrize("settings", [{}, {"generator": True}, {"workers": 1}])
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_an_order_that_cannot_be_repeated_is_refused_in_an_epoch(is_prepared, settings, tmp_path):
+    settings = settings | ({"use_stateful_dataloader": True} if is_prepared else {})
+    run, resumed = with_random_sampler(1, **settings), with_random_sampler(2, **settings)
+    next(batches := iter(run.data))
+    way_out = "use_seedable_sampler" if is_prepared else "shuffle=True"
+    with pytest.raises(checkpoint.UnsavableError, match=f"data: .*cannot repeat.*{way_out}"):
+        run.write(tmp_path / "a")
+    assert not list(tmp_path.iterdir())
+    samples(batches)
+    run.write(tmp_path / "a")
+    expected = samples(run.data)
+    resumed.read(tmp_path / "a")
+    assert samples(resumed.data) == expected
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seedable_sampler_keeps_its_order_under_another_seed(workers, has_generator, tmp_path):
+    def prepared(seed, is_reset=True):
+        torch.manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed) if has_generator else None
+        data = torch.utils.data.DataLoader(
+            range(17), 3, shuffle=True, num_workers=workers, generator=generator
+        )
+        config = accelerate.DataLoaderConfiguration(
+            use_stateful_dataloader=True, use_seedable_sampler=True
+        )
+        data = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(data)
+        if workers and is_reset:
+            data.load_state_dict({})
+        return Checkpoint(data=data)
+
+    if workers:
+        run = prepared(1, is_reset=False)
+        next(iter(run.data))
+        with pytest.raises(checkpoint.UnsavableError, match=r"first epoch.*load_state_dict"):
+            run.write(tmp_path / "a")
+    run, batches = prepared(1), []
+    for batch in itertools.chain(run.data, run.data):
+        batches.append(batch)
+        run.write(tmp_path / str(len(batches)))
+    for step in 1, 5, 8:
+        (resumed := prepared(2)).read(tmp_path / str(step))
+        rest = itertools.chain(resumed.data, resumed.data)
+        for expected in batches[step:]:
+            assert torch.equal(next(rest), expected)
+            resumed.write(tmp_path / "again")
+
+
+def test_a_file_that_lacks_the_order_still_opens(prefix):
+    run = with_random_sampler(1, use_stateful_dataloader=True)
+    next(batches := iter(run.data))
+    torch.save({"data": run.data.state_dict()}, prefix)
+    resumed = Checkpoint(data=with_random_sampler(1, use_stateful_dataloader=True).data)
     with pytest.warns(checkpoint.CheckpointWarning, match="new order.*use_seedable_sampler"):
-        new_run(True, 1, torch.utils.data.DataLoader).read(tmp_path / "2")
+        resumed.read(prefix)
+    assert len(samples(resumed.data)) == len(samples(batches)) == 9
+
+
+def test_a_mapped_function_that_draws_from_torch_needs_the_global_state(prefix):
+    def seeded(n):
+        return torch.rand(1, generator=torch.Generator().manual_seed(int(n)))
+
+    Checkpoint(data=iter(Dataset.range(3).map(seeded))).write(prefix)
+    data = iter(Dataset.range(3).map(lambda n: torch.randn(1)))
+    with pytest.raises(checkpoint.UnsavableError, match="Add GlobalRandomState"):
+        Checkpoint(data=data).write(prefix)
+    (run := Checkpoint(data=data, random=GlobalRandomState())).write(prefix)
+    expected = samples(data)
+    run.read(prefix)
+    assert samples(data) == expected
 
 
 @pytest.mark.parametrize("as_state_dict", [False, True])
