@@ -177,7 +177,7 @@ class Deferred:
             return
         problem = f"{path} did not exist when {ledger.path} was read, so its saved value"
         if was_handed:
-            warn(f"{problem} is not used. To restore it, give it as None before the restore")
+            warn(f"{problem} is not used. To restore it, name it before the restore; None will do")
             return
         # This may be a layer that builds its weights, which would then run on fresh ones.
         raise MismatchError(

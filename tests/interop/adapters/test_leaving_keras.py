@@ -5,6 +5,7 @@ import fcntl
 import functools
 import os
 import re
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 import checkpoint
 from checkpoint import Checkpoint, MismatchError
+from checkpoint.adapters.keras_to_torch.differences import differences
 from checkpoint.analysis import Recipe
 from tests.helpers import python
 from tests.interop.adapters import keras_models
@@ -123,6 +125,19 @@ def test_without_a_mapping_one_is_proposed_and_it_works(files):
         Checkpoint(net=net).read(files / name, recipe=recipe).assert_consumed()
         expected = np.load(files / f"{name[0]}-functional.npz")["before"]
         np.testing.assert_allclose(net().detach(), expected, atol=1e-5, rtol=0)
+
+
+def test_only_what_forward_cannot_make_up_for_is_a_difference():
+    def found(module, **settings):
+        return list(differences(types.SimpleNamespace(settings=settings, weights={}), module))
+
+    assert not found(nn.Conv1d(1, 1, 1), activation="relu", padding="same")
+    assert not found(nn.Linear(1, 1), activation="gelu")
+    assert not found(nn.LSTM(1, 1), go_backwards=True, merge_mode="sum")
+    assert found(nn.RNN(1, 1), activation="relu") == ["set nonlinearity='relu', not 'tanh'"]
+    assert found(nn.GRU(1, 1), activation="relu") == [
+        "the layer has activation='relu', and torch's module only 'tanh'"
+    ]
 
 
 def test_what_will_differ_and_what_does_not_fit_is_named(files):
