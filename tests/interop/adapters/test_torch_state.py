@@ -99,7 +99,7 @@ def test_a_history_of_tensors(prefix):
         state.w = weight
         with pytest.warns(CheckpointWarning, match=f"has {message}"):
             Checkpoint(s=state).read(prefix)
-    with pytest.warns(CheckpointWarning, match="s/losses/0 did not exist"):
+    with pytest.raises(checkpoint.MismatchError, match="s/losses/0 did not exist"):
         state.losses.append(loss)
     assert loss == 99
 
