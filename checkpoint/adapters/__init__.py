@@ -17,6 +17,7 @@ RECIPE_STEPS["from_keras"] = keras_to_torch.convert
 # A framework's adapters are imported when a class of one of these packages is first met.
 FRAMEWORKS.update(
     torch=Framework(f"{__name__}.pytorch", has_tensors=True, marks_parameters=True),
+    accelerate=Framework(f"{__name__}.pytorch"),  # Its loaders have no base class of torch's.
     jax=Framework(f"{__name__}.jax", has_tensors=True),
     jaxlib=Framework(f"{__name__}.jax"),
     flax=Framework(f"{__name__}.flax"),

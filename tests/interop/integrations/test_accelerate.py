@@ -11,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import checkpoint
 from checkpoint import Checkpoint, GlobalRandomState
 from checkpoint.data import Dataset
+from tests.helpers import python
 
 
 def new_run(is_prepared, seed, loader=StatefulDataLoader, **loading):
@@ -124,6 +125,16 @@ def test_a_seedable_sampler_keeps_its_order_under_another_seed(workers, has_gene
         for expected in batches[step:]:
             assert torch.equal(next(rest), expected)
             resumed.write(tmp_path / "again")
+
+
+def test_a_prepared_loader_is_known_before_any_object_of_torch_is_met(tmp_path):
+    program = """
+import accelerate, checkpoint, pytest, torch
+data = accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(4)))
+with pytest.raises(checkpoint.UnsavableError, match="does not know its position"):
+    checkpoint.Checkpoint(data=data).write("a")
+"""
+    python("-c", program, cwd=tmp_path)
 
 
 def test_a_file_that_lacks_the_order_still_opens(prefix):
