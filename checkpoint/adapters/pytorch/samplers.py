@@ -46,7 +46,7 @@ def _draws(sampler: Any) -> bool:
 def own_generator(loader: Any) -> torch.Generator | None:
     """Return the sampler's generator, unless the loader's state has that already."""
     sampler = _samplers(loader)[-1]
-    if _draws(sampler) and sampler.generator is not loader.generator:
+    if (_draws(sampler) or forgets_its_order(loader)) and sampler.generator is not loader.generator:
         return sampler.generator
     return None
 

@@ -137,6 +137,22 @@ with pytest.raises(checkpoint.UnsavableError, match="does not know its position"
     python("-c", program, cwd=tmp_path)
 
 
+def test_a_sharded_loader_with_torchdatas_sampler_resumes_only_between_epochs(prefix):
+    def sharded(seed):
+        torch.manual_seed(seed)
+        data = StatefulDataLoader(range(12), 2, shuffle=True)
+        settings = {"num_processes": 2, "process_index": 1, "use_stateful_dataloader": True}
+        return Checkpoint(data=accelerate.data_loader.prepare_data_loader(data, **settings))
+
+    run, resumed = sharded(1), sharded(2)
+    next(batches := iter(run.data))
+    with pytest.raises(checkpoint.UnsavableError, match="cannot repeat.*stock DataLoader"):
+        run.write(prefix)
+    samples(batches)
+    resumed.read(run.write(prefix))
+    assert samples(resumed.data) == samples(run.data)
+
+
 def test_a_file_that_lacks_the_order_still_opens(prefix):
     run = with_random_sampler(1, use_stateful_dataloader=True)
     next(batches := iter(run.data))
