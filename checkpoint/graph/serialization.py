@@ -11,6 +11,7 @@ from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
 from checkpoint.graph.live.children import Handed
+from checkpoint.graph.live.current_save import while_saving
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
 from checkpoint.graph.live.live_forms import forms_of
 from checkpoint.graph.live.node_values import Values, values_of
@@ -75,7 +76,10 @@ def serialize_live_graph(
     frozen = _frozen_in(live.walk(), options, cache) if options.trainable_only else {}
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
-        return _serialize(live.take_walk(), object_map, cache, frozen)
+        check_nothing_is_unseen(live.walk(), live.view.owner)
+        return while_saving(
+            live.walk(), lambda: _serialize(live.take_walk(), object_map, cache, frozen)
+        )
 
 
 def _frozen_in(
@@ -101,7 +105,6 @@ def _serialize(
     cache: MutableMapping[Any, Any] | None,
     frozen: Mapping[int, str],
 ) -> SerializedGraph:
-    check_nothing_is_unseen(walk)
     nodes = _gather_trackable_data(walk, object_map, frozen)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
     description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, frozen))

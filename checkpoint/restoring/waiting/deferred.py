@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.errors import warn
+from checkpoint.errors import MismatchError, warn
 from checkpoint.graph import keys
 from checkpoint.graph.dotted_names import align_child
 from checkpoint.graph.live.builtin import TrackableAdapter, is_handed
@@ -19,6 +19,7 @@ from checkpoint.graph.matching.pairs import Match, Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Kind
 from checkpoint.restoring.apply import apply
+from checkpoint.restoring.changed_data import keep_as_state
 from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.plan import plan_restore
 from checkpoint.restoring.remarks import enter_remarks
@@ -30,8 +31,6 @@ from checkpoint.restoring.waiting.placeholders import is_placeholder
 from checkpoint.restoring.waiting.precedence import Precedence
 from checkpoint.restoring.waiting.watcher import Attached, Watcher, object_of, watch
 from checkpoint.support.collector import collector_paused
-from trackable import Trackable
-from trackable.base import mark_restored, stored_child
 
 
 class Deferred:
@@ -62,7 +61,6 @@ class Deferred:
         """Watch what a restored match still waits for. `entries` has that match's fates."""
         restored = entries.pairs_with(Fate.RESTORED)
         self._precedence.claim(replaced.get(pair, pair.obj) for pair in restored)
-        _keep_as_state(self._catalog.graph, entries)
         for pair in match.new_slots:
             if pair.obj is not None:
                 self._matcher.first_pair[id(pair.obj)] = pair
@@ -126,12 +124,8 @@ class Deferred:
         if state_holding(parent) and lister.has_only_data(child):
             return Attached(child, ends_wait=True)
         if self._is_users_own(parent, node, child, keep, lister):
-            if node is not None and not self._is_all_taken(node):
-                warn(
-                    f"{keys.join_path(parent.path, name)} did not exist when {self._ledger.path} "
-                    "was read, so its saved value is not used. To restore it, create it before the "
-                    "restore, or hold it in a Variable. On a Checkpoint, None will do"
-                )
+            if node is not None:
+                self._pass_over(node, keys.join_path(parent.path, name), keep or is_handed(adapter))
             return Attached(child, ends_wait=True)
         obj, found = lister.classify(Handed(child) if keep else child, "ignore")
         if found is None:  # The child is no node.
@@ -175,10 +169,22 @@ class Deferred:
     def _waiting_data(self) -> set[int]:
         return set(self._catalog.graph.descendants(self._catalog.graph.waiting_data))
 
-    def _is_all_taken(self, node: int) -> bool:
-        graph = self._catalog.graph
+    def _pass_over(self, node: int, path: str, was_handed: bool) -> None:
+        """Raise or warn, because the saved values at `node` give way to data that was assigned."""
+        graph, ledger = self._catalog.graph, self._ledger
         values = (each for each in graph.descendants([node]) if each in graph.attributes)
-        return all(self._ledger.fate_of(each) is Fate.RESTORED for each in values)
+        if ledger.request.on_unused == "ignore" or all(map(ledger.is_taken, values)):
+            return
+        problem = f"{path} did not exist when {ledger.path} was read, so its saved value"
+        if was_handed:
+            warn(f"{problem} is not used. To restore it, name it before the restore; None will do")
+            return
+        # This may be a layer that builds its weights, which would then run on fresh ones.
+        raise MismatchError(
+            f"{problem} would be lost: a restore never overwrites an array that is assigned after "
+            "it. To restore it, create it before the restore, or hold it in a Variable. To keep "
+            f"the new value, restore with exclude={path!r} or on_unused='ignore'"
+        )
 
     def _restore(self, match: Match) -> Replacements:
         """Plan, verify and apply, as `restore` does, for one child."""
@@ -189,6 +195,7 @@ class Deferred:
             review = Review(draft, functools.partial(self._walk, match))
             review.judge()
         replaced = apply(plan, verify(plan, self._catalog.source, options, False), match, review)
+        keep_as_state(draft)
         draft.commit()
         self.watch_after(match, draft, replaced)
         return replaced
@@ -197,14 +204,6 @@ class Deferred:
         """Walk the objects that a new child brings."""
         top, lister = match.pairs[0], match.lister
         return Walk(top.obj, top.adapter, lister.children, lister, _Earlier(self._matcher, match))
-
-
-def _keep_as_state(graph: SavedGraph, entries: Ledger) -> None:
-    """Later saves must have what was restored, even where it equals what the constructor gave."""
-    for pair in entries.pairs_with(Fate.RESTORED) if graph.changed_data else ():
-        owner = object_of(pair.parent) if pair.parent and pair.node in graph.changed_data else None
-        if isinstance(owner, Trackable) and type(stored_child(owner, pair.name)) is not bool:
-            mark_restored(owner, pair.name)
 
 
 def _is_data(graph: SavedGraph, node: int) -> bool:
