@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats.bundle.index import Entry
 from checkpoint.formats.common import checksum
 from checkpoint.formats.common.slices import place
@@ -80,6 +81,14 @@ class LeafReads:
         return sum(moved) + sum(_size(leaf, box) for _, leaf, _, box in self._loads)
 
     def run(self, workers: Workers, only_checking: bool) -> None:
+        try:
+            self._run(workers, only_checking)
+        except CorruptCheckpointError:
+            for file in {file for by_file in self._pieces.values() for file in by_file}:
+                file.check_unchanged()  # `cp` onto an open file is the likelier cause than damage.
+            raise
+
+    def _run(self, workers: Workers, only_checking: bool) -> None:
         for block, key in self._blocks.items():
             block.check(f"tensor {key!r}")
         for transfer, is_checked in self._transfers:
