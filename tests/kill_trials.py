@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from checkpoint import Checkpoint, CheckpointError, CheckpointManager, CheckpointOptions
+from checkpoint import Checkpoint, CheckpointError, CheckpointManager, CheckpointOptions, save
 
 
 def model(version):
@@ -23,7 +23,7 @@ def model(version):
 
 def restored_version(path):
     root = model(-1)
-    root.read(path)
+    root.read(path, on_unused="ignore")
     [version] = np.unique([root.a, root.b, root.c]).tolist()
     return version
 
@@ -39,7 +39,17 @@ def manage(folder, version):
     manager.sync()
 
 
-WRITERS = {"overwrite": (overwrite, lambda folder: folder / "c"), "manager": (manage, Path)}
+def save_file(folder, version):
+    format = ["torch", "safetensors", "npz", "torch", "safetensors", "objects"][version % 6]
+    arrays = {name: getattr(model(version), name) for name in "abc"}
+    save(arrays | {"version": version}, folder / "c", format=format)
+
+
+WRITERS = {
+    "overwrite": (overwrite, lambda folder: folder / "c"),
+    "manager": (manage, Path),
+    "file": (save_file, lambda folder: folder / "c"),
+}
 
 
 def kill_one(write, folder, version, delay):
@@ -85,4 +95,4 @@ def main(kills, base):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[2] if len(sys.argv) > 2 else None) as work:
-        sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000, work) > 0)
+        sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 1200, work) > 0)

@@ -11,7 +11,7 @@ import functools
 import json
 import operator
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,13 @@ class Types:
     def container(self, built: Any) -> Any:
         """Have the last word on a container that is neither a list nor a record."""
         return built
+
+    def told_apart(self, keys: Iterable[Any], path: Path) -> list[Any]:
+        """Stand for the keys of a dict, some of which are alike without their classes."""
+        raise Unloadable(
+            f"the dict at {_spelled(path) or 'its top'} has keys that only their own classes can "
+            "tell apart. Exclude it to read the rest"
+        )
 
     def with_traits(self, value: Any, traits: Traits) -> Any:
         """Give the value that was just made what `save` recorded of it."""
@@ -257,10 +264,7 @@ class _Decoder:
                 with contextlib.suppress(TypeError):
                     if len(set(keys)) == len(keys):
                         return keys
-        raise Unloadable(
-            f"the dict at {_spelled(path) or 'its top'} has keys that only their own classes can "
-            "tell apart. Exclude it to read the rest"
-        )
+        return self._types.told_apart((self.decode(key, None, path) for key in encoded), path)
 
     def _record(self, name: str, pairs: Any, like: Any, path: Path) -> Any:
         # A pickle's names have their modules, and its enums are calls with the member's value.

@@ -65,5 +65,5 @@ def array_from(data: Any, shape: list[int] | None, content: Any) -> Any:
     if dtype.hasobject:
         flat = np.fromiter(content, object, len(content))
     else:
-        flat = np.frombuffer(content, dtype).copy()
+        flat = np.frombuffer(np.asarray(content), dtype).copy()
     return flat.reshape(())[()] if shape is None else flat.reshape(shape)

@@ -179,10 +179,10 @@ def test_a_save_spares_a_live_writers_files(tmp_path):
 
 
 def test_real_kills(tmp_path):
-    command = [sys.executable, "-m", "tests.kill_trials", "40", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.kill_trials", "60", str(tmp_path)]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
     # Kills that all came between two saves would prove nothing.
-    assert "40 kills, 0 lost" in printed and "; 0 left files in staging" not in printed
+    assert "60 kills, 0 lost" in printed and "; 0 left files in staging" not in printed
 
 
 @pytest.mark.parametrize("writer", ["overwrite", "manager"])

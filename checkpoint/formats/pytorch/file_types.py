@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,16 @@ class TorchFileTypes(SimplestTypes):
         if isinstance(built, tuple) and hasattr(built, "_asdict"):
             return Fields(built._asdict())
         return built if isinstance(built, frozenset) else super().container(built)
+
+    def told_apart(self, keys: Iterable[Any], path: tuple[Any, ...]) -> list[Any]:
+        if not self._has_notes:
+            return super().told_apart(keys, path)
+        distinct: dict[Any, None] = {}
+        for key in keys:
+            while not isinstance(key, Hashable) or key in distinct:
+                key = f"{key}~"
+            distinct[key] = None
+        return list(distinct)
 
     def with_traits(self, value: Any, traits: Traits) -> Any:
         # After a recipe, what was one object may have two values.

@@ -84,7 +84,7 @@ def test_nestings_come_back_as_from_torch(seed, tmp_path):
 
 
 def test_the_golden_file_of_traits():
-    """`checkpoint.save(golden_objects(), GOLDEN)` wrote it."""
+    """`checkpoint.save(golden_objects(), GOLDEN, format="objects")` wrote it."""
     assert described(checkpoint.load(GOLDEN)) == described(through_torch(golden_objects()))
 
 
@@ -122,7 +122,7 @@ def test_what_a_torch_file_has_and_we_cannot_make_is_refused(tmp_path):
     ):
         with pytest.raises(MismatchError, match=f"cannot load value: .*{words}"):
             from_torchs_file(REFUSED[name][0](), tmp_path)
-        assert "value" in checkpoint.load(tmp_path / "theirs.pt")
+        assert "value" in checkpoint.load(tmp_path / "theirs.pt", framework="numpy")
 
 
 def test_a_tensor_of_parts_needs_a_live_one(tmp_path):
@@ -163,7 +163,8 @@ def test_the_stand_ins_of_objects_whose_classes_a_file_may_not_choose(tmp_path):
     loaded = through_us({name: make() for name, make in objects.STAND_INS.items()}, tmp_path)
     assert repr(loaded["dataclass"]) == "Settings(rate=0.1)"
     assert not isinstance(loaded["dataclass"], objects.Settings)
-    assert type(loaded["module"]) is dict and list(loaded["module"]) == ["weight", "bias"]
+    assert type(loaded["module"]) is collections.OrderedDict
+    assert list(loaded["module"]) == ["weight", "bias"]
 
 
 def test_views_that_a_recipe_made_differ_keep_their_own_values(tmp_path):

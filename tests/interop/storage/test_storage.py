@@ -120,6 +120,17 @@ def test_overwriting_merging_and_converting(place):
         assert checkpoint.diff(merged, f"{folder}/{name}", options) == []
 
 
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
+def test_one_file_takes_the_place_of_a_prefix(place, format):
+    folder, options = place
+    big = np.random.default_rng(0).random(3 * 10**6)
+    Checkpoint(n=1).write(f"{folder}/c", options)
+    checkpoint.save({"big": big, "n": 2}, f"{folder}/c", options, format=format)
+    assert storage_for(folder, options).names_in(folder) == ["c"]
+    loaded = checkpoint.load(f"{folder}/c", mmap=True, options=options)
+    assert loaded["n"] == 2 and np.array_equal(loaded["big"], big)
+
+
 def test_a_manager_trains_rotates_and_resumes(place):
     folder, options = place
     for losses in (5, 1, 3), (4, 6):
