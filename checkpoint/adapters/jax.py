@@ -28,10 +28,25 @@ def _is_key(obj: Any) -> bool:
 
 def _placement(obj: Any) -> Any:
     """Return the sharding to restore to, or None if `obj` is not committed to any device."""
-    sharding = obj.sharding if getattr(obj, "committed", True) else None
-    return (
-        None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
-    )
+    sharding: Any = obj.sharding if getattr(obj, "committed", True) else None
+    if not _is_abstract(sharding):
+        return sharding
+    # What `jax.eval_shape` gives names only the axes. The devices are those of `jax.set_mesh`.
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty or mesh.shape_tuple != sharding.mesh.shape_tuple:
+        return None
+    return sharding.update(mesh=mesh)
+
+
+def _is_abstract(sharding: Any) -> bool:
+    return isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+
+
+def _data_of(obj: Any) -> Any:
+    if not _is_key(obj):
+        return obj
+    with jax.set_mesh(None):  # JAX refuses to compute on other devices than the current mesh's.
+        return jax.random.key_data(obj)
 
 
 def _device_boxes(obj: Any, sharding: Any, shape: Shape) -> dict[Any, Box]:
@@ -47,13 +62,15 @@ class ArrayAdapter(TensorAdapter):
     has_identity = False
 
     def layout(self, obj: Any) -> tuple[Any, Shape]:
-        stored = jax.eval_shape(jax.random.key_data, obj) if _is_key(obj) else obj
+        stored = obj
+        if _is_key(obj):
+            stored = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(obj.shape, obj.dtype))
         return stored.dtype, tuple(stored.shape)
 
     def value(self, obj: Any) -> Any:
         if isinstance(obj, jax.ShapeDtypeStruct):
             raise TypeError("a ShapeDtypeStruct has no value; it can only be restored into")
-        array = jax.random.key_data(obj) if _is_key(obj) else obj
+        array = _data_of(obj)
         if [device.platform for device in array.devices()] == ["cpu"]:
             return np.asarray(array)
         return Lazy(
@@ -61,12 +78,21 @@ class ArrayAdapter(TensorAdapter):
         )
 
     def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:
-        array = jax.random.key_data(obj) if _is_key(obj) else obj
+        array = _data_of(obj)
         places = array.sharding.devices_indices_map(array.shape).values()
         copies = collections.Counter(regions.split_index(at, array.shape)[0] for at in places)
         for shard in array.addressable_shards:
             box = regions.split_index(shard.index, array.shape)[0]
             yield box, self.value(shard.data), shard.replica_id, copies[box]
+
+    def objection(self, obj: Any, saved_tag: str | None) -> str | None:
+        sharding = obj.sharding
+        if _is_abstract(sharding) and any(sharding.spec) and _placement(obj) is None:
+            return (
+                f"it is sharded as {sharding.spec} over the axes {dict(sharding.mesh.shape)}, but "
+                "names no devices; restore inside jax.set_mesh with that mesh"
+            )
+        return None
 
     def is_spread(self, obj: Any) -> bool:
         sharding = _placement(obj)
@@ -86,23 +112,25 @@ class ArrayAdapter(TensorAdapter):
         # A weakly typed scalar promotes differently, which would change later results.
         weak = obj.weak_type and not shape if not _is_key(obj) else False
         values = [part.item() if weak else part for part in parts]
-        if sharding is None:
-            array = jax.device_put(values[0])
-        else:
-            by_box = dict(zip(self.local_regions(obj) or (), values, strict=True))
-            places = _device_boxes(obj, sharding, shape).items()
-            on = functools.partial(
-                jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind
-            )
-            arrays = [jax.device_put(by_box[box], on(device)) for device, box in places]
-            array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
-        if shape and not _is_key(obj) and obj.weak_type and array.is_fully_addressable:
-            array = jax.lax.convert_element_type_p.bind(
-                array, new_dtype=array.dtype, weak_type=True, sharding=None
-            )
-        if array.dtype != dtype:
-            raise TypeError(f"JAX would turn {dtype} into {array.dtype}; set jax_enable_x64")
-        return jax.random.wrap_key_data(array, dtype=obj.dtype) if _is_key(obj) else array
+        boxes = self.local_regions(obj) or ()
+        with jax.set_mesh(None):
+            if sharding is None:
+                array = jax.device_put(values[0])
+            else:
+                by_box = dict(zip(boxes, values, strict=True))
+                places = _device_boxes(obj, sharding, shape).items()
+                on = functools.partial(
+                    jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind
+                )
+                arrays = [jax.device_put(by_box[box], on(device)) for device, box in places]
+                array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+            if shape and not _is_key(obj) and obj.weak_type and array.is_fully_addressable:
+                array = jax.lax.convert_element_type_p.bind(
+                    array, new_dtype=array.dtype, weak_type=True, sharding=None
+                )
+            if array.dtype != dtype:
+                raise TypeError(f"JAX would turn {dtype} into {array.dtype}; set jax_enable_x64")
+            return jax.random.wrap_key_data(array, dtype=obj.dtype) if _is_key(obj) else array
 
     def type_tag(self, obj: Any) -> str:
         tag = f"jax:{jax.random.key_impl(obj)}" if _is_key(obj) else "jax"
@@ -117,8 +145,11 @@ class ArrayAdapter(TensorAdapter):
 def _gathered(array: Any) -> Array:
     # np.asarray would cache a host copy on the array itself, for as long as that lives.
     whole = np.empty(array.shape, array.dtype)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
+    shards = {regions.split_index(s.index, array.shape)[0]: s for s in array.addressable_shards}
+    if sum(map(regions.volume, shards)) != whole.size:
+        raise TypeError("other processes hold parts of this array")
+    with jax.set_mesh(None):
+        for shard in shards.values():
             whole[shard.index] = jax.numpy.copy(shard.data)
     return whole
 
