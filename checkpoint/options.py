@@ -20,6 +20,12 @@ def _thread_count(value: int | None) -> int | None:
     return None if value is None else positive("threads", value)
 
 
+def _rank(value: int | None) -> int | None:
+    if value is not None and not (hasattr(value, "__index__") and value >= 0):
+        raise UsageError(f"saved_rank: expected None or an integer from 0, found {value!r}")
+    return None if value is None else int(value)
+
+
 def _argument_count(callback: Callable[..., object]) -> int | None:
     """Return 1 if a write callback can take the prefix, and else 0 if it can do without."""
     try:
@@ -78,6 +84,7 @@ class CheckpointOptions:
     threads: int | None = attrs.field(default=None, kw_only=True, converter=_thread_count)
     progress: Callable[[int, int], object] | None = attrs.field(default=None, kw_only=True)
     process_group: Any = attrs.field(default=None, kw_only=True)
+    saved_rank: int | None = attrs.field(default=None, kw_only=True, converter=_rank)
     # These may hold credentials, so they are left out of the repr.
     storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)
 

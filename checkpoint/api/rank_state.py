@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.session import view_of
-from checkpoint.distributed.process_groups import running_group
+from checkpoint.distributed.process_groups import place_in_job
 from checkpoint.errors import MismatchError, UnsavableError
 from checkpoint.formats.common import iterator_state
 from checkpoint.formats.leaves import in_memory
@@ -50,7 +50,7 @@ class PerRank(Trackable):
         return {}
 
     def _serialize_to_tensors(self) -> Mapping[str, Any]:
-        return {f"-{_place()}": SaveSpec(self._packed, dtype=dtypes.VARIANT)}
+        return {f"-{place_in_job()}": SaveSpec(self._packed, dtype=dtypes.VARIANT)}
 
     def _packed(self) -> Array:
         """A whole small checkpoint in one tensor, laid out like a group of iterator state."""
@@ -75,15 +75,9 @@ class PerRank(Trackable):
             raise MismatchError(
                 f"expected rank state of version {_VERSION}, found {header['version']}"
             )
-        prefix = OpenPrefix(f"the state of rank {_place()}")
+        prefix = OpenPrefix(f"the state of rank {place_in_job()}")
         prefix.source = Source(LocalStorage(), str(prefix))
         prefix.source.leaves = {
             key: in_memory(values[str(i)]) for i, key in enumerate(header["keys"])
         }
         self._inner.read(prefix)
-
-
-def _place() -> str:
-    """With another number of ranks, no rank's state fits, so that number is part of the key."""
-    group = running_group()
-    return f"{group.rank}-of-{group.size}" if group else "0-of-1"

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
+from checkpoint.graph.rank_keys import Copies
 from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.opening.rank_view import copies_in
 from checkpoint.storage import PathArg
 
 if TYPE_CHECKING:
@@ -57,11 +59,16 @@ class Catalog:
     def _sorted_keys(self) -> list[str]:
         return sorted(self.source.tensors)
 
+    @functools.cached_property
+    def copies(self) -> dict[str, Copies]:
+        """By key, the values that each rank had its own of. A `RankView` shows none."""
+        return copies_in(self.source)
+
     def of_node(self, node: int) -> list[Value]:
         """Return a node's tensors. A legacy attribute's key is only the start of the real ones."""
         values = []
         for name, key in self.graph.attributes.get(node, {}).items():
-            if name == keys.VARIABLE_VALUE:
+            if name == keys.VARIABLE_VALUE and key not in self.copies:
                 values.append(Value(node, key, name))
                 continue
             start = bisect.bisect_left(self._sorted_keys, key)
@@ -73,7 +80,9 @@ class Catalog:
     def unnamed(self) -> list[Value]:
         """Return the tensors that no node names, such as those of registered savers."""
         named = {value.key for node in self.graph.attributes for value in self.of_node(node)}
-        spare = (key for key in self.source.tensors if key not in named and key != keys.GRAPH_KEY)
+        graphs = self.copies.get(keys.GRAPH_KEY)
+        named.update(graphs.keys.values() if graphs else [keys.GRAPH_KEY])
+        spare = (key for key in self.source.tensors if key not in named)
         return [Value(None, key, "") for key in spare]
 
     def values(self) -> list[Value]:

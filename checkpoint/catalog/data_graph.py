@@ -13,8 +13,10 @@ from checkpoint.errors import UnsavableError
 from checkpoint.formats.source import TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
+from checkpoint.graph.rank_keys import Role
 from checkpoint.graph.saved.dialect import NESTED_DATA
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.opening.rank_view import undecided_in
 from checkpoint.values import document
 
 _MAX_NAMES = 1_000_000
@@ -94,7 +96,7 @@ def _copy_names(old: SavedGraph, graph: SavedGraph) -> None:
 
 def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
     old = catalog.graph
-    without_cycles = _without_cycles(old)
+    without_cycles, undecided = _without_cycles(old), undecided_in(catalog.source)
     for node in [*old.origins, *old.slot_origins]:
         form, saved = old.forms.get(node), old.attributes.get(node, {})
         graph.children[node] = edges = {
@@ -102,16 +104,14 @@ def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
             for name, child in old.children[node].items()
             if child in without_cycles or old.origins.get(child) == (node, name)
         }
+        if undecided and _add_ranks(catalog, graph, node):
+            continue
         is_variable = list(saved) == [keys.VARIABLE_VALUE]
         if document.ATTRIBUTE in saved or (
             is_variable and not any(old.has_values[child] for child in edges.values())
         ):
             graph.attributes[node] = saved
-            info = catalog.source.find(saved.get(keys.VARIABLE_VALUE, ""))
-            if form and form.kind == "tensor":
-                graph.forms[node] = form
-            elif form or not (info and _is_python_scalar(info)):
-                graph.forms[node] = _ARRAY
+            graph.forms |= _form_of_value(catalog, node, form, saved)
             continue
         for value in catalog.of_node(node):
             _add_array(graph, node, value.suffix or "value", value.key)
@@ -127,6 +127,34 @@ def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
         if is_unknown and is_numbered and not is_module(old, node):
             graph.forms[node] = _LIST
     graph.changed()
+
+
+def _add_ranks(catalog: Catalog, graph: SavedGraph, node: int) -> bool:
+    """Make a dict by rank of a generator or a position that each rank had its own of."""
+    undecided, saved = undecided_in(catalog.source), catalog.graph.attributes.get(node, {})
+    values = {v.suffix: undecided[v.key] for v in catalog.of_node(node) if v.key in undecided}
+    if not values or any(copies.role is not Role.STATE for copies in values.values()):
+        return False
+    form = catalog.graph.forms.get(node)
+    for rank in sorted({rank for copies in values.values() for rank in copies.keys}):
+        own = {name: copies.keys[rank] for name, copies in values.items() if rank in copies.keys}
+        _link(graph, node, f"rank {rank}", child := graph.add_node())
+        if document.ATTRIBUTE in saved or list(saved) == [keys.VARIABLE_VALUE]:
+            graph.attributes[child] = saved | own
+            graph.forms |= _form_of_value(catalog, child, form, own)
+        else:
+            for name, key in own.items():
+                _add_array(graph, child, name, key)
+    return True
+
+
+def _form_of_value(
+    catalog: Catalog, node: int, form: Form | None, saved: dict[str, str]
+) -> dict[int, Form]:
+    if form and form.kind == "tensor":
+        return {node: form}
+    info = catalog.source.find(saved.get(keys.VARIABLE_VALUE, ""))
+    return {node: _ARRAY} if form or not (info and _is_python_scalar(info)) else {}
 
 
 def _is_python_scalar(info: TensorInfo) -> bool:

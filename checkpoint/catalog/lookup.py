@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.nested_data import nested_data
-from checkpoint.errors import TensorNotFoundError, UsageError
+from checkpoint.errors import MismatchError, TensorNotFoundError, UsageError
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
+from checkpoint.graph.rank_keys import Role
 from checkpoint.graph.saved.patterns import Pattern
 from checkpoint.graph.saved.saved_graph import SavedGraph
+from checkpoint.opening.rank_view import why_undecided
 from checkpoint.support.phrases import did_you_mean, some_of
 from checkpoint.values import document
 from checkpoint.values.decoder import Types
@@ -39,6 +41,9 @@ def locate(source: Source, name: str, types: Types) -> Located:
         return Located(key)
     for node, rest in [(by_key[key], "")] if key in by_key else _follow(graph, name):
         saved = graph.attributes.get(node, {})
+        own = [catalog.copies[key] for key in saved.values() if key in catalog.copies]
+        if own and own[0].role is not Role.BUFFER:
+            raise MismatchError(f"{source.path}: {graph.path(node)}: {why_undecided(own[0])}")
         if document.ATTRIBUTE in saved:
             for value in _inside(nested_data(source, graph, node, types), rest):
                 return Located(saved[document.ATTRIBUTE], True, value)

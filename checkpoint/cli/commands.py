@@ -56,7 +56,7 @@ def _add_storage_options(context: click.Context, _: object, given: Sequence[str]
         elif value.startswith("{"):
             with contextlib.suppress(ValueError):
                 settings[name] = json.loads(value)
-    context.obj = CheckpointOptions(storage_options=settings)
+    context.obj = attrs.evolve(context.obj or CheckpointOptions(), storage_options=settings)
 
 
 storage_option = click.option(
@@ -66,6 +66,19 @@ storage_option = click.option(
     expose_value=False,
     callback=_add_storage_options,
     help="For fsspec; a VALUE may be true, false or a JSON object. Repeatable.",
+)
+
+
+def _pick_rank(context: click.Context, _: object, rank: int | None) -> None:
+    context.obj = attrs.evolve(context.obj, saved_rank=rank)
+
+
+rank_option = click.option(
+    "--rank",
+    type=click.IntRange(0),
+    expose_value=False,
+    callback=_pick_rank,
+    help="Take this rank's values where the ranks of the save had different ones.",
 )
 
 
@@ -117,6 +130,7 @@ def ckpt() -> None:
 @path_argument
 @click.argument("pattern", required=False)
 @json_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool) -> None:
@@ -133,6 +147,7 @@ def ls(options: CheckpointOptions, path: str, pattern: str | None, as_json: bool
 @path_argument
 @click.option("--depth", type=click.IntRange(0), help="How many levels to show.")
 @json_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool) -> None:
@@ -149,6 +164,7 @@ def tree(options: CheckpointOptions, path: str, depth: int | None, as_json: bool
 @click.argument("key")
 @click.option("--slice", "index", help="A numpy index, such as 0:4,2.")
 @json_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def show(options: CheckpointOptions, path: str, key: str, index: str | None, as_json: bool) -> None:
@@ -236,6 +252,7 @@ def verify(
 @click.argument("b")
 @edit_options
 @json_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def diff(options: CheckpointOptions, /, a: str, b: str, as_json: bool, **edits: Any) -> None:
@@ -269,6 +286,7 @@ def diff(options: CheckpointOptions, /, a: str, b: str, as_json: bool, **edits: 
 @click.option("--dry-run", is_flag=True, help="List what would be written.")
 @json_flag
 @force_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def convert(
@@ -305,6 +323,7 @@ def convert(
 @format_option
 @json_flag
 @force_flag
+@rank_option
 @storage_option
 @click.pass_obj
 def average(

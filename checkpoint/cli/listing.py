@@ -12,6 +12,7 @@ from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.errors import storage_errors
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
+from checkpoint.graph.rank_keys import copies_among
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs.listing import Listing, committed
 from checkpoint.runs.records import Records
@@ -104,5 +105,7 @@ def lines(listing: Contents) -> Iterator[str]:
     )
     totals = [counted(len(tensors), "tensor"), counted(listing.elements, "element")]
     yield styled(", ".join([*totals, size_text(listing.bytes)]), bold=True)
+    if own := copies_among(t.key for t in tensors):
+        yield f"The ranks differed in {counted(len(own), 'tensor')}. --rank N shows one rank's."
     if ending and any(t.key.endswith(ending) for t in tensors):
         yield styled(f"Keys of variables end in {ending}.", dim=True)

@@ -13,6 +13,7 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli.output import columns, counted, size_text, styled
 from checkpoint.graph import keys
 from checkpoint.graph.nodes import SlotReference
+from checkpoint.graph.rank_keys import RANK_MARK
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 from checkpoint.tensor.tensors import describe
@@ -67,6 +68,10 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
         row.keys += (value.key for value in stored)
         row.parameters += sum(math.prod(info.shape) for info in infos if info.dtype.size)
         row.bytes += sum(source.stored_size(value.key) for value in stored)
+        named = (value.key.rpartition(RANK_MARK)[0] for value in stored)
+        if copies := [catalog.copies[key] for key in named if key in catalog.copies]:
+            kinds = dict.fromkeys(describe(info.dtype, info.shape) for info in infos)
+            return [*kinds, f"a {copies[0].role} for each of {copies[0].size} ranks"]
         labels = ["" if v.suffix == keys.VARIABLE_VALUE else v.suffix + " " for v in stored]
         return [label + describe(i.dtype, i.shape) for label, i in zip(labels, infos, strict=True)]
 

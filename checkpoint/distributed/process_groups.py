@@ -119,6 +119,12 @@ def running_group() -> ProcessGroup | None:
     return JaxProcessGroup() if jax and jax.global_state.client else None
 
 
+def place_in_job() -> str:
+    """Return what ends this rank's key for a `PerRank`. No state fits another number of ranks."""
+    group = running_group()
+    return f"{group.rank}-of-{group.size}" if group else "0-of-1"
+
+
 def group_of(process_group: Any) -> ProcessGroup:
     if process_group is True:
         if group := running_group():

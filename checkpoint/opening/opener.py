@@ -36,8 +36,20 @@ class OpenPrefix(str):
 def open_source(
     path: PathArg, options: CheckpointOptions | None = None, preferred_shard: int | None = None
 ) -> Source:
-    if isinstance(path, OpenPrefix):
-        return path.source
+    source = path.source if isinstance(path, OpenPrefix) else _find(path, options, preferred_shard)
+    if options is None or options.saved_rank is None:
+        return source
+    from checkpoint.opening.rank_view import for_saved_rank  # Readers start faster without it.
+
+    try:
+        return for_saved_rank(source, options.saved_rank)
+    except BaseException:
+        if not isinstance(path, OpenPrefix):
+            source.close()
+        raise
+
+
+def _find(path: PathArg, options: CheckpointOptions | None, preferred_shard: int | None) -> Source:
     given = path_text(path)
     storage = storage_for(given, options)  # It adds the query of a web address to each request.
     given = pathnames.split_query(given)[0]

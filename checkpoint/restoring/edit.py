@@ -14,6 +14,7 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Selection
+from checkpoint.opening.rank_view import for_this_rank, undecided_in
 from checkpoint.restoring.ledger import Fate, Ledger
 from checkpoint.restoring.request import Request
 
@@ -29,13 +30,15 @@ class Edited(NamedTuple):
 def edit(
     source: Source, owner: Any, root_name: str | None, live: LiveGraph, request: Request
 ) -> Edited:
-    """Apply the recipe, the renames and the selection, and then align dotted names."""
+    """Pick this rank's values, apply the recipe, the renames and the selection, and align names."""
+    source = for_this_rank(source, request.options)
     catalog = unedited = Catalog(source, source.graph(with_ties=True))
     if request.recipe is not None or request.rename:
         catalog = unedited.edited(
             request.recipe, request.rename, request.options, lambda: _by_path(live.walk())
         )
     ledger = Ledger(source.path, request, catalog.graph, unedited.graph, source.tensors)
+    ledger.undecided = undecided_in(source)
     selection, is_excluded = Selection(request.include, request.exclude), None
     if selection or request.options.experimental_skip_slot_variables:
         is_excluded = _select(selection, ledger, live.walk())

@@ -17,6 +17,7 @@ from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.awaited import Awaited
 from checkpoint.graph.matching.pairs import Pair
+from checkpoint.graph.rank_keys import Copies
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.protocol.adapter import Kind
 from checkpoint.restoring.request import Request
@@ -96,6 +97,9 @@ class Ledger(SavedSide):
         self.request, self.infos = request, infos
         self.unedited = unedited  # The graph before the recipe and the renames.
         self.stored = unedited.attributes  # The keys of each of its nodes, also if left out.
+        # By key, the values that each rank had its own of, if none of them is this process's.
+        self.undecided: Mapping[str, Copies] = {}
+        self.of_other_ranks: set[str] = set()  # The live paths that are missing for that reason.
         self.earlier: Ledger | None = None  # Only a draft has one.
         self.live: dict[Pair | str, Fate] = {}
         # Why each pair does not fit. It is "" for a slot that is skipped along with its variable.
@@ -113,7 +117,7 @@ class Ledger(SavedSide):
     def draft(self) -> Ledger:
         """Return an empty ledger for a child that is attached later. `commit` adds it to this."""
         draft = Ledger(self.path, self.request, self.graph, self.unedited, self.infos)
-        draft.earlier, draft.stored = self, self.stored
+        draft.earlier, draft.stored, draft.undecided = self, self.stored, self.undecided
         return draft
 
     def commit(self) -> None:

@@ -20,6 +20,7 @@ from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, StateAd
 from checkpoint.restoring import slots
 from checkpoint.restoring.edit import IsExcluded
 from checkpoint.restoring.ledger import Fate, Ledger
+from checkpoint.restoring.other_ranks import set_aside
 from checkpoint.restoring.remarks import enter_remarks
 from checkpoint.restoring.replacements import is_leaf_of_a_pytree
 from checkpoint.restoring.steps import hooks, loaders, states
@@ -66,7 +67,8 @@ def plan_restore(
     ledger.enter_live(Fate.EXCLUDED, [*(pair.path for pair in excluded), *match.optional])
     ledger.enter_saved(Fate.EXCLUDED, match.ignored)
 
-    pairs = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
+    chosen = [pair for pair in match.pairs if pair not in excluded] if excluded else match.pairs
+    pairs = set_aside(ledger, chosen)
     planner = _Planner(catalog, match, ledger)
     if catalog.recipe:
         planner.settle_recipe(pairs, catalog.recipe)
@@ -292,6 +294,8 @@ class _Planner:
     def _add_hooks(self, pair: Pair, adapter: Adapter, saved: Attributes) -> bool:
         step = hooks.hook_step(self._source, pair, saved)
         if step is None:
+            if keys.PER_RANK in saved:
+                self._ledger.of_other_ranks.add(pair.path)
             return False
         self._plan.steps.append(step)
         if names := hooks.attributes_not_read(self._source, step, saved):

@@ -10,6 +10,7 @@ from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.matching.pairs import Pair
 from checkpoint.graph.saved.saved_graph import NOWHERE
+from checkpoint.opening.rank_view import HOW_TO_PICK
 from checkpoint.restoring.hints import grouped, suggest_rename
 from checkpoint.restoring.ledger import Fate, Ledger, Remark
 from checkpoint.support.phrases import bullets, some_of
@@ -132,6 +133,8 @@ def _missing_warnings(ledger: Ledger, get_walk: Callable[[], Walk]) -> list[str]
     groups = grouped(list(missing), met if top.is_root else missing)
     problem = f"{ledger.path} has no value for {some_of(groups)}"
     hint = _hint(ledger, walk, has_status=True) if top.is_root else ""
+    if theirs := [path for path in missing if path in ledger.of_other_ranks]:
+        hint = f" Only other ranks saved {some_of(theirs)}, each its own. {HOW_TO_PICK}.{hint}"
     if ledger.request.on_missing == "raise":
         raise MismatchError(f"{problem}, so nothing was restored.{hint}")
     return [f"{problem}; the live values stay as they are.{hint}"]

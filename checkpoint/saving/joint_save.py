@@ -30,8 +30,9 @@ from checkpoint.graph.keys import (
     PER_RANK_MARK,
     VARIABLE_SUFFIX,
 )
-from checkpoint.graph.saved.graph_proto import without_forms
+from checkpoint.graph.saved.graph_proto import split_forms
 from checkpoint.options import CheckpointOptions, sharding_option
+from checkpoint.saving.replicas import Replicas
 from checkpoint.storage import Storage, absolute, pathnames
 from checkpoint.storage.interface import BytesFile
 from checkpoint.support.phrases import some_of
@@ -42,6 +43,7 @@ from checkpoint.tensor.tensors import Sliced, Tensor
 from checkpoint.values import document
 
 _MARK_SIZE = hashlib.sha256().digest_size
+_OTHER_SAVES, _OTHER_VALUES = b"saves", b"values"
 _WORTH_SPREADING = 64  # Bytes.
 _STEP_WORD = re.compile("step|iteration")
 _STEP = re.compile(rf"(.*/)?(global_)?({_STEP_WORD.pattern})s?")
@@ -57,27 +59,18 @@ def write_together(
     step: int | None,
 ) -> None:
     rank, size = rendezvous.group.rank, rendezvous.group.size
-    place = storage.real_path(prefix)
     commits: list[BundleCommit] = []
     shards: list[Shard] = []
-    steps = _steps_in(tensors) | ({} if step is None else {"the manager's step": step})
-
-    def fingerprint() -> bytes:
-        if option := sharding_option(options):
-            raise UsageError(f"each rank writes one data file, so {option} cannot apply")
-        graph = without_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
-        return hashlib.sha256(os.fsencode(place) + graph + ascii(steps).encode()).digest()
+    common, own = _compare(rendezvous, storage, prefix, tensors, options, step)
 
     def offer() -> bytes:
-        """The fingerprint, and how many data files this rank has. Only sharing makes it several."""
-        mark, items = fingerprint(), flatten(share_of(tensors, rank, size))
+        """How many data files this rank has. Only sharing makes it several."""
+        items = flatten(own | share_of(common, rank, size))
         shards.extend(plan_shards(storage, prefix, [items], options, earlier))
-        return mark + b"%d" % len(shards)
+        return b"%d" % len(shards)
 
     def begin(offers: list[bytes]) -> bytes:
-        if len({each[:_MARK_SIZE] for each in offers}) > 1:
-            return b""
-        starts = [0, *itertools.accumulate(int(each[_MARK_SIZE:]) for each in offers)]
+        starts = [0, *itertools.accumulate(map(int, offers))]
         held.enter_context(bookkeeping())
         commits.append(held.enter_context(committing_bundle(storage, absolute(prefix), starts[-1])))
         return json.dumps([starts, commits[0].data_paths]).encode()
@@ -94,17 +87,51 @@ def write_together(
 
     def commit(indexes: list[bytes]) -> bytes:
         with held.pop_all():
-            publish(commits[0], join_ranks(indexes, tensors))
+            publish(commits[0], join_ranks(indexes, common))
         return b""
 
     with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:
-        answer = rendezvous.round(offer, begin)
-        if not answer:  # The ranks differ. Send every key, to be able to say how.
-            keys = [key for key in tensors if PER_RANK_MARK not in key]
-            report = [place, fingerprint().hex(), keys, steps]
-            rendezvous.round(json.dumps(report).encode, _tell_difference)
-        starts, paths = json.loads(answer)
+        starts, paths = json.loads(rendezvous.round(offer, begin))
         rendezvous.round(lambda: write(starts[rank], paths), commit)
+
+
+def _compare(
+    rendezvous: Rendezvous,
+    storage: Storage,
+    prefix: str,
+    tensors: Mapping[str, Tensor],
+    options: CheckpointOptions,
+    step: int | None,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Check that the ranks make the same save. Return what they share, and this rank's own."""
+    place, replicas = storage.real_path(prefix), Replicas(tensors)
+    steps = _steps_in(tensors) | ({} if step is None else {"the manager's step": step})
+    fingerprint = digests = b""
+
+    def summarize() -> bytes:
+        nonlocal fingerprint, digests
+        if option := sharding_option(options):
+            raise UsageError(f"each rank writes one data file, so {option} cannot apply")
+        graph, forms = split_forms(tensors[GRAPH_KEY].item())  # type: ignore[union-attr]
+        facts = os.fsencode(place) + graph + ascii([steps, replicas.paths]).encode()
+        fingerprint = hashlib.sha256(facts).digest()
+        if rendezvous.group.size > 1:
+            digests = replicas.digests(forms, Workers(threads=options.threads))
+        return fingerprint + hashlib.sha256(digests).digest()
+
+    def judge(summaries: list[bytes]) -> bytes:
+        if len({each[:_MARK_SIZE] for each in summaries}) > 1:
+            return _OTHER_SAVES
+        return _OTHER_VALUES if len(set(summaries)) > 1 else b"[]"
+
+    verdict = rendezvous.round(summarize, judge)
+    if verdict == _OTHER_SAVES:  # Send every key, to be able to say how they differ.
+        keys = [key for key in tensors if PER_RANK_MARK not in key]
+        report = [place, fingerprint.hex(), keys, steps]
+        rendezvous.round(json.dumps(report).encode, _tell_difference)
+    if verdict == _OTHER_VALUES:
+        verdict = rendezvous.round(lambda: digests, replicas.compare)
+    return replicas.split(verdict, rendezvous.group.rank, rendezvous.group.size)
 
 
 def _steps_in(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -159,7 +186,7 @@ def share_of(tensors: Mapping[str, Tensor], rank: int, size: int) -> dict[str, T
         elif PER_RANK_MARK in key or isinstance(tensor, Sliced):  # Each rank may have its own.
             share[key] = tensor
         else:
-            # Small values and plain state may differ in size between ranks, so they go to rank 0.
+            # Small values and plain state are not worth spreading, so they go to rank 0.
             weight = known_size(flatten({key: tensor})) if key.endswith(VARIABLE_SUFFIX) else 0
             owner = loads[0][1] if weight > _WORTH_SPREADING else 0
             if weight > _WORTH_SPREADING:

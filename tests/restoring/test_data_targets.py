@@ -8,7 +8,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, CorruptCheckpointError, MismatchError
-from checkpoint.graph.saved.graph_proto import without_forms
+from checkpoint.graph.saved.graph_proto import split_forms
 from tests import nestings
 from tests.helpers import FIXTURES, Node, damage, dense, files, open_files
 from tests.nestings import Point, described
@@ -147,7 +147,9 @@ def test_variables_still_wait_quietly(beside, prefix):
 
 @pytest.mark.parametrize("beside", [{}, {"w": ones(1)}])
 def test_a_file_without_forms_warns_and_overwrites_nothing(beside, prefix):
-    change_graph(Checkpoint(losses=[ones(1)], **beside).write(prefix), without_forms)
+    change_graph(
+        Checkpoint(losses=[ones(1)], **beside).write(prefix), lambda graph: split_forms(graph)[0]
+    )
     root = Checkpoint(losses=[], **beside)
     # Alone, the list may be one of variables. That shows only with its first item.
     at_the_call = pytest.warns(

@@ -54,13 +54,14 @@ def fill_object_graph_proto(description: Description) -> TrackableObjectGraph:
     return proto
 
 
-def without_forms(serialized: bytes) -> bytes:
-    """Return a graph as ranks compare it. Their forms differ, as in the device of a tensor."""
-    proto = TrackableObjectGraph.FromString(serialized)
+def split_forms(serialized: bytes) -> tuple[bytes, bytes]:
+    """Return a graph without its forms, and those. Only the former must be equal on all ranks."""
+    proto, forms = TrackableObjectGraph.FromString(serialized), []
     for node in proto.nodes if proto.forms_version else ():
+        forms.append(node.form)
         node.ClearField("form")
     proto.ClearField("forms_version")
-    return proto.SerializeToString()
+    return proto.SerializeToString(), "\n".join(forms).encode()
 
 
 def parse_proto(serialized: bytes, subject: str) -> TrackableObjectGraph:

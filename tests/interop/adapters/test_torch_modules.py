@@ -9,7 +9,7 @@ from torch import nn
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, MismatchError
-from checkpoint.graph.saved.graph_proto import without_forms
+from checkpoint.graph.saved.graph_proto import split_forms
 from tests.helpers import damage
 from tests.interop.adapters.torch_cases import Counted, Growing, Transposed, small
 from tests.interop.peer import tf_restore
@@ -123,7 +123,7 @@ def test_tensorflow_reads_what_hooks_made(prefix):
 
 def test_a_file_from_before_hooks_ran_is_not_given_to_them(prefix):
     members, fresh = nn.Linear(4, 4), Transposed()
-    change_graph(Checkpoint(m=members).write(prefix), without_forms)
+    change_graph(Checkpoint(m=members).write(prefix), lambda graph: split_forms(graph)[0])
     assert Checkpoint(m=fresh).read(prefix, on_missing="ignore").missing == ["m/weight.note"]
     assert torch.equal(fresh.weight, members.weight)
     with pytest.warns(CheckpointWarning, match="no value for m/seen"):
