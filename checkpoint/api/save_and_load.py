@@ -23,6 +23,7 @@ from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
+from checkpoint.opening.rank_view import for_this_rank
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, refuse_trainable_only
 from checkpoint.protocol.adapter import Adapted
 from checkpoint.protocol.registry import frameworks
@@ -123,8 +124,8 @@ def loaded(
     options: CheckpointOptions | None,
     modules_as_records: bool = False,
 ) -> Any:
-    with opened(path, options) as source:
-        catalog = Catalog(source)
+    with opened(path, options) as stored:
+        catalog = Catalog(source := for_this_rank(stored, options))
         tags = [form.tag for form in catalog.graph.forms.values() if form.tag]
         tags += (leaf.tag for leaf in source.leaves.values() if leaf.tag)
         selection.prune(catalog.graph)

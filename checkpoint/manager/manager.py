@@ -27,6 +27,7 @@ from checkpoint.graph.live.frozen import frozen_nodes
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.opening.opener import opened
+from checkpoint.opening.rank_view import for_any_rank
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request
@@ -274,7 +275,8 @@ class CheckpointManager(HoldsNoState):
             contextlib.suppress(*DAMAGE),
             opened(latest.path, options) as source,
         ):
-            lost = [n for n in frozen if source.find(paths[n] + VARIABLE_SUFFIX)]
+            stored = for_any_rank(source).tensors
+            lost = [n for n in frozen if paths[n] + VARIABLE_SUFFIX in stored]
             if lost and latest.name not in self._rotation.kept_for_good:
                 self._rotation.kept_for_good |= {latest.name}
                 warn(

@@ -13,6 +13,7 @@ from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
+from checkpoint.opening.rank_view import for_any_rank
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.collector import collector_paused
@@ -50,6 +51,9 @@ def convert(
     with opened(source, options) as stored:
         original = Catalog(stored)
         writer = writer_for(target, format, original.graph.dialect.has_objects and not weights_only)
+        if recipe is not None or float_type or weights_only or not writer.holds_objects:
+            # Only a copy of the objects can keep what each rank had its own of.
+            original = Catalog(for_any_rank(stored), original.graph)
         with collector_paused():
             result = original.edited(recipe, rename, options)
             graph = result.graph

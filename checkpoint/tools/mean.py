@@ -14,6 +14,7 @@ from checkpoint.errors import MismatchError, UsageError
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.opening.opener import opened
+from checkpoint.opening.rank_view import for_any_rank
 from checkpoint.options import CheckpointOptions
 from checkpoint.storage import PathArg, path_text
 from checkpoint.support.phrases import some_of
@@ -43,7 +44,8 @@ def average(
     if mean.weights is not None and len(mean.weights) != len(sources):
         raise UsageError(f"expected {len(sources)} weights, found {len(mean.weights)}")
     with contextlib.ExitStack() as stack:
-        catalogs = [Catalog(stack.enter_context(opened(path, options))) for path in sources]
+        stored_saves = [stack.enter_context(opened(path, options)) for path in sources]
+        catalogs = [Catalog(for_any_rank(each)) for each in stored_saves]
         paths = [each.by_path() for each in catalogs]
         position = max(reversed(range(len(paths))), key=lambda i: _progress(catalogs[i], paths[i]))
         newest = catalogs[position]
