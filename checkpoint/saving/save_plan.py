@@ -12,7 +12,7 @@ import numpy as np
 
 from checkpoint.distributed.process_groups import running_group
 from checkpoint.distributed.rendezvous import Rendezvous
-from checkpoint.errors import CheckpointError, UnsavableError, storage_errors, warn
+from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
@@ -53,8 +53,8 @@ def plan_save(
     """Registered savers write their files now, because they need the live objects."""
     if rendezvous and graph.registered_savers:
         raise UnsavableError("registered savers cannot take part in a save by several ranks")
-    if not rendezvous:
-        _warn_of_other_ranks(graph, prefix)
+    if not rendezvous and options.process_group is None:
+        _refuse_to_lose_ranks(graph, prefix)
     storage, tensors = storage_for(prefix, options), with_graph(graph)
     with contextlib.ExitStack() as scratch:
         bundles = []
@@ -91,14 +91,15 @@ def with_graph(graph: SerializedGraph) -> dict[str, Tensor]:
     return {**graph.tensors, GRAPH_KEY: proto}
 
 
-def _warn_of_other_ranks(graph: SerializedGraph, prefix: str) -> None:
+def _refuse_to_lose_ranks(graph: SerializedGraph, prefix: str) -> None:
     group = running_group()
     if group is None or group.size == 1:
         return
     if own := [key.partition(ATTRIBUTES)[0] for key in graph.tensors if PER_RANK_MARK in key]:
-        warn(
-            f"{prefix} will hold only rank {group.rank}'s {some_of(own)}; pass process_group "
-            "to save the PerRank state of all ranks together"
+        raise UnsavableError(
+            f"{prefix} would hold only rank {group.rank}'s {some_of(own)}, and lose that of the "
+            "other ranks. Save on every rank, with CheckpointOptions(process_group=True), or with "
+            "process_group=False if each rank has a path of its own"
         )
 
 

@@ -378,8 +378,13 @@ def other_parts(rank, size, port, folder):
         def _serialize_to_tensors(self):
             return {"v": {f"100 {rank * 50},50": np.full(50, rank)}}
 
-    with pytest.warns(checkpoint.CheckpointWarning, match=f"only rank {rank}'s seed"):
-        Checkpoint(seed=PerRank(rank)).write(f"{folder}/{rank}")
+    if rank == 0:  # It must not wait for the other.
+        with pytest.raises(checkpoint.UnsavableError, match="only rank 0's seed, and lose"):
+            Checkpoint(seed=PerRank(rank)).write(f"{folder}/lost")
+        assert not os.path.exists(f"{folder}/lost.index")
+    alone, fresh = CheckpointOptions(process_group=False), Checkpoint(seed=PerRank(-1))
+    fresh.read(Checkpoint(seed=PerRank(rank)).write(f"{folder}/{rank}", alone)).assert_consumed()
+    assert fresh.seed.value == rank
     group = dist.new_group([0, 1])
     Checkpoint(table=Table()).write(f"{folder}/c", CheckpointOptions(process_group=group))
     dist.destroy_process_group(group)
