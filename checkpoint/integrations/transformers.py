@@ -142,7 +142,10 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         finally:
             run.is_saving, self.args.save_total_limit = False, limit
         state = self.__state()
-        if self.args.should_save or _is_sharded(self.model) or options.process_group:
+        is_joint = _is_sharded(self.model) or options.process_group
+        if is_joint:  # The Trainer keeps only rank 0's, which any number of ranks can resume from.
+            state["trainer_state"] = _from_rank_0(state["trainer_state"])
+        if self.args.should_save or is_joint:
             run.writer.save(state, folder.prefix, options)
         if self.args.should_save:
             run.passed_over.discard(folder.path)
@@ -266,6 +269,13 @@ def _from_all_ranks(value: Any) -> list[Any]:
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def _from_rank_0(value: Any) -> Any:
+    values = [value]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(values, 0)
+    return values[0]
 
 
 def _random_state(device: Any) -> dict[str, Any]:

@@ -222,7 +222,13 @@ def two_ranks(rank, size, port, folder):
         return weights(trainer)
 
     run(Background, "run", stop=3)
-    assert run(Background, "run", True) == run(STOCK, "whole")
+    assert run(Background, "run", True) == (expected := run(STOCK, "whole"))
+
+    class Together(Blocking):
+        checkpoint_options = checkpoint.CheckpointOptions(process_group=True)
+
+    run(Together, "together", stop=3)
+    assert run(Together, "together", True) == expected
 
 
 def test_two_ranks(tmp_path):
