@@ -1,17 +1,22 @@
-"""Two gloo ranks, each with half of every tensor of the large workload: ours against torch's."""
+"""Two gloo ranks: a sharded save against torch's, and the cost of comparing replicas."""
 
 import collections
+import contextlib
 import json
 import os
 import shutil
 import time
+from unittest import mock
 
+import attrs
 import numpy as np
 
 from benchmarks import contenders, measure, workloads
-from checkpoint import Checkpoint
+from checkpoint import Checkpoint, CheckpointOptions
+from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
 from checkpoint.saving.joint_save import join_ranks
+from checkpoint.saving.replicas import Replicas
 from checkpoint.tensor import dtypes
 from tests.interop.launching import start_torch
 
@@ -53,6 +58,48 @@ def race(rank, size, port, folder):
                 shutil.rmtree(path)
                 os.sync()
     print(json.dumps(measure.medians(samples) | {"ours memory": max(samples["ours memory"])}))
+
+
+def comparing(rank, size, port, folder):
+    """A DDP save, in which every rank holds all, with and without the comparison of replicas."""
+    dist, together = start_torch(rank, size, port), CheckpointOptions(process_group=True)
+    root = workloads.our_checkpoint(workloads.arrays(workloads.gpt2_shapes()))
+    path, samples = f"{folder}/c", collections.defaultdict(list)
+    ways = {
+        "compared": contextlib.nullcontext,
+        "unchecked": lambda: mock.patch.object(Replicas, "digests", lambda *_: b""),
+    }
+    for round_number in range(10):
+        for name in sorted(ways, reverse=round_number % 2):
+            for operation, is_async in ("save", False), ("pause", True):
+                with ways[name]():
+                    dist.barrier()
+                    start = time.perf_counter()
+                    root.write(f"{path}/c", attrs.evolve(together, enable_async=is_async))
+                    duration = time.perf_counter() - start
+                    root.sync()
+                samples[f"{name} {operation}"] += [duration] if round_number else []
+                if rank == 0:
+                    samples[f"{name} bytes"] = [sum(f.stat().st_size for f in os.scandir(path))]
+                    shutil.rmtree(path)
+                    os.sync()
+    layers = workloads.arrays(workloads.many_shapes())
+    for name in "equal", "different":
+        layers[0]["a"] += rank * (name == "different")
+        samples[name] = [bytes_sent(workloads.our_checkpoint(layers), f"{path}/c", together)]
+    print(json.dumps(measure.medians(samples)))
+
+
+def bytes_sent(root, prefix, options):
+    """What this rank sends in a save before the data files are planned, uncompressed."""
+    sent, run_round = [], Rendezvous.round
+
+    def counting(rendezvous, work, decide):
+        return run_round(rendezvous, lambda: sent.append(work()) or sent[-1], decide)
+
+    with mock.patch.object(Rendezvous, "round", counting):
+        root.write(prefix, options)
+    return sum(map(len, sent[:-2]))
 
 
 def merge_seconds(ranks, tensors=148):
