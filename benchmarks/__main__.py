@@ -166,12 +166,13 @@ def distributed(results, rounds):
         ours, theirs = (found[0][f"{name} {operation}"] for name in ("ours", ranks.PEER))
         results.at_most(f"A {operation} by 2 ranks / {ranks.PEER}", ours / theirs, 1, shown=True)
     results.at_most("Extra memory of a rank in MB", max(each["ours memory"] for each in found), 128)
-    with tempfile.TemporaryDirectory() as folder:
-        ddp = json.loads(launch(ranks.comparing, 2, folder)[0].splitlines()[-1])
-    # The pause has the same work either way, so its limit only allows for noise.
-    for name, limit in ("save", 1.25), ("bytes", 1), ("pause", 1.1):
-        ratio = ddp[f"compared {name}"] / ddp[f"unchecked {name}"]
-        results.at_most(f"DDP on 2 ranks, {name}: comparing replicas / not", ratio, limit)
+    for workload in "large", "many":
+        with tempfile.TemporaryDirectory() as folder:
+            ddp = json.loads(launch(ranks.comparing, 2, folder, workload)[0].splitlines()[-1])
+        # The pause has the same work either way, so its limit only allows for noise.
+        for name, limit in ("save", 1.25), ("bytes", 1), ("pause", 1.1):
+            ratio = ddp[f"compared {name}"] / ddp[f"unchecked {name}"]
+            results.at_most(f"DDP, {workload}, {name}: comparing replicas / not", ratio, limit)
     for name in "equal", "different":
         results.note(f"Bytes that a rank sends to compare 10,000 tensors, if {name}", ddp[name])
     for count in 64, 1024:

@@ -21,6 +21,7 @@ from checkpoint.tensor import dtypes
 from tests.interop.launching import start_torch
 
 PEER = "torch.distributed.checkpoint"
+SHAPES = {"large": workloads.gpt2_shapes, "many": workloads.many_shapes}
 
 
 def race(rank, size, port, folder):
@@ -60,10 +61,11 @@ def race(rank, size, port, folder):
     print(json.dumps(measure.medians(samples) | {"ours memory": max(samples["ours memory"])}))
 
 
-def comparing(rank, size, port, folder):
+def comparing(rank, size, port, folder, workload):
     """A DDP save, in which every rank holds all, with and without the comparison of replicas."""
     dist, together = start_torch(rank, size, port), CheckpointOptions(process_group=True)
-    root = workloads.our_checkpoint(workloads.arrays(workloads.gpt2_shapes()))
+    layers = workloads.arrays(SHAPES[workload]())
+    root = workloads.our_checkpoint(layers)
     path, samples = f"{folder}/c", collections.defaultdict(list)
     ways = {
         "compared": contextlib.nullcontext,
@@ -83,9 +85,8 @@ def comparing(rank, size, port, folder):
                     samples[f"{name} bytes"] = [sum(f.stat().st_size for f in os.scandir(path))]
                     shutil.rmtree(path)
                     os.sync()
-    layers = workloads.arrays(workloads.many_shapes())
     for name in "equal", "different":
-        layers[0]["a"] += rank * (name == "different")
+        next(iter(layers[0].values())).flat[0] += rank * (name == "different")
         samples[name] = [bytes_sent(workloads.our_checkpoint(layers), f"{path}/c", together)]
     print(json.dumps(measure.medians(samples)))
 

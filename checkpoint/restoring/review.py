@@ -99,6 +99,7 @@ def _check_something_matched(ledger: Ledger, get_walk: Callable[[], Walk]) -> No
     raise MismatchError(
         f"nothing in {ledger.path} matches the live objects: the checkpoint has "
         f"{some_of(grouped(saved, ()))}, but the live objects have {some_of(live)}."
+        + _of_other_ranks(ledger)
         + _hint(ledger, walk, has_status=False)
     )
 
@@ -133,8 +134,7 @@ def _missing_warnings(ledger: Ledger, get_walk: Callable[[], Walk]) -> list[str]
     groups = grouped(list(missing), met if top.is_root else missing)
     problem = f"{ledger.path} has no value for {some_of(groups)}"
     hint = _hint(ledger, walk, has_status=True) if top.is_root else ""
-    if theirs := [path for path in missing if path in ledger.of_other_ranks]:
-        hint = f" Only other ranks saved {some_of(theirs)}, each its own. {HOW_TO_PICK}.{hint}"
+    hint = _of_other_ranks(ledger) + hint
     if ledger.request.on_missing == "raise":
         raise MismatchError(f"{problem}, so nothing was restored.{hint}")
     return [f"{problem}; the live values stay as they are.{hint}"]
@@ -172,6 +172,11 @@ def _remark_warnings(ledger: Ledger) -> list[str]:
     if ledger.request.on_missing != "ignore":  # The others are about live state that no file has.
         warnings += (f"{some_of(each)}: {why}" for why, each in remarks.items() if type(why) is str)
     return warnings
+
+
+def _of_other_ranks(ledger: Ledger) -> str:
+    paths = sorted(ledger.of_other_ranks)
+    return f" Only other ranks saved {some_of(paths)}, each its own. {HOW_TO_PICK}." * bool(paths)
 
 
 def _hint(ledger: Ledger, walk: Walk, has_status: bool) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from checkpoint.catalog.data_graph import is_module
 from checkpoint.formats.bundle.elements import string_items
-from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
+from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK, VARIABLE_SUFFIX
 from checkpoint.graph.rank_keys import Role, rank_key
 from checkpoint.graph.saved.graph_proto import parse_proto
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -19,11 +22,14 @@ from checkpoint.protocol.registry import frameworks
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, dtypes, tensors
+from checkpoint.tensor.regions import Shape
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
 from checkpoint.values import document
 
 # A tag names its tensor's device, and each rank has another.
-_DEVICE_NUMBER = re.compile(rb"(?<=[:,]device=)([a-z]+):[0-9]+")
+_DEVICE_IN_FORM = re.compile(rb"(device=[a-z]+):[0-9]+")
+_DEVICE_IN_DOCUMENT = re.compile(rb'(device=[a-z]+):[0-9]+(?=[^"\\]*":[0-9]+})')
+_SMALL = 1 << 16  # Bytes.
 _DOCUMENT = ATTRIBUTES + document.ATTRIBUTE
 
 
@@ -43,24 +49,34 @@ class Replicas:
 
     def digests(self, forms: bytes, workers: Workers) -> bytes:
         """Return 8 bytes for each object. Those of the graph are of its `forms`."""
-        found = {GRAPH_KEY: _DEVICE_NUMBER.sub(rb"\1", forms)}
+        found = {GRAPH_KEY: _DEVICE_IN_FORM.sub(rb"\1", forms)}
+        as_is = dtypes.stored_as_is
         large: list[tuple[str, Array | Lazy]] = []
-        for key in (key for keys in self._keys.values() for key in keys if key != GRAPH_KEY):
-            value = self._settled(key)
-            if value is None:
-                found[key] = b""
+        for key in itertools.chain.from_iterable(self._keys.values()):
+            value: Tensor | None = self._named[key]
+            if type(value) is np.ndarray and value.nbytes <= _SMALL and as_is(value.dtype):
+                # Most tensors of a large graph.
+                found[key] = _layout(value.dtype, value.shape) + digests.slab_hash(value.tobytes())
+            elif key == GRAPH_KEY:
                 continue
-            dtype = tensors.dtype_of(value)
-            assert dtype is not None
-            found[key] = f"{dtype.name}{value.shape}".encode()
-            if dtype.size:
-                large.append((key, value))
+            elif (value := self._settled(key)) is None:
+                found[key] = b""
             else:
-                found[key] += _digest_of_elements(key, value)
+                dtype = tensors.dtype_of(value)
+                assert dtype is not None
+                found[key] = _layout(dtype.dtype, value.shape)
+                if dtype.size:
+                    large.append((key, value))
+                else:
+                    found[key] += _digest_of_elements(key, value)
         for (key, _), digest in zip(large, digests.digests_of(large, workers), strict=True):
             found[key] += digest
         return b"".join(
-            xxhash.xxh3_64_digest(b"".join([ascii(key).encode() + found[key] for key in keys]))
+            xxhash.xxh3_64_digest(
+                found[keys[0]]
+                if keys[0].endswith(VARIABLE_SUFFIX) and len(keys) == 1
+                else ascii([(key, found[key]) for key in keys]).encode()
+            )
             for keys in self._keys.values()
         )
 
@@ -118,6 +134,11 @@ class Replicas:
         return common, own
 
 
+@functools.lru_cache(maxsize=1024)
+def _layout(dtype: np.dtype[Any], shape: Shape) -> bytes:
+    return f"{dtype}{shape}".encode()
+
+
 def _digest_of_elements(key: str, value: Array | Lazy) -> bytes:
     array = tensors.load(value, key)
     assert array is not None
@@ -126,7 +147,7 @@ def _digest_of_elements(key: str, value: Array | Lazy) -> bytes:
     else:
         items = string_items(array)
     if key.endswith(_DOCUMENT):
-        items = [_DEVICE_NUMBER.sub(rb"\1", item) for item in items]
+        items = [_DEVICE_IN_DOCUMENT.sub(rb"\1", item) for item in items]
     return digests.joined(map(digests.slab_hash, items))
 
 

@@ -7,7 +7,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointOptions, CheckpointWarning, MismatchError, PerRank
 from checkpoint.saving.replicas import Replicas
 from checkpoint.support.workers import Workers
-from tests.helpers import FIXTURES, VALUE
+from tests.helpers import FIXTURES, VALUE, files
 
 GOLDEN = FIXTURES / "golden" / "ranks-v1"
 REFUSAL = "model/expert: each of the 2 ranks .*saved_rank=N"
@@ -47,6 +47,19 @@ def test_picking_a_rank(rank):
     (run := fresh()).read(GOLDEN, CheckpointOptions(saved_rank=rank)).assert_consumed()
     assert (run.model.expert[0], run.model.mean[0]) == (rank + 1, rank + 10)
     assert (run.position, run.seen["ids"], run.own.value) == (100 + rank, {rank}, rank)
+
+
+def test_a_manager_keeps_the_save_whose_rank_state_nothing_took(tmp_path):
+    for suffix, content in files(FIXTURES / "golden" / "two-ranks-of-0.2.0").items():
+        (tmp_path / f"ckpt-0{suffix}").write_bytes(content)
+    manager = checkpoint.CheckpointManager(fresh(), tmp_path, 1)
+    with pytest.warns(CheckpointWarning, match="Only other ranks saved own"):
+        manager.restore_or_initialize()
+    with pytest.warns(CheckpointWarning, match="ckpt-0 has own, .* kept for good"):
+        manager.save()
+    manager.save()
+    (run := fresh()).read(tmp_path / "ckpt-0", SECOND).assert_consumed()
+    assert run.own.value == 1
 
 
 def test_a_rank_that_did_not_save():
