@@ -14,6 +14,7 @@ from checkpoint.graph.saved import edits
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
 from checkpoint.opening.opener import opened
+from checkpoint.opening.rank_view import for_any_rank
 from checkpoint.options import CheckpointOptions
 from checkpoint.saving.export import Written, export, keeps_graph, writer_for
 from checkpoint.storage import PathArg, path_text
@@ -52,6 +53,9 @@ def convert(
         original = Catalog(stored)
         has_objects = original.graph.dialect.has_objects and not weights_only
         writer = writer_for(target, format, has_objects)
+        if recipe is not None or float_type or weights_only or writer.graph is not Graph.ALWAYS:
+            # Only a copy of the objects can keep what each rank had its own of.
+            original = Catalog(for_any_rank(stored), original.graph)
         with collector_paused():
             result = original.edited(recipe, rename, options)
             graph = result.graph
