@@ -215,7 +215,7 @@ PARTS = {
 }
 
 FOR_THE_DOCS = [
-    *("large", "many", "incremental", "background", "trainers", "store"),
+    *("large", "many", "single_files", "incremental", "background", "trainers", "store"),
     *("distributed", "memory", "start_up"),
 ]
 parser = argparse.ArgumentParser(description=__doc__)

@@ -80,18 +80,29 @@ def unreadable_leaf(kind: str, problem: str) -> Leaf:
 
 
 class Block:
-    """Consecutive bytes of a file. A zip's member has a CRC-32 over all of them."""
+    """Consecutive bytes of a file. They may have a checksum, which by default is that of a zip."""
 
     is_stored_plainly = True
 
-    def __init__(self, file: ReadFile, offset: int, size: int, crc: int | None = None) -> None:
+    def __init__(
+        self,
+        file: ReadFile,
+        offset: int,
+        size: int,
+        crc: int | None = None,
+        scheme: checksum.Scheme | None = None,
+    ) -> None:
         if not 0 <= offset <= offset + size <= file.size:
             raise CorruptCheckpointError(
                 f"{file.path} has {file.size:,} bytes, but its data reaches byte {offset + size:,}"
                 ": it is damaged or was cut short, as by an unfinished download or copy"
             )
         self.file, self._offset, self.size, self.crc = file, offset, size, crc
-        self._is_checked = False
+        self._scheme, self._is_checked = scheme, False
+
+    @property
+    def scheme(self) -> checksum.Scheme:
+        return self._scheme or checksum.zip_scheme()
 
     @property
     def offset(self) -> int:
@@ -104,7 +115,7 @@ class Block:
         """Check the whole block, once. Tensors that are only parts of it depend on that."""
         if self.crc is None or self._is_checked:
             return
-        crc, update = 0, checksum.zip_scheme().update
+        crc, update = 0, self.scheme.update
         for start in range(0, self.size, _STEP):
             crc = update(self.read(start, min(_STEP, self.size - start)), crc)
         if crc != self.crc:

@@ -157,8 +157,7 @@ def unread_data(
         names = some_of([value.key for value in unnamed])
         warn(f"{target} is the module's state dict, so it lacks {names}")
         unnamed = []
-    with collector_paused():
-        graph = data_graph(result, unnamed, flatten)
+    graph = data_graph(result, unnamed, flatten)
     python_values = {graph.tensor_key(n) for n in graph.attributes if n not in graph.forms}
 
     def value(key: str) -> Array | Unread:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from crc32c import crc32c
 
-__all__ = ["MASKED", "UNCHECKED", "Scheme", "crc32c", "join", "mask", "zip_scheme"]
+__all__ = ["CRC32C", "MASKED", "UNCHECKED", "Scheme", "crc32c", "join", "mask", "zip_scheme"]
 
 _POLYNOMIAL = 0x82F63B78
 _ZEROS = memoryview(bytes(1 << 18))
@@ -55,10 +55,12 @@ class Scheme(NamedTuple):
     as_stored: Callable[[int], int] = int
 
 
+CRC32C = Scheme(crc32c, join)
 MASKED = Scheme(crc32c, join, mask)
 UNCHECKED = Scheme(lambda *_: 0, lambda *_: 0)
 
 
+@functools.cache
 def zip_scheme() -> Scheme:
     from zlib_ng import zlib_ng  # Four times as fast as zlib, and it can combine CRCs.
 

@@ -28,8 +28,8 @@ class LeafReads:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        # By byte order, and by whether each piece has a checksum of its own.
-        self._pieces: dict[tuple[bool, bool], dict[ReadFile, list[Piece]]] = {}
+        # By byte order, and by the kind of checksum that each piece has of its own.
+        self._pieces: dict[tuple[bool, checksum.Scheme], dict[ReadFile, list[Piece]]] = {}
         self._transfers: list[tuple[Transfer, bool]] = []
         self._blocks: dict[Block, str] = {}  # Those to check whole, each with a tensor in it.
         self._loads: list[tuple[str, Leaf, Array | None, Box | None]] = []
@@ -64,14 +64,13 @@ class LeafReads:
             box = ((box[0][0] - first, box[0][1] - first), *box[1:])
         crc = (block.crc or 0) if is_checked else 0
         entry = Entry(part.dtype, shape, 0, offset, part.dtype.nbytes(shape), crc)
-        by_file = self._pieces.setdefault(
-            (part.big_endian, is_checked), collections.defaultdict(list)
-        )
+        kind = part.big_endian, block.scheme if is_checked else checksum.UNCHECKED
+        by_file = self._pieces.setdefault(kind, collections.defaultdict(list))
         by_file[block.file].append((offset, entry, key, into, box))
 
     def arrange(self, tuning: Tuning) -> None:
-        for (big_endian, is_checked), pieces in self._pieces.items():
-            scheme = checksum.zip_scheme() if is_checked else checksum.UNCHECKED
+        for (big_endian, scheme), pieces in self._pieces.items():
+            is_checked = scheme is not checksum.UNCHECKED
             self._transfers.append((Transfer(tuning, pieces, big_endian, scheme), is_checked))
 
     def size(self, only_checked: bool) -> int:

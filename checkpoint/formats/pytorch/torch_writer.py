@@ -32,7 +32,8 @@ def members_of(pickle: bytes, storages: Sequence[Array | Lazy]) -> list[Member]:
 def write(export: Export) -> None:
     assert export.nested_data is not None
     is_live = bool(export.objects and export.objects.is_live)
-    data = export.nested_data(types := TorchFileTypes(bool(export.objects), is_live))
+    with collector_paused():
+        data = export.nested_data(types := TorchFileTypes(bool(export.objects), is_live))
     if types.pickled_classes:
         warn(f"{export.path} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
     storages = assign_storages(types.tensors, is_live)

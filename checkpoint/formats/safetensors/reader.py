@@ -7,7 +7,7 @@ import json
 from typing import NamedTuple
 
 from checkpoint.errors import CheckpointError, CorruptCheckpointError
-from checkpoint.formats.common import diagnosis, notes
+from checkpoint.formats.common import checksum, diagnosis, notes
 from checkpoint.formats.common.weight_map import is_index, joined_shards
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
 from checkpoint.formats.safetensors import seal
@@ -81,7 +81,8 @@ def _read_header(file: ReadFile) -> _Header:
                 raise CorruptCheckpointError(diagnosis.too_short(file, name, 8 + size + stop))
             digits = slice(8 * number, 8 * number + 8)
             crc = int(metadata[seal.TENSOR_CRCS][digits], 16) if is_ours else None
-            found[name] = _leaf(Block(file, 8 + size + start, stop - start, crc), code, layout)
+            block = Block(file, 8 + size + start, stop - start, crc, checksum.CRC32C)
+            found[name] = _leaf(block, code, layout)
             ranges += [(start, stop, name)] if stop > start else []
         for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
             if start < stop:

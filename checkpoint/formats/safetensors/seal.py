@@ -17,7 +17,11 @@ from checkpoint.formats.common import checksum
 MAX_HEADER = 100_000_000  # The format's own limit.
 METADATA = "__metadata__"
 # Our keys in the metadata. Each checksum is eight hexadecimal digits.
-HEADER_CRC, TENSOR_CRCS, NOTES = "checkpoint.crc32", "checkpoint.tensors.crc32", "checkpoint.notes"
+HEADER_CRC, TENSOR_CRCS, NOTES = (
+    "checkpoint.crc32c",
+    "checkpoint.tensors.crc32c",
+    "checkpoint.notes",
+)
 OUR_KEYS = HEADER_CRC, TENSOR_CRCS, NOTES
 _START, _END = f'{{"{METADATA}"  :{{"{HEADER_CRC}":"'.encode(), b"}  }"
 
@@ -45,4 +49,4 @@ def is_sealed(header: bytes, path: str) -> bool:
 
 
 def _crc(data: bytes) -> bytes:
-    return b"%08x" % checksum.zip_scheme().update(data, 0)
+    return b"%08x" % checksum.crc32c(data)

@@ -147,7 +147,7 @@ def write_file(
 
 
 def _write_tensors(file: WriteFile, header: bytes, named: Named, workers: Workers) -> list[int]:
-    writer = FileWriter(file, workers, checksum.zip_scheme())
+    writer = FileWriter(file, workers, checksum.CRC32C)
     writer.add_bytes(header)
     spans = [writer.add_tensor(tensor, name) for name, tensor in named.items()]
     writer.flush()
