@@ -7,6 +7,7 @@ Inputs are wrapped in correct checksums, so that mutations reach the code behind
 
 import contextlib
 import io
+import re
 import shutil
 import struct
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
 import checkpoint
@@ -244,7 +246,8 @@ def other_format_seeds():
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.convert(TENSORFLOW / "sliced", f"{folder}/c.safetensors", exclude="words")
         return [
-            Path(folder, "c.safetensors").read_bytes()[8:],
+            (ours := Path(folder, "c.safetensors").read_bytes()[8:]),
+            ours.replace(b'"  :{', b'":{', 1).replace(b"}  }", b"}}", 1),
             b'{"weight_map": {"grid": "whole.safetensors"}}',
         ]
 
@@ -253,6 +256,9 @@ def other_format_seeds():
 def safetensors(data, folder):
     """A header and the data after it, or a JSON index."""
     size = data.rfind(b"}") + 1
+    if sealed := re.match(rb'(.*?"checkpoint.crc32c":").{8}(.*?}  } *)', data, re.DOTALL):
+        size = sealed.end()
+        data = sealed[1] + b"%08x" % crc32c(sealed[2]) + data[sealed.start(2) :]
     (folder / "c.safetensors").write_bytes(struct.pack("<Q", size) + data)
     (folder / "c.index.json").write_bytes(data)
     if not (whole := folder / "whole.safetensors").exists():
