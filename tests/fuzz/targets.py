@@ -26,7 +26,6 @@ from checkpoint import Checkpoint, CheckpointError, CheckpointOptions
 from checkpoint._proto.files_pb2 import BundleEntryProto
 from checkpoint.formats.bundle import elements, table
 from checkpoint.formats.common import wire
-from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.opening.opener import open_source
 from checkpoint.storage import LocalStorage
