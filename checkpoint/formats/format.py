@@ -21,6 +21,7 @@ from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array, Lazy
 
 if TYPE_CHECKING:
+    from checkpoint.graph.saved.saved_graph import SavedGraph
     from checkpoint.values.decoder import Types
 
 _HEAD_SIZE = 512
@@ -92,6 +93,7 @@ class Export(NamedTuple):
     # Gives all of it in the given types, which get an `Unread` for each tensor of numbers.
     nested_data: Callable[[Types], Any] | None = None
     objects: Objects | None = None
+    plan: Any = None  # What the writer's own `arrange` has worked out.
 
     def bit_type(self, key: str) -> str | None:
         """Return the type whose bits a tensor of integers holds. A recipe may have cast them."""
@@ -102,6 +104,16 @@ class Export(NamedTuple):
 
     def workers(self) -> Workers:
         return Workers(self.options, self.storage.tuning.threads)
+
+
+class Contents(NamedTuple):
+    """A checkpoint before and after the edits of a conversion."""
+
+    original: Source
+    original_graph: SavedGraph
+    source: Source
+    graph: SavedGraph
+    data_of: Callable[[int, Types], Any]  # Builds a node of the original as nested data.
 
 
 class Graph(enum.Enum):
@@ -126,6 +138,8 @@ class Writer(NamedTuple):
     suffixes: tuple[str, ...] = ()  # The endings that choose it, if its format has none.
     # The package whose own format this is. `save` chooses it for a value with such objects.
     package: str | None = None
+    # For a model's folder, which has only weights: chooses and names the tensors of an `Export`.
+    arrange: Callable[[Export, Contents], Export] | None = None
 
 
 class Format(NamedTuple):

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Collection
+from typing import Any
 
 from checkpoint.analysis import TensorFact
 from checkpoint.catalog.catalog import Catalog
+from checkpoint.catalog.data_graph import data_graph
+from checkpoint.catalog.nested_data import nested_data
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.common.weight_map import is_index
-from checkpoint.formats.format import Export, Graph, Writer
+from checkpoint.formats.format import Contents, Export, Graph, Writer
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.opening.opener import remove_our_file, warn_of_hidden_folder
@@ -24,6 +27,7 @@ from checkpoint.support.cleanup import guarded
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import layout_of
+from checkpoint.values.decoder import Types
 
 Written = dict[str, TensorFact]
 _FOR_ANY_VALUE = "safetensors"
@@ -89,6 +93,10 @@ def export(
     is_state_dict: bool = False,
 ) -> Written:
     """Write `result`. If it is the `whole` of `original`, tensors outside the graph come too."""
+    if writer.arrange:
+        storage, origin = storage_for(target, options), original.source
+        job = Export(storage, target, {}, options or DEFAULTS, origin.metadata, {})
+        return _write(writer.arrange(job, _contents(original, result)), origin, writer, dry_run)
     has_objects = original.graph.dialect.has_objects and not is_state_dict
     if has_graph := keeps_graph(writer, target, has_objects):
         named, tags = as_objects(original, result), dict[str, Tag]()
@@ -113,6 +121,15 @@ def export(
         job = Export(storage, target, named, chosen, origin.metadata, tags, as_data)
         _check_bit_types(job, writer)
     return _write(job, origin, writer, dry_run)
+
+
+def _contents(original: Catalog, result: Catalog) -> Contents:
+    as_data = functools.cache(lambda: data_graph(original, []))
+
+    def data_of(node: int, types: Types) -> Any:
+        return nested_data(original.source, as_data(), node, types)
+
+    return Contents(original.source, original.graph, result.source, result.graph, data_of)
 
 
 def write_tensors(
