@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues
 from trackable import Trackable
 
+_PRETRAINED = {"transformers.modeling_utils": "PreTrainedModel", "peft.peft_model": "PeftModel"}
 _STILL_ON_META = (
     "still on the meta device, because buffers that are not persistent are not saved. "
     "Compute them again"
@@ -41,11 +43,12 @@ class ModuleAdapter(Adapter):
 
     def metadata(self, obj: Any) -> Mapping[str, Mapping[str, Any]]:
         module = unwrapped(obj)
-        if saves_itself(module):
-            return state_dicts.metadata(module)
-        version = internals.module_version(module)
-        is_default = version == 1 or not isinstance(version, int | float | str)
-        return {} if is_default else {"": {"version": version}}
+        found = state_dicts.metadata(module) if saves_itself(module) else _version(module)
+        if _is_pretrained(module.__class__):
+            from checkpoint.adapters.pytorch.pretrained import note_of
+
+            found[""] = {**found.get("", {"version": 1}), "pretrained": note_of(module)}
+        return found
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         module = unwrapped(obj)
@@ -88,6 +91,17 @@ class _Restorer(ModuleAdapter):
 
     def snapshot(self, obj: Any) -> Callable[[], object]:
         return state_dicts.snapshot(unwrapped(obj))
+
+
+def _version(module: Any) -> dict[str, dict[str, Any]]:
+    version = internals.module_version(module)
+    is_default = version == 1 or not isinstance(version, int | float | str)
+    return {} if is_default else {"": {"version": version}}
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_pretrained(cls: Any) -> bool:
+    return any(_PRETRAINED.get(base.__module__) == base.__name__ for base in cls.__mro__)
 
 
 def _none_buffers(module: Any, saved: SavedNode) -> dict[str, Adapted]:
