@@ -284,9 +284,9 @@ def convert(
     """Write a checkpoint again, changed or in another format.
 
     DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json or .npz. With
-    --format torch it is any file name.
+    --format torch it is any file name, and with --format huggingface a folder.
     """
-    _check_free(dst, force or how["dry_run"], options)
+    _check_free(dst, force or how["dry_run"], options, how["format"])
     with _with_progress(
         attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
     ) as options:
@@ -317,15 +317,21 @@ def average(
     force: bool,
 ) -> None:
     """Average checkpoints. Counters come from the newest."""
-    _check_free(output, force, options)
+    _check_free(output, force, options, format)
     with _with_progress(options, "Averaging") as options:
         written = checkpoint.average(src, output, weight or None, format, options)
     findings.echo_written(output, written, False, as_json)
 
 
-def _check_free(path: str, force: bool, options: CheckpointOptions) -> None:
+def _check_free(
+    path: str, force: bool, options: CheckpointOptions, format: str | None = None
+) -> None:
     storage = storage_for(path, options)
     with storage_errors(f"write {path}"):
+        if format and registry.writers()[format][1].arrange:
+            if not force and storage.is_folder(path) and storage.names_in(path):
+                raise UsageError(f"{path} is not empty; pass --force to replace any model in it")
+            return
         if storage.is_folder(path):
             raise UsageError(f"{path} is a folder; name a prefix or a file in it")
         if not force and (storage.is_file(path) or storage.is_file(path + INDEX_SUFFIX)):

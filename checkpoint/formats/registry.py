@@ -20,6 +20,7 @@ MODULES = [
     "checkpoint.formats.pytorch.distributed_folder",
     "checkpoint.formats.orbax_folder",
     "checkpoint.formats.flax_msgpack",
+    "checkpoint.formats.huggingface.huggingface_format",
 ]
 # A destination with one of these endings was hardly meant as the prefix of a checkpoint.
 UNWRITTEN_SUFFIXES = (".h5", ".keras", ".onnx", ".index")

@@ -52,6 +52,7 @@ def convert(
         original = Catalog(stored)
         has_objects = original.graph.dialect.has_objects and not weights_only
         writer = writer_for(target, format, has_objects)
+        weights_only = weights_only or writer.arrange is not None
         with collector_paused():
             result = original.edited(recipe, rename, options)
             graph = result.graph
@@ -68,9 +69,8 @@ def convert(
                 as_saved = {n: graph.attributes[n] for n in uncast if n in graph.attributes}
                 result = Catalog(with_recipe(result.source, graph, Recipe(), float_type), graph)
                 graph.attributes |= as_saved
-        if not keeps_graph(writer, target, has_objects) and (
-            frozen := list(original.graph.frozen_by_path())
-        ):
+        knows_frozen = keeps_graph(writer, target, has_objects) or writer.arrange
+        if not knows_frozen and (frozen := list(original.graph.frozen_by_path())):
             warn(
                 f"{stored.path} was saved with trainable_only, so {target} lacks {some_of(frozen)}"
             )

@@ -21,7 +21,7 @@ from checkpoint.support.phrases import some_of
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tools.pairing import paths_by_node
 from checkpoint.tools.training_state import TrainingState
-from checkpoint.tools.weights import maybe_scaled
+from checkpoint.tools.weights import keep_only_weights, maybe_scaled, without_common_root
 
 
 def average(
@@ -90,6 +90,9 @@ def average(
         result = Catalog(Computed(newest.source, analyser, inputs), graph)
         target = path_text(destination)
         writer = writer_for(target, format, newest.graph.dialect.has_objects)
+        if writer.arrange:
+            keep_only_weights(result, training.edges)
+            without_common_root(newest.graph, graph)
         return export(newest, result, target, writer, options)
 
 

@@ -37,7 +37,7 @@ def _entry(export: Export, name: str, tensor: Array | Lazy) -> tuple[str, Shape]
     return None if name == seal.METADATA else entry_of(*layout_of(tensor), export.bit_type(key))
 
 
-def check(export: Export) -> None:
+def check_tensors(export: Export) -> None:
     for name, tensor in () if export.objects else export.tensors.items():
         if _entry(export, name, tensor) is None:
             kind = export.bit_type(name) or layout_of(tensor)[0]
@@ -48,6 +48,10 @@ def check(export: Export) -> None:
         raise UsageError(
             "safetensors cannot hold slices of a tensor; for shards use max_shard_size"
         )
+
+
+def check(export: Export) -> None:
+    check_tensors(export)
     if export.options.max_shard_size and not export.path.lower().endswith(INDEX_SUFFIX):
         raise UsageError(f"{export.path}: for shards, name their index, {export.path}.index.json")
 

@@ -1,0 +1,1 @@
+"""The folders that transformers and PEFT load. The formats of their files read them."""
