@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import attrs
+import fsspec
 import peft
 import pytest
 import torch
@@ -361,11 +363,13 @@ def test_each_moment_of_an_overwrite_has_the_old_or_the_new_model(
         for name in "remove", "copy", "rename":
             patch.setattr(LocalStorage, name, watched(getattr(LocalStorage, name)))
         export(path, out, options=options)
-    is_new = []
+    is_new, weights = [], [old.state_dict(), new.state_dict()]
     for moment in moments:
         found = outputs(hf.AutoModelForCausalLM.from_pretrained(moment))
         is_new.append(torch.allclose(found, outputs(new), atol=1e-4))
         assert is_new[-1] or torch.allclose(found, outputs(old), atol=1e-4)
+        ours = checkpoint.load(moment, framework="torch")
+        assert any(all(map(torch.equal, map(ours.get, w), w.values())) for w in weights)
     assert is_new == sorted(is_new) and is_new[-1]
     for folder in out, export(path, moments[len(moments) // 2], options=options):
         assert (folder / "model-best.safetensors").read_bytes() == mine
@@ -388,13 +392,12 @@ def test_a_save_takes_nothing_from_beside_its_destination(tmp_path):
     assert os.listdir(tmp_path / "out") == ["model.safetensors"]
 
 
-def test_to_a_bucket(tmp_path):
-    import fsspec
-
-    url = f"memory://{tmp_path.name}/model"
+def test_to_a_bucket_and_back(tmp_path, s3):
+    url, options = "s3://bucket/exports/model", attrs.evolve(s3.options, max_shard_size=4000)
     for model in llama(), llama(hidden_act="relu"):
-        checkpoint.save(model, url, CheckpointOptions(max_shard_size=4000), format="huggingface")
-    files = fsspec.filesystem("memory")
-    files.get(url, os.fspath(tmp_path / "out"), recursive=True)
-    files.rm(url, recursive=True)
+        checkpoint.save(model, url, options, format="huggingface")
+    files = fsspec.filesystem("s3", **options.storage_options)
+    files.invalidate_cache()
+    files.get(url, str(tmp_path / "out"), recursive=True)
     assert_like_theirs(tmp_path / "out", model, max_shard_size=4000)
+    assert_like_theirs(export(url, tmp_path / "back", options=s3.options), model)
