@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import importlib.util
-import io
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 
 from checkpoint.adapters.pytrees import deep_copy
 from checkpoint.api.checkpoint import Checkpoint, prefix_destination
-from checkpoint.api.session import Destination, Given, session_of, set_given
+from checkpoint.api.session import Destination, Given, session_of, set_given, view_of
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import Flatten, data_graph, mark_modules
 from checkpoint.catalog.nested_data import nested_data
@@ -24,8 +23,9 @@ from checkpoint.formats.format import Graph, Writer, library
 from checkpoint.formats.source import Source
 from checkpoint.graph.live import builtin
 from checkpoint.graph.live.children import Lister
+from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.saved.selection import Patterns, Selection
-from checkpoint.opening.opener import opened
+from checkpoint.opening.opener import BEFORE_OPENING, opened
 from checkpoint.opening.rank_view import for_this_rank
 from checkpoint.options import (
     DEFAULTS,
@@ -42,8 +42,9 @@ from checkpoint.support.cleanup import guarded
 from checkpoint.tensor.tag import Tag
 from checkpoint.values.faithful_types import FaithfulTypes
 from checkpoint.values.loaded_types import LoadedTypes
-from checkpoint.values.survey import survey
+from checkpoint.values.survey import packages_of, survey
 from checkpoint.values.traits import SURVEY
+from trackable import Trackable
 
 
 class DataCheckpoint(Checkpoint):
@@ -74,7 +75,7 @@ def _as_root(value: Any) -> Any:
     return Adapted(value, builtin.container_adapter(value, "keep"))
 
 
-# It holds the snapshot of a background save, and orders the saves and loads that follow one.
+# It holds the snapshot of a background save, and orders the saves and reads that follow one.
 _background = DataCheckpoint()
 
 
@@ -95,10 +96,11 @@ def save(
     refuse_trainable_only(chosen)
     context, found = contextvars.copy_context(), survey(value, Lister())
     context.run(SURVEY.set, found)
-    writer = writer_for_value(target, format, found.packages)
+    writer = writer_for_value(target, format, _packages_in(value, found.packages))
     _check_destination(target, writer, chosen)
     _wait_for_background()
     holder = _background if chosen.enable_async else DataCheckpoint()
+    BEFORE_OPENING.update([_wait_for_background] if chosen.enable_async else [])
     session = session_of(holder)
 
     def choose() -> Destination:
@@ -118,7 +120,17 @@ def save(
 
 
 def _is_destination(given: Any) -> bool:
-    return isinstance(given, str | bytes | os.PathLike | io.IOBase)
+    is_file = hasattr(given, "write") and hasattr(given, "flush")
+    return is_file or isinstance(given, str | bytes | os.PathLike)
+
+
+def _packages_in(value: Any, surveyed: frozenset[str]) -> frozenset[str]:
+    """The survey does not look into a `Trackable`."""
+    if Trackable.__module__.partition(".")[0] not in surveyed:
+        return surveyed
+    holder = DataCheckpoint()
+    holder.hold(value)
+    return surveyed | packages_of(LiveGraph(view_of(holder)).unchecked_walk().objects)
 
 
 def _check_destination(target: str, writer: Writer, options: CheckpointOptions) -> None:
@@ -165,7 +177,6 @@ def load(
         raise UsageError(f"framework: expected one of {', '.join(known)}, found {framework!r}")
     if isinstance(map_location, CheckpointOptions):
         raise UsageError("the second argument of load is map_location; give these as options=")
-    _wait_for_background()
     if like is not None:
         given = {"framework": framework, "map_location": map_location, "mmap": mmap}
         for name in filter(given.get, given):
@@ -177,7 +188,13 @@ def load(
     def types(source: Source, tags: list[Tag]) -> LoadedTypes:
         is_installed = bool(source.package and importlib.util.find_spec(source.package))
         wanted = framework or (source.package if is_installed and source.is_converted else None)
-        return FaithfulTypes(wanted, source.is_native or is_installed, tags, map_location)
+        has_own_types = source.is_native or is_installed
+        if not (wanted or has_own_types or str(map_location) in ("None", "cpu")):
+            raise UsageError(
+                f"{source.path} gives numpy arrays, which map_location cannot move; name the "
+                "tensors that you want with framework="
+            )
+        return FaithfulTypes(wanted, has_own_types, tags, map_location, bool(mmap))
 
     return loaded(path, types, Selection(include, exclude), options, mmap=bool(mmap))
 
@@ -213,8 +230,9 @@ def loaded(
         tags = [form.tag for form in catalog.graph.forms.values() if form.tag]
         tags += (leaf.tag for leaf in source.leaves.values() if leaf.tag)
         selection.prune(catalog.graph)
-        # The format's own library gives each object of ours as its state dict.
-        flatten: Flatten = "modules" if source.package and source.is_native else "nothing"
+        # In a single file a module is its state dict, as the format's own library shows it.
+        has_modules = source.package or any(tag.is_parameter for tag in tags)
+        flatten: Flatten = "modules" if source.noted_graph and has_modules else "nothing"
         graph = data_graph(catalog, [] if selection else catalog.unnamed(), flatten)
         if modules_as_records:
             mark_modules(catalog.graph, graph)

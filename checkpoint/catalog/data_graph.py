@@ -87,14 +87,15 @@ def _add_array(graph: SavedGraph, parent: int, name: str, key: str) -> None:
 
 
 def _copy_names(old: SavedGraph, graph: SavedGraph) -> None:
-    for parent in old.origins:
-        for name, node in old.children[parent].items():
-            if node in old.attributes:
-                key = old.attributes[node][keys.VARIABLE_VALUE]
-                path = keys.join_path(old.path(parent), name).replace("/", ".")
-                _link(graph, graph.root, key if key.replace("/", ".") == path else path, node)
-                graph.attributes[node] = old.attributes[node]
-                graph.forms[node] = old.forms.get(node, _ARRAY)
+    """They keep the order that they have in the file."""
+    order = {node: position for position, node in enumerate(old.attributes)}
+    edges = [(p, n, c) for p in old.origins for n, c in old.children[p].items() if c in order]
+    for parent, name, node in sorted(edges, key=lambda edge: order[edge[2]]):
+        key = old.attributes[node][keys.VARIABLE_VALUE]
+        path = keys.join_path(old.path(parent), name).replace("/", ".")
+        _link(graph, graph.root, key if key.replace("/", ".") == path else path, node)
+        graph.attributes[node] = old.attributes[node]
+        graph.forms[node] = old.forms.get(node, _ARRAY)
 
 
 def _copy_objects(catalog: Catalog, graph: SavedGraph) -> None:
@@ -157,10 +158,10 @@ def _form_of_value(
     if form and form.kind == "tensor":
         return {node: form}
     info = catalog.source.find(saved.get(keys.VARIABLE_VALUE, ""))
-    return {node: _ARRAY} if form or not (info and _is_python_scalar(info)) else {}
+    return {node: _ARRAY} if form or not (info and is_python_scalar(info)) else {}
 
 
-def _is_python_scalar(info: TensorInfo) -> bool:
+def is_python_scalar(info: TensorInfo) -> bool:
     """A Python value is saved as such a tensor, with no form."""
     return not info.shape and info.dtype.name in _PYTHON_SCALARS
 
@@ -223,4 +224,6 @@ def _flatten(old: SavedGraph, graph: SavedGraph, top: int, merged: set[int]) -> 
             stack += ((f"{path}.{n}", child) for n, child in reversed(graph.children[node].items()))
         else:
             _link(graph, top, path, node)
+            if (form := graph.forms.get(node)) and form.tag and form.tag.is_parameter:
+                graph.forms[node] = attrs.evolve(form, type=str(form.tag.detached()))
     raise UnsavableError(f"its shared parts would give a state dict over {_MAX_NAMES:,} names")

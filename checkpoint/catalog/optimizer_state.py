@@ -36,3 +36,9 @@ def state_dict(children: dict[str, Any], groups: list[list[int]]) -> Any:
         **settings.get("attributes", {}),
         **children,
     }
+
+
+def unnumbered(graph: SavedGraph) -> list[int]:
+    """Return the optimizers that have a state dict, but whose order of variables is not known."""
+    has_settings = (n for n in graph.slots if n in graph.origins and SETTINGS in graph.children[n])
+    return [node for node in has_settings if positions(graph, node) is None]

@@ -301,8 +301,8 @@ def convert(
 ) -> None:
     """Write a checkpoint again, changed or in another format.
 
-    DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json or .npz. With
-    --format torch it is any file name, and with --format huggingface a folder.
+    DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json, .pt or .npz. With
+    --format huggingface it is a folder.
     """
     _check_free(dst, force or how["dry_run"], options, how["format"])
     with _with_progress(

@@ -69,7 +69,10 @@ class Npz(Source):
 
     def _take_notes(self) -> None:
         """numpy hands the notes on like any array, so a script may have written them again."""
-        our_notes = notes.decode(self.read(_NOTES).tobytes(), self.path)
+        text = self.read(_NOTES).tobytes()
+        if not text.startswith(b'{"version":'):  # It is someone's own array of that name.
+            return
+        our_notes = notes.decode(text, self.path)
         del self.leaves[_NOTES]
         if notes.fit(our_notes, self._archive, _NOTES + ".npy", self.path):
             notes.join(self, our_notes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from checkpoint.errors import (
@@ -16,6 +16,7 @@ from checkpoint.errors import (
 )
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.format import Candidate
 from checkpoint.formats.source import Source
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 
 _RETRIES = 2
+# These wait for the saves that no object stands for, whose files a reader would find stale.
+BEFORE_OPENING: set[Callable[[], None]] = set()
 
 
 class OpenPrefix(str):
@@ -61,6 +64,8 @@ def open_source(
 def _find(
     path: PathOrFile, options: CheckpointOptions | None, preferred_shard: int | None
 ) -> Source:
+    for wait in list(BEFORE_OPENING):
+        wait()
     given = path_or_file(path)
     storage = storage_for(given, options)  # It adds the query of a web address to each request.
     if isinstance(given, FileObjectPath):
@@ -115,7 +120,7 @@ def _newer_file(storage: Storage, prefix: str) -> Source | None:
         if storage.tuning.cheap_to_open and storage.is_file(index) and storage.is_file(prefix):
             is_newer = storage.modified(prefix) >= storage.modified(index)
     file = _file_at(storage, prefix) if is_newer else None
-    if file and file.noted_graph is None:
+    if file and file.noted_graph is None and _is_prefix(storage, prefix):
         file.close()
         if storage.modified(prefix) == storage.modified(index):
             return None
@@ -124,6 +129,23 @@ def _newer_file(storage: Storage, prefix: str) -> Source | None:
             f"Rename or delete one of the two, or name {index} to read that"
         )
     return file
+
+
+def remove_prefix(storage: Storage, path: str) -> None:
+    """Call this after writing the file `path`, since a reader would find such a prefix first."""
+    if _is_prefix(storage, path):
+        from checkpoint.formats.bundle.commit import remove_bundle  # Readers start faster.
+
+        remove_bundle(storage, path)
+
+
+def _is_prefix(storage: Storage, path: str) -> bool:
+    """Other programs have files that end in .index too."""
+    with storage_errors(f"read {path}{INDEX_SUFFIX}"):
+        if not storage.is_file(path + INDEX_SUFFIX):
+            return False
+        with contextlib.closing(storage.open(path + INDEX_SUFFIX, fetch_whole=0)) as file:
+            return is_table(file)
 
 
 def remove_our_file(storage: Storage, prefix: str) -> None:

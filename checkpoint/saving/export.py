@@ -11,14 +11,13 @@ from checkpoint.analysis import TensorFact
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import data_graph
 from checkpoint.catalog.nested_data import nested_data
-from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors, warn
+from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
 from checkpoint.formats import registry
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.formats.common.weight_map import is_index
 from checkpoint.formats.format import Contents, Export, Graph, Writer
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
-from checkpoint.opening.opener import remove_our_file, warn_of_hidden_folder
+from checkpoint.opening.opener import remove_our_file, remove_prefix, warn_of_hidden_folder
 from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_async, run_write_callbacks
 from checkpoint.saving.naming import Named, as_names, as_objects
 from checkpoint.saving.single_file import export_of_objects, unread_data
@@ -108,7 +107,9 @@ def export(
         raise MismatchError(f"nothing of {original.source.path} is left to write")
     origin, chosen, storage = original.source, options or DEFAULTS, storage_for(target, options)
     if has_graph and not writer.is_prefix:
-        job = export_of_objects(storage, target, named, writer, chosen, origin.metadata, False)
+        job = export_of_objects(
+            storage, target, named, writer, chosen, origin.metadata, is_live=False
+        )
     else:
         as_data = functools.partial(
             unread_data,
@@ -162,17 +163,9 @@ def _write(job: Export, origin: Source, writer: Writer, dry_run: bool) -> Writte
         warn(f"{target} cannot hold the metadata of {origin.path}, so it lacks {some_of(lost)}")
     if writer.is_prefix:
         warn_of_hidden_folder(job.storage, target)
-    with storage_errors(f"read {target}{INDEX_SUFFIX}"):
-        is_hidden = not writer.is_prefix and job.storage.is_file(target + INDEX_SUFFIX)
-    if is_hidden:
-        raise UsageError(
-            f"{target} is the prefix of the save {target}{INDEX_SUFFIX}, which would hide a file "
-            "of that name; choose another"
-        )
     if not dry_run:
         writer.write(job)
-        if writer.is_prefix:
-            remove_our_file(job.storage, target)
+        (remove_our_file if writer.is_prefix else remove_prefix)(job.storage, target)
         run_write_callbacks(job.options, target)
     listed = (key for key in job.tensors if writer.is_prefix or key != keys.GRAPH_KEY)
     return {key: TensorFact(*layout_of(job.tensors[key])) for key in listed}

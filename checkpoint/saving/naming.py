@@ -13,6 +13,7 @@ from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.nodes import SlotReference, node_paths
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
+from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.graph.saved.ties import first_names_of_ties
 from checkpoint.support.phrases import bullets
 from checkpoint.tensor.tag import Tag
@@ -77,7 +78,7 @@ def as_objects(original: Catalog, result: Catalog) -> Named:
     ]
     savers = {number[node]: saver for node, saver in graph.savers.items() if node in number}
     forms = {
-        number[node]: _renumbered(form, number).text()
+        number[node]: _renumbered(form, number, original.graph, graph).text()
         for node, form in graph.forms.items()
         if node in number
     }
@@ -104,6 +105,21 @@ def as_objects(original: Catalog, result: Catalog) -> Named:
     return named | {keys.GRAPH_KEY: serialized}
 
 
-def _renumbered(form: Form, number: Mapping[int, int]) -> Form:
-    groups = [[number.get(node, -1) for node in group] for group in form.groups]
-    return attrs.evolve(form, groups=groups) if groups else form
+def _renumbered(form: Form, number: Mapping[int, int], old: SavedGraph, new: SavedGraph) -> Form:
+    """An optimizer's order of variables holds for a model that lacks or renames some of them."""
+    if not form.groups:
+        return form
+    kept = [
+        node for group in form.groups for node in group if node in old.origins and node in number
+    ]
+    owners = {
+        old.path(node): node for group in form.groups for node in group if node in old.origins
+    }
+    # If one has taken another's place, the new model's optimizer lists them in an unknown order.
+    if any(owners.get(new.path(node), node) != node for node in kept):
+        return attrs.evolve(form, groups=[])
+    groups = [
+        [number.get(node, -1) for node in group if node in number or node not in old.origins]
+        for group in form.groups
+    ]
+    return attrs.evolve(form, groups=groups)

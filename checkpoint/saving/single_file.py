@@ -5,13 +5,16 @@ A variable's key becomes its path, which is the name that the format's own libra
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from checkpoint.catalog import optimizer_state
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.catalog.data_graph import Flatten, data_graph, is_module
+from checkpoint.catalog.data_graph import Flatten, data_graph, is_module, is_python_scalar
 from checkpoint.catalog.held_source import HeldSource
 from checkpoint.catalog.nested_data import nested_data
 from checkpoint.errors import UnsavableError, warn
@@ -25,11 +28,14 @@ from checkpoint.storage import Storage
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.tag import SCALAR
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
+from checkpoint.values import document
 from checkpoint.values.decoder import Types
 
-_PYTHON_SCALARS = ("bool", "int64", "float64", "string")
 _MAX_NAME = 10_000  # A zip allows 65,535 bytes.
+_MAX_FURTHER_PATHS = 100_000  # Shared parts can give a small graph any number of paths.
+_DOTTED = re.compile(r"[^./]+(\.[^./]+)*")
 
 
 def whole_tensors(given: Mapping[str, Tensor]) -> Named:
@@ -76,6 +82,7 @@ def export_of_objects(
     writer: Writer,
     options: CheckpointOptions,
     metadata: Mapping[str, str],
+    *,
     is_live: bool,
 ) -> Export:
     """`named` has what a bundle would have, the object graph included."""
@@ -97,13 +104,15 @@ def export_of_objects(
             form, info = graph.forms.get(node), source.leaves[key]
             if form and form.tag:
                 tags[name] = form.tag
-            elif graph.dialect.has_forms and not (form or info.shape):
-                python_values.update([name] if info.dtype.name in _PYTHON_SCALARS else [])
+            elif graph.dialect.has_forms and not form and is_python_scalar(info):
+                python_values.add(name)
         named = {renamed.get(key, key): tensor for key, tensor in named.items()}
         named[keys.GRAPH_KEY] = np.array(proto.SerializeToString(), object)
         catalog = Catalog(HeldSource(storage, path, named), graph)
-        wants_names = is_live and not writer.takes_nested_data
-        further = _further_names(graph, writer.separator, taken) if wants_names else {}
+        further = {}
+        if not writer.takes_nested_data:
+            python_values.update((scalars := _numpy_scalars(catalog)).values())
+            further = _further_names(graph, scalars, writer.separator, taken, every_path=is_live)
         objects = Objects(python_values, further, is_live, _is_flat(graph, named))
 
     def as_data(types: Types) -> Any:
@@ -121,15 +130,33 @@ def _free_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def _further_names(graph: SavedGraph, separator: str, taken: set[str]) -> dict[str, str]:
+def _numpy_scalars(catalog: Catalog) -> dict[int, str]:
+    """Return the key of each, by node. As plain data they have keys that tell others nothing."""
+    found: dict[int, str] = {}
+    for node, saved in catalog.graph.attributes.items():
+        if len(saved) == 2 and (key := saved.get(f"{document.ATTRIBUTE}_0")):
+            value = json.loads(catalog.source.read(saved[document.ATTRIBUTE]).item())["value"]
+            found |= {node: key} if value == {str(SCALAR): 0} else {}
+    return found
+
+
+def _further_names(
+    graph: SavedGraph, scalars: Mapping[int, str], separator: str, taken: set[str], every_path: bool
+) -> dict[str, str]:
     """A state dict has a tied weight under each of its names, and a strict load needs them all."""
+    paths = [(graph.path(node), node) for node in scalars if node in graph.origins]
+    is_tree = sum(map(len, graph.children)) < len(graph.origins)
+    stack: list[tuple[str, int, tuple[int, ...]]] = [("", graph.root, ())]
+    while every_path and not is_tree and stack and len(paths) < len(taken) + _MAX_FURTHER_PATHS:
+        path, node, above = stack.pop()
+        paths.append((path, node))
+        edges, above = reversed(graph.children[node].items()), (*above, node)
+        stack += ((keys.join_path(path, n), c, above) for n, c in edges if c not in above)
     further = {}
-    for parent in graph.origins:
-        for step, node in graph.children[parent].items():
-            if (key := graph.tensor_key(node)) and graph.kind_of(parent) == "container":
-                name = spelled(keys.join_path(graph.path(parent), step), separator)
-                if name not in taken:
-                    further[_free_name(name, taken)] = key
+    for path, node in paths:
+        key, name = graph.tensor_key(node) or scalars.get(node), spelled(path, separator)
+        if key and name not in taken:
+            further[_free_name(name, taken)] = key
     return further
 
 
@@ -137,8 +164,7 @@ def _is_flat(graph: SavedGraph, named: Named) -> bool:
     top = graph.children[graph.root]
     return (
         graph.forms == {graph.root: Form("container", "dict")}
-        and not graph.has_compound_names
-        and all(name and graph.tensor_key(node) == name for name, node in top.items())
+        and all(_DOTTED.fullmatch(name) and graph.tensor_key(n) == name for name, n in top.items())
         and all(tensors.size_of(named[name]) and named[name].shape for name in top)
     )
 
@@ -157,6 +183,12 @@ def unread_data(
         names = some_of([value.key for value in unnamed])
         warn(f"{target} is the module's state dict, so it lacks {names}")
         unnamed = []
+    if optimizers := list(map(result.graph.path, optimizer_state.unnumbered(result.graph))):
+        warn(
+            f"{target} lists the slots of {some_of(optimizers)} by variable, which load_state_dict "
+            "refuses, because the order of the parameters is not known. A Checkpoint restores "
+            "them. For a state dict, restore the run into its objects and save those"
+        )
     graph = data_graph(result, unnamed, flatten)
     python_values = {graph.tensor_key(n) for n in graph.attributes if n not in graph.forms}
 

@@ -39,6 +39,10 @@ class Tag(NamedTuple):
         )
         return Tag(self.family, tuple(dict.fromkeys(each for each in details if each)))
 
+    def detached(self) -> Tag:
+        """Return the tag that a parameter has in a state dict."""
+        return Tag(self.family, tuple(d for d in self.details if d not in ("parameter", "grad")))
+
     def without_device(self) -> Tag:
         return Tag(self.family, tuple(d for d in self.details if not d.startswith("device=")))
 

@@ -116,7 +116,7 @@ def as_array(value: Any, label: str) -> Array:
         raise UnsavableError(f"{label}: {type(value).__name__} is no tensor: {error}") from error
     dtype = dtype_of(array)
     if dtype is None:
-        raise UnsavableError(f"{label}: TensorFlow's format has no dtype for {array.dtype}")
+        raise UnsavableError(f"{label}: a checkpoint has no dtype for {array.dtype}")
     if array.dtype == object:
         allowed = Variant if dtype is dtypes.VARIANT else (str, bytes)
         for kind in set(map(type, array.reshape(-1))):
@@ -217,7 +217,7 @@ def as_part(value: Any, shape: Shape | None, label: str) -> Array | Lazy:
         return as_array(value, label)
     dtype = dtypes.find_dtype(value.dtype)
     if dtype is None and value.dtype is not None:
-        raise UnsavableError(f"{label}: TensorFlow's format has no dtype for {value.dtype}")
+        raise UnsavableError(f"{label}: a checkpoint has no dtype for {value.dtype}")
     if callable(compute := given_tensor(value)):
         return Lazy(compute, dtype, shape)
     array = as_array(value.tensor, label)

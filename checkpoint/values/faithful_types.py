@@ -42,10 +42,15 @@ _View = tuple[Any, Place]
 
 class FaithfulTypes(LoadedTypes):
     def __init__(
-        self, framework: str | None, has_own_types: bool, tags: Iterable[Tag], map_location: Any
+        self,
+        framework: str | None,
+        has_own_types: bool,
+        tags: Iterable[Tag],
+        map_location: Any,
+        are_mapped: bool = False,
     ) -> None:
         super().__init__(framework, has_own_types, tags)
-        self._map_location = map_location
+        self._map_location, self._are_mapped = map_location, are_mapped
         self._has_classes = self._keeps_own or framework not in (None, "numpy")
         self._class = functools.cache(defined_class)
         # The tensor that was made last, which is the one that traits may follow, and its source.
@@ -54,9 +59,9 @@ class FaithfulTypes(LoadedTypes):
         self._views: dict[tuple[KeepsTraits, int], list[_View]] = collections.defaultdict(list)
 
     def tensor(self, tag: Tag, array: Array, like: Any) -> Any:
-        is_mapped = self._map_location is not None
-        tensor = super().tensor(tag.without_device() if is_mapped else tag, array, like)
-        if is_mapped and not isinstance(tensor, np.ndarray | np.generic):
+        is_moved = self._map_location is not None
+        tensor = super().tensor(tag.without_device() if is_moved else tag, array, like)
+        if is_moved and not isinstance(tensor, np.ndarray | np.generic):
             adapter = adapter_of_tag(Tag(self._framework or tag.family))
             if isinstance(adapter, KeepsTraits):
                 adapter.move(tensor, tag.device or "cpu", self._map_location)
@@ -203,7 +208,8 @@ class FaithfulTypes(LoadedTypes):
 
     def finish(self) -> None:
         for (adapter, _), views in self._views.items():
-            for group in _touching([view for view in views if _fits(*view)]):
+            # Views of a mapped file are not copied merely to lie side by side again.
+            for group in _touching([view for view in views if _fits(*view)], self._are_mapped):
                 _share(adapter, group)
 
 
@@ -266,12 +272,12 @@ def _end(tensor: Any, place: Place) -> int:
     return int(place.offset + sum((size - 1) * stride for size, stride in steps) + tensor.itemsize)
 
 
-def _touching(views: Sequence[_View]) -> list[list[_View]]:
+def _touching(views: Sequence[_View], must_overlap: bool) -> list[list[_View]]:
     """Split the views of a block where a gap lies between them, which need not be allocated."""
     groups: list[list[_View]] = []
     end = -1
     for view in sorted(views, key=lambda each: each[1].offset):
-        if view[1].offset > end:
+        if view[1].offset + must_overlap > end:
             groups.append([])
         groups[-1].append(view)
         end = max(end, _end(*view))

@@ -7,6 +7,7 @@ import datetime
 import enum
 import itertools
 import pathlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,13 @@ def survey(value: Any, classifier: Classifier) -> Survey:
     surveyor = _Surveyor(classifier)
     surveyor.visit(value, ())
     surveyor.note_views()
-    classes = {base for kind in set(map(type, surveyor.seen.values())) for base in kind.__mro__}
-    packages = frozenset(str(cls.__module__).partition(".")[0] for cls in classes)
+    packages = packages_of(surveyor.seen.values())
     return Survey(dict(surveyor.traits), frozenset(surveyor.whole), packages)
+
+
+def packages_of(objects: Iterable[Any]) -> frozenset[str]:
+    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
+    return frozenset(str(cls.__module__).partition(".")[0] for cls in classes)
 
 
 class _Surveyor:

@@ -104,6 +104,6 @@ def test_the_path_that_a_save_returns_means_that_save(name, tmp_path):
     assert [difference.changed for difference in checkpoint.diff(path, old)] == [2]
     checkpoint.convert(path, tmp_path / "copy.npz")
     assert np.load(tmp_path / "copy.npz")["w"].tolist() == [1, 1]
-    with pytest.raises(checkpoint.UsageError, match=f"is the prefix of the save .*{name}.index"):
-        checkpoint.convert(old, path)
-    assert Path(path + ".index").exists()
+    checkpoint.convert(old, path)
+    assert checkpoint.diff(path, old) == []
+    assert not Path(path + ".index").exists()

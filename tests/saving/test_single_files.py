@@ -130,12 +130,16 @@ def test_names_that_are_spelled_alike_stay_apart(format, prefix):
 def test_numpy_reads_our_npz(tmp_path):
     checkpoint.save(arrays := large(), tmp_path / "large.npz")
     assert all(np.array_equal(np.load(tmp_path / "large.npz")[k], v) for k, v in arrays.items())
-    checkpoint.save({"w": np.ones(2), "b": np.zeros(1)}, tmp_path / "plain.npz")
-    assert np.load(tmp_path / "plain.npz").files == ["w", "b"]
+    checkpoint.save(plain := {"fc.w": np.ones(2), "b": np.zeros(1)}, tmp_path / "plain.npz")
+    assert np.load(tmp_path / "plain.npz").files == ["fc.w", "b"]
+    assert described(checkpoint.load(tmp_path / "plain.npz")) == described(plain)
     checkpoint.save(mixed(), tmp_path / "mixed.npz")
     theirs = np.load(tmp_path / "mixed.npz")
     assert (theirs["epoch"], theirs["name"], theirs["words"].tolist()) == (3, "é", ["a", "bc"])
     assert theirs["model/a.weight"].tolist() == theirs["model/b.weight"].tolist() == [0, 1, 2]
+    checkpoint.save({"w": np.ones(1), "loss": np.float32(0.5)}, tmp_path / "loss.npz")
+    assert set(theirs := np.load(tmp_path / "loss.npz")) == {"w", "loss", "checkpoint.notes"}
+    assert theirs["loss"] == 0.5
 
 
 def test_an_npz_that_numpy_has_written_again_is_numpys(tmp_path):
@@ -236,6 +240,14 @@ def test_a_file_object_gets_the_bytes_that_a_path_would(format, prefix):
     assert live.small.tolist() == [0, 1, 2]
 
 
+def test_several_torch_saves_in_one_file_object_are_refused():
+    file = io.BytesIO()
+    for n in 1, 2:
+        checkpoint.save(n, file, format="torch")
+    with pytest.raises(CorruptCheckpointError, match="several saves one after the other"):
+        checkpoint.load(io.BytesIO(file.getvalue()))
+
+
 def test_a_compressed_file_object(tmp_path):
     with gzip.open(tmp_path / "m.gz", "wb") as file:
         checkpoint.save(mixed(), file)
@@ -286,7 +298,7 @@ def test_a_file_and_a_prefix_of_one_name_replace_each_other(prefix, tmp_path):
 
 def test_the_new_file_is_read_if_its_writer_died_before_deleting_the_prefix(prefix, monkeypatch):
     Checkpoint(n=1).write(prefix)
-    monkeypatch.setattr(value_file, "remove_bundle", lambda *_: None)
+    monkeypatch.setattr(value_file, "remove_prefix", lambda *_: None)
     checkpoint.save({"n": 2}, prefix)
     assert checkpoint.load(prefix) == {"n": 2} and checkpoint.load(prefix + ".index") == {"n": 1}
 
@@ -314,7 +326,7 @@ def test_a_background_save_has_the_values_of_its_call(format, prefix):
     value["a"][:] = 0
     assert not os.path.exists(prefix)
     may_end.set()
-    assert described(checkpoint.load(prefix)) == described(large())
+    assert np.array_equal(checkpoint.load_variable(prefix, "a"), large()["a"])
     checkpoint.sync()
 
 

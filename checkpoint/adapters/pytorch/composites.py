@@ -47,18 +47,17 @@ def sparse_parts(tensor: Any) -> dict[str, Any]:
 def sparse(parts: Mapping[str, Any]) -> Any:
     """The indices are checked, because torch would follow them out of its memory."""
     layout, values, size = SPARSE_LAYOUTS[parts["layout"]], parts["values"], parts["size"]
+    checks = {"check_invariants": not values.is_meta}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (.* beta state|invariant checks)")
         if layout is torch.sparse_coo:
             is_coalesced = parts.get("is_coalesced")
             tensor = torch.sparse_coo_tensor(
-                parts["indices"], values, size, check_invariants=True, is_coalesced=is_coalesced
+                parts["indices"], values, size, is_coalesced=is_coalesced, **checks
             )
         else:
             indices = parts["compressed_indices"], parts["plain_indices"]
-            tensor = torch.sparse_compressed_tensor(
-                *indices, values, size, layout=layout, check_invariants=True
-            )
+            tensor = torch.sparse_compressed_tensor(*indices, values, size, layout=layout, **checks)
     needs_grad = bool(parts.get("requires_grad"))
     if parts.get("is_parameter"):
         return torch.nn.Parameter(tensor, needs_grad)

@@ -131,7 +131,7 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
         if obj.is_quantized:
             raise TypeError("a quantized tensor is saved only as part of its module")
         if dtype is None or obj.layout is not torch.strided:
-            raise TypeError(f"TensorFlow's format cannot hold {obj.layout} {obj.dtype}")
+            raise TypeError(f"a checkpoint cannot hold {obj.layout} {obj.dtype}")
         # FSDP1's parameters look like whole tensors, but hold only this rank's part.
         if getattr(obj, "_fsdp_flattened", False):
             raise TypeError("FullyShardedDataParallel is not supported; use fully_shard")

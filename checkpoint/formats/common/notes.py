@@ -23,7 +23,7 @@ from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.format import Export
 from checkpoint.formats.leaves import Leaf, View, checked_shape, in_memory
 from checkpoint.formats.source import Source
-from checkpoint.graph.keys import GRAPH_KEY
+from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY
 from checkpoint.tensor import dtypes, regions, tensors
 from checkpoint.tensor.dtypes import DType
 from checkpoint.tensor.regions import Box, Shape
@@ -37,12 +37,16 @@ _BYTE = dtypes.BY_NAME["uint8"]
 Notes = dict[str, Any]
 
 
-def split(export: Export, holds: Callable[[str], bool]) -> tuple[dict[str, Array | Lazy], Notes]:
-    """Return the tensors for the file, by name, and the notes. `holds` is asked about each key."""
+def split(export: Export, has_type: Callable[[str], bool]) -> tuple[dict[str, Array | Lazy], Notes]:
+    """Return the tensors for the file, by name, and the notes.
+
+    `has_type` tells by its key whether the file can hold a value as it is.
+    """
     objects = export.objects
     if objects is None:
         return dict(export.tensors), {"version": VERSION}
-    named = {key: tensor for key, tensor in export.tensors.items() if holds(key)}
+    hidden = {key for key in objects.further_names.values() if ATTRIBUTES in key}
+    named = {k: t for k, t in export.tensors.items() if has_type(k) and k not in hidden}
     inline, as_bytes, room = {}, {}, _MAX_INLINE
     for key in sorted(export.tensors.keys() - named.keys(), key=lambda k: (k != GRAPH_KEY, k)):
         dtype, shape = tensors.layout_of(tensor := export.tensors[key])
@@ -58,7 +62,9 @@ def split(export: Export, holds: Callable[[str], bool]) -> tuple[dict[str, Array
         while name in export.tensors or name in objects.further_names:
             name += "~"
         named[name], as_bytes[key] = stored, [dtype.name, shape, name]
-    copies = {name: named[key] for name, key in objects.further_names.items() if key in named}
+    copies = {
+        name: export.tensors[key] for name, key in objects.further_names.items() if has_type(key)
+    }
     notes = {"inline": inline, "bytes": as_bytes, "copies": list(copies)}
     return named | copies, {"version": VERSION, "live": objects.is_live, **notes}
 

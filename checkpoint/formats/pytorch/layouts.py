@@ -9,6 +9,7 @@ import tarfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from checkpoint.errors import CorruptCheckpointError
 from checkpoint.formats.common.archive import Archive
 from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.leaves import Block
@@ -47,7 +48,12 @@ class TorchReader:
 
     def archive(self, file: ReadFile) -> Archive | None:
         is_zip = file.read(0, min(file.size, 4)) == b"PK\x03\x04"
-        return Archive(file, self._storage) if is_zip else None
+        archive = Archive(file, self._storage) if is_zip else None
+        if archive and min((m.header_offset for m in archive.members.values()), default=0):
+            raise CorruptCheckpointError(
+                f"{file.path} is damaged, or holds several saves one after the other"
+            )
+        return archive
 
     def tree(self, file: ReadFile, archive: Archive | None = None) -> Any:
         """`archive` is that of the file, if it has been opened already."""

@@ -120,7 +120,7 @@ class _Pickler:
             self._add_call("builtins.bytearray", bytes(value))
         elif type(value) is complex:
             self._add_call("builtins.complex", value.real, value.imag)
-        else:  # A key keeps its own type if a simpler one would be another key's too.
+        else:  # Only a key gets here. It kept its type because a simpler one was another key's too.
             self.add(repr(value))
 
     def _add_dict(self, mapping: dict[Any, Any]) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from checkpoint.formats.leaves import ALWAYS_AFFORDABLE
 from checkpoint.formats.pytorch.file_types import FileTensor
-from checkpoint.tensor import tensors
-from checkpoint.tensor.tensors import Array, Lazy
+from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.tensors import CHUNK, Array, Lazy
 
 
 def assign_storages(given: Sequence[FileTensor], is_live: bool) -> list[Array | Lazy]:
@@ -92,12 +92,17 @@ def _overlapping(views: list[_View]) -> list[list[_View]]:
     return groups
 
 
+def _base_of(group: list[_View]) -> _View | None:
+    """One of the views is usually the tensor that the others were taken from."""
+    span = group[0].start, max(view.stop for view in group)
+    return next((view for view in group if (view.start, view.stop) == span and view.is_dense), None)
+
+
 def _storage_of(group: list[_View]) -> Array | Lazy | None:
     """Return the memory that the views span, or None if they are better written apart."""
     start, stop, dtype = group[0].start, max(view.stop for view in group), group[0].tensor.dtype
-    for view in group:  # One of them is usually the tensor that the others were taken from.
-        if (view.start, view.stop) == (start, stop) and view.is_dense:
-            return _transposed(view)
+    if base := _base_of(group):
+        return _transposed(base)
     stored = sum(tensors.size_of(view.tensor.value) for view in group)
     if len(group) == 1 or dtype.nbytes((stop - start,)) > max(ALWAYS_AFFORDABLE, 2 * stored):
         return None
@@ -120,6 +125,11 @@ def _gathered(group: list[_View], size: int) -> Array:
 
 def _agree(storage: Array | Lazy, group: list[_View]) -> bool:
     flat = np.ascontiguousarray(tensors.load(storage, "a storage")).reshape(-1)
-    return all(
-        view.inside(flat, group[0].start).tobytes() == view.load().tobytes() for view in group
-    )
+
+    def is_there(view: _View) -> bool:
+        there, own = view.inside(flat, group[0].start), view.load()
+        slabs = map(regions.index_of, regions.slabs(own.shape, CHUNK))
+        return all(there[index].tobytes() == own[index].tobytes() for index in slabs)
+
+    base = _base_of(group)
+    return all(is_there(view) for view in group if view is not base)

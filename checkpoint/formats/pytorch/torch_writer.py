@@ -44,8 +44,8 @@ def write(export: Export) -> None:
             for t in types.tensors
             if t.key is not None
         }
-    named, our_notes = notes.split(export, places.__contains__)
-    for name, tensor in named.items() if export.objects else ():
+    named, our_notes = notes.split(export, places.__contains__) if export.objects else ({}, {})
+    for name, tensor in named.items():
         if name not in places:
             dtype, shape = layout_of(tensor)
             places[name] = [dtype.name, shape, inner := f"checkpoint.data/{len(members)}", 0, None]

@@ -21,6 +21,7 @@ from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weig
 from checkpoint.formats.format import Export
 from checkpoint.formats.safetensors import seal
 from checkpoint.formats.safetensors.element_types import entry_of
+from checkpoint.graph.keys import ATTRIBUTES
 from checkpoint.storage import WriteFile, pathnames
 from checkpoint.storage.interface import DiscardingFile
 from checkpoint.support.workers import Workers
@@ -61,7 +62,8 @@ def write(export: Export) -> None:
     python_values = export.objects.python_values if export.objects else ()
 
     def holds(key: str) -> bool:
-        return key not in python_values and bool(_entry(export, key, export.tensors[key]))
+        is_plain = key in python_values and ATTRIBUTES not in key  # The others are numpy's.
+        return not is_plain and bool(_entry(export, key, export.tensors[key]))
 
     named, our_notes = notes.split(export, holds)
     if export.path.lower().endswith(INDEX_SUFFIX):

@@ -77,7 +77,7 @@ def _check_stray_slots(walk: Walk, owner: Any) -> None:
             f"{keys.shown(walk.path(optimizer))}: slots are saved beside their variables, and "
             f"{len(names)} of those are not in the checkpoint ({some_of(names, 3)}); add the model "
             "that holds them. To leave them out with their slots, give them or their model to the "
-            "Checkpoint as untracked(...)"
+            "Checkpoint as untracked(...). Beside a model's state dict, save the optimizer's too"
         )
 
 

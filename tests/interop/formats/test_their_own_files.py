@@ -34,8 +34,15 @@ def stock(value):
 
 
 def is_safe_for_torch(value):
+    """Whatever libraries have been imported, which may allow more."""
     torch.save(value, file := io.BytesIO())
-    return not torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        file.seek(0)
+        return not torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    finally:
+        torch.serialization.add_safe_globals(allowed)
 
 
 @pytest.mark.parametrize("name", KEPT)
@@ -81,7 +88,16 @@ def test_views_keep_their_own_values_after_a_recipe(tmp_path):
     assert (edited["flat"].tolist(), edited["part"].tolist()) == ([1, 2, 3, 4], [2, 3, 9])
 
 
-@pytest.mark.parametrize("held", [t(), nn.Linear(1, 1), [torch.float16], {"a": (torch.Size([1]),)}])
+@pytest.mark.parametrize(
+    "held",
+    [
+        t(),
+        nn.Linear(1, 1),
+        Checkpoint(m=nn.Linear(1, 1)),
+        [torch.float16],
+        {"a": (torch.Size([1]),)},
+    ],
+)
 def test_an_object_of_torchs_chooses_its_format(held, prefix):
     checkpoint.save({"held": held, "array": np.ones(1)}, prefix)
     assert list(torch.load(prefix)) == ["held", "array"]
@@ -169,6 +185,35 @@ def test_an_optimizer_becomes_its_own_state_dict(kind, steps, tmp_path):
     }
 
 
+def test_an_optimizers_numbers_follow_the_edits_or_are_not_given(tmp_path):
+    def trained(layers):
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(layers)))
+        model(t()).square().sum().backward()
+        (opt := torch.optim.Adam(model.parameters())).step()
+        return model, opt
+
+    (model, opt), (smaller, its_opt) = trained(2), trained(1)
+    prefix = Checkpoint(model=model, opt=opt).write(tmp_path / "run")
+    checkpoint.convert(prefix, tmp_path / "less.pt", exclude="model/1")
+    its_opt.load_state_dict(torch.load(tmp_path / "less.pt")["opt"])
+    assert its_opt.state[smaller[0].bias]["exp_avg"].equal(opt.state[model[0].bias]["exp_avg"])
+    swap = {"model/0": "model/1", "model/1": "model/0"}
+    with pytest.warns(checkpoint.CheckpointWarning, match="lists the slots of opt by variable"):
+        checkpoint.convert(prefix, tmp_path / "swapped.pt", rename=swap)
+    with pytest.raises(KeyError, match="param_groups"):
+        opt.load_state_dict(torch.load(tmp_path / "swapped.pt")["opt"])
+
+
+def test_a_module_is_its_state_dict_in_safetensors_too(tmp_path):
+    shared = nn.Linear(2, 2)
+    model = nn.Sequential(shared, nn.Linear(2, 2), shared)
+    model[1].weight = shared.weight
+    path = checkpoint.save(model, tmp_path / "m.safetensors")
+    for state in safetensors.torch.load_file(path), checkpoint.load(path):
+        torch.testing.assert_close(dict(state), dict(model.state_dict()), rtol=0, atol=0)
+        assert not any(tensor.requires_grad for tensor in state.values())
+
+
 def test_safetensors_reads_a_state_dict_and_a_whole_run(tmp_path):
     exec(TRAINING, scope := {})
     model, opt, schedule = scope["build"](0)
@@ -248,7 +293,8 @@ def test_load_stands_in_for_torch_load(writer, mmap, map_location, tmp_path):
 
 def test_a_mapped_load_copies_nothing(tmp_path):
     wide = torch.ones(1000, 1000)
-    torch.save(value := {"a": wide, "b": wide.T, "c": wide.bfloat16()}, tmp_path / "theirs.pt")
+    value = {"a": wide, "b": wide.T, "c": wide.bfloat16(), **dict(enumerate((wide + 1).chunk(2)))}
+    torch.save(value, tmp_path / "theirs.pt")
     for path in tmp_path / "theirs.pt", checkpoint.save(value, tmp_path / "ours.pt"):
         loaded = checkpoint.load(path, mmap=True)
         lines = [line for line in open("/proc/self/maps") if line.rstrip().endswith(str(path))]  # noqa: SIM115
@@ -260,6 +306,10 @@ def test_a_device_that_is_not_there_is_named(tmp_path):
     checkpoint.save({"w": t()}, tmp_path / "m.pt")
     with pytest.raises(MismatchError, match="cannot load w: map_location='cuda:99' gives"):
         checkpoint.load(tmp_path / "m.pt", map_location="cuda:99")
+    safetensors.torch.save_file({"w": t()}, tmp_path / "m.safetensors")
+    with pytest.raises(checkpoint.UsageError, match="numpy arrays, which map_location cannot move"):
+        checkpoint.load(tmp_path / "m.safetensors", map_location="meta")
+    assert checkpoint.load(checkpoint.save(t().to_sparse(), tmp_path / "s.pt"), "meta").is_meta
 
 
 def test_a_converted_file_gives_torchs_tensors_and_a_saved_one_its_own(tmp_path):

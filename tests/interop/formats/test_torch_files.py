@@ -274,7 +274,7 @@ def test_an_export_loads_with_weights_only_and_has_no_differences(prefix, tmp_pa
     Checkpoint(**run, **extras).write(prefix)
     checkpoint.convert(prefix, whole := tmp_path / "whole.pt", "torch")
     data = torch.load(whole, weights_only=True)
-    assert described(data["model"]) == described(run["model"].state_dict(keep_vars=True))
+    assert described(data["model"]) == described(run["model"].state_dict())
     assert data["model"]["head.weight"] is data["model"]["embed.weight"]
     assert data["lr"] == run["lr"].state_dict() and data["config"] == {"kind": 1, "rate": 0.0}
     assert checkpoint.diff(prefix, whole) == checkpoint.diff(whole, prefix) == []
@@ -412,9 +412,8 @@ def test_a_file_and_a_save_of_one_name_are_never_confused_in_silence(tmp_path):
     with pytest.raises(checkpoint.UsageError, match="best.pt is a newer checkpoint"):
         checkpoint.load(path)
     assert checkpoint.load(f"{path}.index") == {"n": 2}
-    with pytest.raises(checkpoint.UsageError, match="would hide a file of that name"):
-        checkpoint.convert(f"{path}.index", path, "torch")
-    assert torch.load(path) == {"n": 3}
+    checkpoint.convert(f"{path}.index", path)
+    assert torch.load(path) == {"n": 2} and os.listdir(tmp_path) == ["best.pt"]
 
 
 def test_an_export_names_the_classes_that_it_cannot_keep(tmp_path):
