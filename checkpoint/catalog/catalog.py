@@ -79,7 +79,9 @@ class Catalog:
 
     def unnamed(self) -> list[Value]:
         """Return the tensors that no node names, such as those of registered savers."""
-        named = {value.key for node in self.graph.attributes for value in self.of_node(node)}
+        named = {key for saved in self.graph.attributes.values() for key in saved.values()}
+        if not self.source.tensors.keys() <= named | {keys.GRAPH_KEY}:
+            named = {value.key for node in self.graph.attributes for value in self.of_node(node)}
         graphs = self.copies.get(keys.GRAPH_KEY)
         named.update(graphs.keys.values() if graphs else [keys.GRAPH_KEY])
         spare = (key for key in self.source.tensors if key not in named)

@@ -147,7 +147,9 @@ class View(Leaf):
             self.span = (last + 1) * dtype.size
         if self.span and not 0 <= start <= block.size - self.span:
             raise ValueError(f"a tensor of shape {shape} reaches beyond its {block.size:,} bytes")
-        if dtype.nbytes(shape) > max(ALWAYS_AFFORDABLE, MAX_DEFLATE_RATIO * self.span):
+        if self.strides and dtype.nbytes(shape) > max(
+            ALWAYS_AFFORDABLE, MAX_DEFLATE_RATIO * self.span
+        ):
             self.problem = f"it repeats {self.span:,} bytes to fill the shape {shape}"
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
@@ -11,6 +10,7 @@ import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, TensorNotFoundError, storage_errors
 from checkpoint.formats.common.leaf_reads import LeafReads, stream
+from checkpoint.formats.common.mapped_reads import Checked, Extent, MappedReads
 from checkpoint.formats.leaves import Leaf, View
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.graph.saved.dialect import NAMES
@@ -43,12 +43,6 @@ class TensorInfo(Protocol):
 class Info(NamedTuple):
     dtype: DType
     shape: Shape
-
-
-class Extent(NamedTuple):
-    file: ReadFile
-    offset: int
-    strides: Sequence[int] | None = None  # In bytes, unless in C order.
 
 
 class Source:
@@ -211,18 +205,14 @@ class Source:
 
     def map_many(self, wanted: Sequence[tuple[str, Box | None]], workers: Workers) -> list[Array]:
         """Like `read_many`, but give private views of the files wherever that is possible."""
-        mapping_of = functools.cache(lambda file: file.private_mapping())
-        arrays, reads = [], []
+        mapped, arrays, reads = MappedReads(), [], []
         for key, box in wanted:
-            self.check_readable(key, box)
             info, extent = self.info(key), None if box else self.extent(key)
-            is_aligned = extent and not extent.offset % info.dtype.dtype.alignment
-            if extent and is_aligned and (mapping := mapping_of(extent.file)):
-                arrays.append(np.ndarray(info.shape, info.dtype.dtype, mapping, *extent[1:]))
-                reads += [Read(key, None)] if self.has_checksums else []
-            else:
+            array = mapped.view(key, info.dtype, info.shape, extent) if extent else None
+            if array is None:
                 reads.append(self.blank(key, box))
-                arrays.append(np.asarray(reads[-1].into))
+            arrays.append(np.asarray(reads[-1].into) if array is None else array)
+        mapped.check(workers)
         self.fill(reads, workers)
         return arrays
 
@@ -231,9 +221,13 @@ class Source:
         leaf = self.leaves.get(key)
         if not (isinstance(leaf, View) and leaf.span and leaf.block.is_stored_plainly):
             return None
-        if leaf.adjustments or leaf.big_endian == np.little_endian:
+        if leaf.problem or leaf.adjustments or leaf.big_endian == np.little_endian:
             return None
-        return Extent(leaf.block.file, leaf.block.offset + leaf.start, leaf.strides_in_bytes())
+        block = leaf.block
+        within = None
+        if block.crc is not None:
+            within = Checked(block.offset, block.size, block.crc, block.scheme)
+        return Extent(block.file, block.offset + leaf.start, leaf.strides_in_bytes(), within)
 
     def chunks(self, key: str) -> Iterator[Array]:
         """Yield a tensor's elements a piece at a time. Damage may show only after the last."""

@@ -122,7 +122,7 @@ class LocalReadFile(ReadFile):
             return None
         with storage_errors(f"map {self.path}"):
             self.check_unchanged()
-            return mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_COPY)
+            return system.private_mapping(self._file.fileno(), self.size)
 
     def drop_from_cache(self) -> None:
         if not self._file.closed:

@@ -100,6 +100,19 @@ def mapped_pages(descriptor: int, offset: int, size: int) -> memoryview | None:
     return None
 
 
+def load_pages(mapping: mmap.mmap, offset: int, size: int) -> bool:
+    """Bring a range of a mapped file into memory. False if that fails, or cannot be asked for."""
+    start = offset - offset % mmap.PAGESIZE
+    return _advise(_address(mapping) + start, offset + size - start, _MADV_POPULATE_READ)
+
+
+def private_mapping(descriptor: int, size: int) -> mmap.mmap:
+    mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # The disk is then read in long runs.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
 def _advise(address: int, size: int, advice: int) -> bool:
     # mmap.madvise would hold the GIL, and so block the other threads.
     call = _linux_call("madvise", "void_p", "size_t", "int")

@@ -59,6 +59,7 @@ class LoadedTypes(Types):
         self._keeps_own = has_own_types and framework is None
         # Beside a framework's tensors, a numpy array is meant to be one, as in a generator's state.
         self._keeps_numpy = any(tag.family == framework for tag in tags)
+        self._exact: set[tuple[Tag, np.dtype[Any]]] = set()  # Those that a framework has kept.
 
     def _is_wanted(self, family: str) -> bool:
         return self._keeps_own or family == self._framework
@@ -74,7 +75,8 @@ class LoadedTypes(Types):
         # The framework may be missing here, may lack this dtype, or may narrow it.
         with contextlib.suppress(ImportError, ValueError, TypeError, KeyError):
             tensor = rebuilt(tag, array)
-            if not _is_narrowed(tag, tensor, array):
+            if (tag, array.dtype) in self._exact or not _is_narrowed(tag, tensor, array):
+                self._exact.add((tag, array.dtype))
                 return tensor
         return array
 

@@ -29,7 +29,17 @@ from checkpoint.data import Dataset
 from checkpoint.formats.common import notes
 from checkpoint.saving import value_file
 from tests.api.test_save_and_load import Point, described
-from tests.helpers import FIXTURES, NUMERIC, QUICK, Node, adam_for, dense, python, random_array
+from tests.helpers import (
+    FIXTURES,
+    NUMERIC,
+    QUICK,
+    Node,
+    adam_for,
+    dense,
+    flip,
+    python,
+    random_array,
+)
 
 FORMATS = ["safetensors", "torch", "npz"]
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -175,6 +185,13 @@ def test_damage_in_a_large_tensor_is_named(format, mmap, prefix):
         file.write(b"?")
     with pytest.raises(CorruptCheckpointError, match="'a'"):
         checkpoint.load(prefix, mmap=mmap)
+
+
+def test_a_mapped_load_of_a_prefix_is_checked_too(prefix):
+    Checkpoint(w=np.arange(3e6)).write(prefix, FAST)
+    flip(f"{prefix}.data-00000-of-00001", 20_000_000)
+    with pytest.raises(CorruptCheckpointError, match="tensor 'w/.* fails its checksum"):
+        checkpoint.load(prefix, mmap=True)
 
 
 def test_notes_of_a_newer_release_are_named(prefix, monkeypatch):

@@ -18,10 +18,11 @@ from checkpoint.errors import (
 )
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, Entry, data_path, open_index, read_index
 from checkpoint.formats.bundle.table import is_table
-from checkpoint.formats.common import diagnosis
+from checkpoint.formats.common import checksum, diagnosis
+from checkpoint.formats.common.mapped_reads import Checked, Extent
 from checkpoint.formats.common.slices import overlapping
 from checkpoint.formats.common.transfer import Piece, Transfer, stream
-from checkpoint.formats.source import MAX_HELD_FILES, Extent, Source
+from checkpoint.formats.source import MAX_HELD_FILES, Source
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.graph.saved.dialect import SAVER_NAMES
 from checkpoint.storage import ReadFile, Storage
@@ -129,7 +130,9 @@ class Bundle(Source):
         is_as_in_memory = entry.dtype.size and self.index.big_endian != np.little_endian
         if entry.slices or not (is_as_in_memory and entry.size):
             return None
-        return Extent(self.shard_file(entry.shard, key), entry.offset)
+        self.check_readable(key, None)
+        within = Checked(entry.offset, entry.size, entry.crc, checksum.MASKED)
+        return Extent(self.shard_file(entry.shard, key), entry.offset, None, within)
 
     def chunks(self, key: str) -> Iterator[Array]:
         self.check_readable(key, None)
