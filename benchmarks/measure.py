@@ -31,7 +31,7 @@ def timed(action, *args):
     return (time.perf_counter() - start) * 1000
 
 
-def timed_save(save, folder, size):
+def warm(folder, size):
     """A virtual machine hands idle memory back to its host, and whoever needs it next pays up to
     several times the cost of a save. So each save follows a throwaway file of its size.
     """
@@ -40,6 +40,10 @@ def timed_save(save, folder, size):
         for _ in range(size // len(block) * 5 // 4):
             file.write(block)
     os.remove(f"{folder}/warm")
+
+
+def timed_save(save, folder, size):
+    warm(folder, size)
     return timed(save, folder)
 
 

@@ -1,38 +1,50 @@
-"""How long a save holds up Lightning's and the Trainer's loops, with GPT-2 small and AdamW."""
+"""How long a save holds up Lightning's and the Trainer's loops, for a checkpoint of 500 MB."""
 
+import os
 import statistics
 import tempfile
 import time
 
 import torch
 
+from benchmarks import measure
 from checkpoint import CheckpointOptions
 
-ASYNC = CheckpointOptions(enable_async=True)
-STEPS = 5
+MODES = {
+    "stock": None,
+    "unsynced": CheckpointOptions(durable=False),
+    "synced": CheckpointOptions(),
+    "background": CheckpointOptions(enable_async=True),
+}
+STEPS = 6
 TOKENS = torch.arange(8)
 
 
 def gpt2():
+    """With AdamW's moments it has 498 MB."""
     import transformers
 
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=5, vocab_size=7000))
 
 
-def timing(base, times, settle):
-    """`settle` stands for the training between two saves, which outlasts a background write."""
+class Clock:
+    """Times what the trainer does between one step's end and the next step's start."""
 
-    class Timed(base):
-        def _save_checkpoint(self, *arguments):
-            start = time.perf_counter()
-            super()._save_checkpoint(*arguments)
-            times.append(time.perf_counter() - start)
-            settle()
+    def __init__(self, folder):
+        self.times, self._folder, self._start = [], folder, None
 
-    return Timed
+    def start(self):
+        measure.warm(self._folder, 500_000_000)
+        os.sync()
+        self._start = time.perf_counter()
+
+    def stop(self):
+        if self._start:
+            self.times.append((time.perf_counter() - self._start) * 1000)
+            time.sleep(1.5)  # This stands for the training between two saves.
 
 
-def lightning_pauses(folder, is_ours):
+def lightning_pauses(folder, options):
     import lightning
 
     from checkpoint.integrations.lightning import CheckpointIO
@@ -48,40 +60,58 @@ def lightning_pauses(folder, is_ours):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    times, plugin = [], CheckpointIO(ASYNC)
-    saving = timing(lightning.pytorch.callbacks.ModelCheckpoint, times, plugin.wait)
+    class Timing(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            clock.start()
+
+        def on_train_batch_start(self, *_):
+            clock.stop()
+
+    clock, saving = Clock(folder), lightning.pytorch.callbacks.ModelCheckpoint
     lightning.Trainer(
-        plugins=[plugin] if is_ours else [],
-        callbacks=[saving(folder, every_n_train_steps=1)],
+        plugins=[CheckpointIO(options)] if options else [],
+        callbacks=[Timing(), saving(folder, every_n_train_steps=1, save_top_k=-1)],
         max_steps=STEPS,
         logger=False,
         enable_progress_bar=False,
+        enable_model_summary=False,
     ).fit(Module(), torch.utils.data.DataLoader([TOKENS] * STEPS))
-    return times
+    return clock.times
 
 
-def trainer_pauses(folder, is_ours):
+def trainer_pauses(folder, options):
     import transformers
 
     from checkpoint.integrations.transformers import CheckpointMixin
 
     class Ours(CheckpointMixin, transformers.Trainer):
-        checkpoint_options = ASYNC
+        checkpoint_options = options
 
-    times = []
-    kind = timing(Ours if is_ours else transformers.Trainer, times, lambda: time.sleep(4))
-    settings = {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 1, "report_to": []}
-    rows = [{"input_ids": TOKENS, "labels": TOKENS}]
-    kind(gpt2(), transformers.TrainingArguments(folder, **settings), train_dataset=rows).train()
-    return times
+    class Timing(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            clock.start()
+
+        def on_step_begin(self, *_, **__):
+            clock.stop()
+
+    clock, kind = Clock(folder), Ours if options else transformers.Trainer
+    settings = {"max_steps": STEPS, "save_steps": 1, "report_to": [], "disable_tqdm": True}
+    rows = [{"input_ids": TOKENS, "labels": TOKENS}] * 8 * STEPS
+    arguments = transformers.TrainingArguments(folder, **settings)
+    kind(gpt2(), arguments, train_dataset=rows, callbacks=[Timing()]).train()
+    return clock.times
 
 
 def trainers(results, rounds):
     for name, pauses in ("Lightning", lightning_pauses), ("the Trainer", trainer_pauses):
-        medians = []
-        for is_ours in True, False:
+        times = {}
+        for mode, options in MODES.items():
             with tempfile.TemporaryDirectory() as folder:
-                medians.append(statistics.median(pauses(folder, is_ours)[1:]) * 1000)
-        label = f"The pause for a background save in {name} / for its own save"
-        results.at_most(label, medians[0] / medians[1], 0.35, shown=True)
-        results.note("The same in ms", medians[0])
+                times[mode] = statistics.median(pauses(folder, options)[1:])
+        print(name, {mode: round(duration) for mode, duration in times.items()})
+        for mode, label, limit in [
+            ("synced", f"A blocking save in {name}, with fsync / its own save, without", 1),
+            ("unsynced", "The same without fsync", 1),
+            ("background", "The pause for a background save / its own save", 0.15),
+        ]:
+            results.at_most(label, times[mode] / times["stock"], limit, shown=True)

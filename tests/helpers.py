@@ -82,6 +82,15 @@ def damage(prefix, key):
         flip(bundle.data_path(entry.shard), entry.offset + entry.size - 1)
 
 
+def damage_file(path, key):
+    """Flip a bit of a tensor in a torch or safetensors file."""
+    from checkpoint.opening.opener import open_source
+
+    with open_source(path) as source:
+        extent = source.extent(key)
+    flip(extent.file.path, extent.offset)
+
+
 def open_files(folder):
     """The files under `folder` that this process has open."""
     if not os.path.isdir("/proc/self/fd"):

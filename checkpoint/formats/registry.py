@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from checkpoint.formats.format import Format, Writer
 from checkpoint.storage import Storage, pathnames
@@ -36,6 +36,11 @@ def format_of_name(path: str) -> Format | None:
 
 def writers() -> dict[str, tuple[Format, Writer]]:
     return {writer.name: (each, writer) for each in formats() for writer in each.writers}
+
+
+def usual_name_among(names: Container[str]) -> str | None:
+    """Of several files with a name that a model's weights usually have, its library takes this."""
+    return next((name for each in formats() for name in each.usual_names if name in names), None)
 
 
 def markers() -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -59,6 +59,7 @@ class Source:
     # installed, and state dicts for objects.
     package: str | None = None
     is_converted = False  # Whether even our plain arrays are that package's tensors in the file.
+    pickled_names: Container[str] = ()  # The strings that stand for a class or a function.
     metadata: Mapping[str, str] = types.MappingProxyType({})  # Text that is about the whole file.
     # Without an object graph: how names are matched, and further names of the stored tensors.
     name_dialect = NAMES

@@ -59,6 +59,7 @@ class TreeTraits:
     def __init__(self) -> None:
         self.by_id: dict[int, Traits] = {}
         self.numbers = itertools.count()  # For shared values and for blocks of memory.
+        self.names: set[str] = set()  # The texts that stand for a class or a function.
         self._values: list[Any] = []  # They are kept, so that each `id` stays theirs.
 
     def of(self, value: Any) -> Traits:

@@ -1,12 +1,15 @@
-"""`DataWriter`: saves a trainer's state, again and again, through one background queue."""
+"""`DataWriter`: saves a trainer's state as our own objects, for incremental saves."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import attrs
+
 from checkpoint.api.save_and_load import DataCheckpoint
 from checkpoint.api.session import Destination, session_of
-from checkpoint.options import CheckpointOptions
+from checkpoint.options import CheckpointOptions, run_write_callbacks
+from checkpoint.runs.save_folder import Staged
 from checkpoint.saving.background import SaveQueue, can_run_in_background
 from checkpoint.support.cleanup import guarded
 
@@ -15,13 +18,10 @@ class DataWriter:
     """Unlike a `Checkpoint`, it may take a snapshot while earlier ones are still being written."""
 
     def __init__(self, max_snapshots: int = 1) -> None:
-        self._max_snapshots, self.queue = max_snapshots, SaveQueue(max_snapshots)
+        self.queue = SaveQueue(max_snapshots)
         # A holder is kept for its caches. A signal handler's save in the middle of another one
         # finds none here, and makes its own.
         self._idle_holders: list[DataCheckpoint] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DataWriter, (self._max_snapshots,)  # Lightning pickles plugins for new processes.
 
     @guarded
     def save(self, value: Any, prefix: str, options: CheckpointOptions) -> None:
@@ -38,3 +38,13 @@ class DataWriter:
         finally:
             holder.hold(None)
             self._idle_holders.append(holder)
+
+    def save_into(self, staged: Staged, value: Any, options: CheckpointOptions) -> None:
+        """Save `value` as the one prefix of a staged folder, and commit that."""
+
+        def commit() -> None:
+            staged.commit()
+            run_write_callbacks(options, staged.target.prefix)
+
+        self.save(value, staged.prefix, attrs.evolve(options, experimental_write_callbacks=None))
+        self.queue.then(commit, staged.target.path)

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import importlib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from checkpoint.catalog.lookup import items_of
@@ -16,14 +16,15 @@ from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.tensor.tag import Tag
-from checkpoint.values.loaded_types import LoadedTypes, SavedRecord, saved_record
+from checkpoint.values.faithful_types import FaithfulTypes
+from checkpoint.values.loaded_types import SavedRecord, saved_record
 
 
-class LightningTypes(LoadedTypes):
+class LightningTypes(FaithfulTypes):
     """Tensors stay on the CPU, and whatever lost its class is a record, so that it can be found."""
 
-    def tensor(self, tag: Tag, array: Any, like: Any) -> Any:
-        return super().tensor(tag.without_device(), array, like)
+    def __init__(self, tags: list[Tag]) -> None:
+        super().__init__("torch", False, tags, "cpu")
 
     def member(self, enum_name: str, value: Any) -> Any:
         return saved_record(enum_name, {"args": (value,)})  # As a pickle has it.
@@ -54,12 +55,13 @@ def without_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str
     return {**values, **notes}, names
 
 
-def records_in(value: Any, path: str = "") -> Iterator[str]:
-    if isinstance(value, SavedRecord):
+def records_in(value: Any, path: str = "", names: Container[str] = ()) -> Iterator[str]:
+    """Yield the paths of what has lost its class. `names` stand for classes and functions."""
+    if isinstance(value, SavedRecord) or (type(value) is str and value in names):
         yield path
     else:
         for name, item in items_of(value) or ():
-            yield from records_in(item, keys.join_path(path, str(name)))
+            yield from records_in(item, keys.join_path(path, str(name)), names)
 
 
 def annotations_of(function: Any) -> dict[str, Any]:

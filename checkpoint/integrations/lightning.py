@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
-import inspect
-import io
 import os
 import sys
 import weakref
@@ -15,27 +13,35 @@ from typing import Any, TypeVar
 
 import attrs
 
-from checkpoint.api.save_and_load import loaded
+from checkpoint.adapters.pytorch.pickling import Pickled
 from checkpoint.errors import (
     CheckpointNotFoundError,
     MismatchError,
+    UnsavableError,
     UsageError,
     storage_errors,
     warn,
 )
-from checkpoint.formats.format import library
-from checkpoint.formats.source import Source
-from checkpoint.graph.saved.selection import Selection
-from checkpoint.integrations import hyperparameters
+from checkpoint.formats.bundle.commit import committing_checkpoint_file, remove_bundle
+from checkpoint.integrations import hyperparameters, stock_files
 from checkpoint.integrations.data_writer import DataWriter
+from checkpoint.integrations.lightning_callers import unwatched_callback
+from checkpoint.integrations.lightning_loading import HYPERPARAMETERS, built_module, for_a_resume
 from checkpoint.opening.opener import opened
-from checkpoint.options import DEFAULTS, CheckpointOptions, refuse_trainable_only
+from checkpoint.options import (
+    DEFAULTS,
+    CheckpointOptions,
+    refuse_trainable_only,
+    run_write_callbacks,
+)
 from checkpoint.runs.listing import Listing, committed
-from checkpoint.runs.save_folder import NAMED_SUFFIX, SaveFolder
+from checkpoint.runs.save_folder import SaveFolder, Staged
 from checkpoint.runs.saves import Save, State
-from checkpoint.storage import PathArg, path_text
+from checkpoint.saving.background import can_run_in_background
+from checkpoint.storage import PathArg, path_text, pathnames
+from checkpoint.storage.interface import RenamingStorage
+from checkpoint.support.cleanup import guarded
 from checkpoint.support.phrases import some_of
-from checkpoint.tensor.tag import Tag
 
 __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
@@ -43,64 +49,116 @@ T = TypeVar("T")
 
 _PACKAGES = ("lightning", "lightning_fabric")
 _VERSION = "pytorch-lightning_version"
-# The keys of a module's and of a data module's hyperparameters, each with that of their class.
-_HYPERPARAMETERS = {f"{n}hyper_parameters": f"{n}hparams_type" for n in ("", "datamodule_")}
-_CLI_INSTANTIATORS = [
-    f"{n}.cli.instantiate_module" for n in ("lightning.pytorch", "pytorch_lightning")
-]
 
 _plugins: weakref.WeakSet[CheckpointIO] = weakref.WeakSet()
 
 
 class CheckpointIO:
-    """Writes each of Lightning's checkpoints as a folder of that name, and reads its own too."""
+    """Writes Lightning's own `.ckpt` files through our engine, and resumes without their code."""
 
     def __init__(self, options: CheckpointOptions | None = None) -> None:
         self._options = options or DEFAULTS
         refuse_trainable_only(self._options)
         if self._options.process_group:
             raise UsageError("Lightning saves on rank 0 alone, so process_group cannot apply")
+        stock_files.check_options(self._options)
         # With `save_last`, each save is followed at once by another.
         self._writer = DataWriter(max_snapshots=2)
         self._latest: dict[str, SaveFolder] = {}  # By the folder that it is in.
         self._named: set[str] = set()  # The hyperparameters that a warning has named.
+        self._tried: set[str] = set()  # The classes of the saves that are known to resume.
+        self._until_teardown = contextlib.ExitStack()
         _register(_imported() or [n for n in _PACKAGES if importlib.util.find_spec(n)])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._options,)  # Lightning pickles plugins for new processes.
+
+    @guarded
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathArg, storage_options: Any = None
     ) -> None:
-        """Write Lightning's dict into the folder `path`."""
-        options = self._options
+        """Write Lightning's dict. A save that anyone is told of is whole when this returns."""
+        options, queue = self._options, self._writer.queue
         if storage_options is not None:
             options = attrs.evolve(options, storage_options=storage_options)
-        folder, data = SaveFolder.at(path, options), self._savable(checkpoint)
-        # Should we be killed, an unfinished folder needs an earlier save to stand in for it. What
-        # has no version is no trainer's checkpoint, and another process is about to read it.
-        can_wait = folder.parent in self._latest and _VERSION in data
-        if options.enable_async and can_wait and not folder.is_something_else():
-            _plugins.add(self)
-            self._writer.queue.wait_for(folder.path)
-            folder.begin()
-            self._writer.save(data, folder.prefix, options)
-            self._writer.queue.then(folder.finish, folder.path)
+        target = SaveFolder.at(path, options)
+        pickled = None if options.incremental else stock_files.pickled(checkpoint, target.path)
+        classes = pickled.names if pickled else {"those of a folder"}
+        is_tried = classes <= self._tried
+        can_wait = options.enable_async and is_tried and can_run_in_background()
+        if callback := can_wait and unwatched_callback():
+            self._show_pending_saves_to(callback)
+            queue.make_room()
         else:
+            queue.wait()
+        options = attrs.evolve(options, enable_async=bool(callback))
+        if pickled:
+            self._save_file(pickled, target, options)
+        else:
+            self._save_folder(checkpoint, target, options)
+        if not is_tried and _VERSION in checkpoint:
+            self._try_to_resume(target)
+            self._tried |= classes
+        self._note_latest(target)
 
-            def write(prefix: str) -> None:
-                self._writer.save(data, prefix, options)
-                self._writer.queue.wait()
+    def _save_file(self, pickled: Pickled, target: SaveFolder, options: CheckpointOptions) -> None:
+        files = stock_files.StockFiles(self._writer.queue, options, options.enable_async)
+        content, storage = files.torch_file("", pickled), target.storage
 
-            self._writer.queue.wait()
-            folder.create(write)
-        is_first = folder.parent not in self._latest
-        self._latest[folder.parent] = folder
-        for save in _saves_beside(folder, NAMED_SUFFIX) if is_first and _VERSION in data else ():
+        def write() -> None:
+            if isinstance(storage, RenamingStorage) and target.is_folder():
+                with contextlib.closing(Staged(target)) as staged:
+                    with committing_checkpoint_file(storage, staged.path) as file:
+                        content(file)
+                    staged.commit()
+            else:
+                with committing_checkpoint_file(storage, target.path) as file:
+                    content(file)
+                if pathnames.is_url(target.path):  # There a folder may have the same name.
+                    remove_bundle(storage, target.prefix)
+            run_write_callbacks(options, target.path)
+
+        files.finish(write, target.path)
+
+    def _save_folder(self, data: Any, target: SaveFolder, options: CheckpointOptions) -> None:
+        # The folder has no pickle, so a hyperparameter that is an object is left out.
+        staged = Staged(target)
+        self._until_teardown.callback(staged.close)
+        self._writer.save_into(staged, self._savable(data), options)
+
+    def _try_to_resume(self, saved: SaveFolder) -> None:
+        try:
+            for_a_resume(saved.path, self._options, is_trial=True)
+        except MismatchError as error:
+            raise UnsavableError(
+                f"the save was written, but could not be resumed: {error}"
+            ) from None
+
+    def _show_pending_saves_to(self, callback: Any) -> None:
+        """`ModelCheckpoint` picks a free name by asking for files, which may not be there yet."""
+        _plugins.add(self)
+        if "file_exists" not in vars(callback):
+            stock = callback.file_exists
+
+            def file_exists(path: PathArg, trainer: Any) -> Any:
+                self._writer.queue.wait_for(SaveFolder.at(path, self._options).path)
+                return stock(path, trainer)
+
+            callback.file_exists = file_exists
+            self._until_teardown.callback(vars(callback).pop, "file_exists")
+
+    def _note_latest(self, target: SaveFolder) -> None:
+        """The first save in a folder also clears away those that a killed run had only begun."""
+        is_first = target.parent not in self._latest
+        self._latest[target.parent] = target
+        for save in _saves_beside(target) if is_first else ():
             if save.state is State.UNFINISHED:
-                _move_links(other := folder.sibling(save.name), folder)
+                _move_links(other := target.sibling(save.name), target)
                 other.remove_if_abandoned()
 
     def _savable(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         data = dict(checkpoint) if _VERSION in checkpoint else checkpoint
-        for key, class_key in _HYPERPARAMETERS.items():
+        for key, class_key in HYPERPARAMETERS.items():
             if isinstance(data.get(class_key), type):
                 data[class_key] = data[class_key].__name__
             if isinstance(data.get(key), dict):
@@ -122,14 +180,7 @@ class CheckpointIO:
         given = path_text(path)
         if (folder := SaveFolder.at(path, self._options)).is_unfinished():
             given = self._stand_in(folder)
-        data = _load(given, self._options)
-        state = {key: value for key, value in data.items() if key not in _HYPERPARAMETERS}
-        if records := list(hyperparameters.records_in(state)):
-            warn(
-                f"{given} holds {some_of(records)} as instances of classes. They come back as "
-                "records with the same fields; save dicts or state dicts instead"
-            )
-        return data
+        return for_a_resume(given, self._options)
 
     def _stand_in(self, unfinished: SaveFolder) -> str:
         for save in committed(_saves_beside(unfinished)):
@@ -163,12 +214,13 @@ class CheckpointIO:
     def teardown(self) -> None:
         """Wait, and free the snapshots. Lightning calls this when `fit` ends."""
         self._latest.clear()
-        self._writer.queue.close()
+        with self._until_teardown:
+            self._writer.queue.close()
 
 
-def _saves_beside(folder: SaveFolder, suffix: str = "") -> list[Save]:
+def _saves_beside(folder: SaveFolder) -> list[Save]:
     with storage_errors(f"read {folder.parent}"):
-        saves = Listing(folder.storage, folder.parent).named_folders(suffix)
+        saves = Listing(folder.storage, folder.parent).named_saves()
     return [save for save in saves if save.name != folder.name]
 
 
@@ -185,58 +237,14 @@ def _move_links(old: SaveFolder, new: SaveFolder) -> None:
                 os.replace(staged, link.path)
 
 
-def _load(path: str, options: CheckpointOptions | None) -> dict[str, Any]:
-    library("torch", "torch", path)
-
-    def types(source: Source, tags: list[Tag]) -> hyperparameters.LightningTypes:
-        return hyperparameters.LightningTypes("torch", source.is_native, tags)
-
-    data = loaded(path, types, Selection(None, None), options, modules_as_records=True)
-    if not isinstance(data, dict):
-        raise MismatchError(f"{path}: expected Lightning's dict, found a {type(data).__name__}")
-    return data
-
-
 def load_from_checkpoint(
     cls: type[T], path: PathArg, *, options: CheckpointOptions | None = None, **keywords: Any
 ) -> T:
-    """Like `cls.load_from_checkpoint`, whose keywords it takes, for our folders and its files."""
+    """Like `cls.load_from_checkpoint`, whose keywords it takes. It also reads our folders."""
     for plugin in list(_plugins):
         plugin.wait()
-    module: Any = cls
-    given, key = path_text(path), module.CHECKPOINT_HYPER_PARAMS_KEY
-    data = _load(given, options)
-    if key in data:
-        data[key] = _arguments(module, data, given, keywords)
-    class_key = module.CHECKPOINT_HYPER_PARAMS_TYPE
-    if str(data.get(class_key)).endswith("DictConfig"):
-        data[key] = hyperparameters.as_config(data[key])
-        data[class_key] = type(data[key])
-    # Lightning has no public way to build a module from data, so it gets a file that we just made.
-    library("torch", "torch", given).save(data, file := io.BytesIO())
-    del data
-    file.seek(0)
-    if "weights_only" in inspect.signature(module.load_from_checkpoint).parameters:
-        keywords["weights_only"] = False
-    built: T = module.load_from_checkpoint(file, **keywords)
+    built: T = built_module(cls, path_text(path), options, keywords)
     return built
-
-
-def _arguments(cls: Any, data: dict[str, Any], path: str, keywords: dict[str, Any]) -> Any:
-    saved = data[cls.CHECKPOINT_HYPER_PARAMS_KEY]
-    if not isinstance(saved, dict):
-        return saved
-    hints = hyperparameters.annotations_of(cls.__init__)
-    arguments = {n: hyperparameters.as_declared(v, hints.get(n)) for n, v in saved.items()}
-    if arguments.get("_instantiator") not in _CLI_INSTANTIATORS:  # Lightning would import it.
-        arguments.pop("_instantiator", None)
-    lost = [n for n, v in arguments.items() if any(hyperparameters.records_in(v, str(n)))]
-    if wanted := [name for name in lost if name not in keywords]:
-        raise MismatchError(
-            f"{path}: the hyperparameters {some_of(wanted)} are objects, which a checkpoint cannot "
-            "rebuild. Pass them to load_from_checkpoint as keywords"
-        )
-    return arguments
 
 
 def _imported() -> list[str]:

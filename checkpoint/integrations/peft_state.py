@@ -9,6 +9,7 @@ from checkpoint.errors import MismatchError
 from checkpoint.support.phrases import some_of
 
 PARTS = ("model", "other_adapters", "outside_the_adapters")
+_PREFIX = "base_model.model."
 
 
 def is_peft_model(model: Any) -> bool:
@@ -16,23 +17,58 @@ def is_peft_model(model: Any) -> bool:
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
+def has_added_adapter(model: Any) -> bool:
+    """Tell whether it is a model of transformers with an adapter from `add_adapter`."""
+    return not is_peft_model(model) and bool(getattr(model, "peft_config", None))
+
+
 def state_of(model: Any) -> dict[str, Any]:
     get = sys.modules["peft"].get_peft_model_state_dict
     first, *others = adapters = [get(model, adapter_name=name) for name in model.peft_config]
+    by_name = dict(zip(list(model.peft_config)[1:], others, strict=True))
+    parts = first, by_name, _not_among(adapters, model)
+    return {name: part for name, part in zip(PARTS, parts, strict=True) if part}
+
+
+def outside_adapters(model: Any) -> dict[str, Any]:
+    """Return what training changes and `save_pretrained` leaves out, if it saves only adapters."""
+    if not (is_peft_model(model) or has_added_adapter(model)):
+        return {}
+    names = model.peft_config if is_peft_model(model) else model.active_adapters()[:1]
+    get = sys.modules["peft"].get_peft_model_state_dict
+    # Left to itself, PEFT asks the Hub whether the embeddings have changed.
+    adapters = [get(model, adapter_name=name, save_embedding_layers=False) for name in names]
+    return _not_among(adapters, model)
+
+
+def _not_among(adapters: list[dict[str, Any]], model: Any) -> dict[str, Any]:
+    """These are the statistics of a norm, and base weights that the user has set free."""
     saved = {tensor.data_ptr() for adapter in adapters for tensor in adapter.values()}
-    frozen = {
-        parameter.data_ptr() for parameter in model.parameters() if not parameter.requires_grad
-    }
-    # PEFT leaves these out: the statistics of a norm, and base weights that the user set free.
+    frozen = {each.data_ptr() for each in model.parameters() if not each.requires_grad}
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     trained = {name for name, _ in model.named_parameters()} | buffers
-    outside = {
+    return {
         name: tensor
         for name, tensor in model.state_dict().items()
         if name in trained and tensor.data_ptr() not in saved and tensor.data_ptr() not in frozen
     }
-    parts = first, dict(zip(list(model.peft_config)[1:], others, strict=True)), outside
-    return {name: part for name, part in zip(PARTS, parts, strict=True) if part}
+
+
+def set_outside(model: Any, outside: dict[str, Any], path: str) -> None:
+    _refuse_differences(outside.keys() - model.state_dict().keys(), path)
+    model.load_state_dict(outside, strict=False)
+
+
+def set_added_adapter(model: Any, saved: dict[str, Any], path: str) -> None:
+    adapter = {key.removeprefix(_PREFIX): tensor for key, tensor in saved.items()}
+    _refuse_differences(adapter.keys() ^ model.get_adapter_state_dict().keys(), path)
+    [name] = model.active_adapters()
+    sys.modules["peft"].set_peft_model_state_dict(model, adapter, adapter_name=name)
+
+
+def _refuse_differences(names: set[str], path: str) -> None:
+    if names:
+        raise MismatchError(f"only one of {path} and this PEFT model has {some_of(sorted(names))}")
 
 
 def set_state(model: Any, state: dict[str, Any], path: str) -> None:
@@ -45,8 +81,7 @@ def set_state(model: Any, state: dict[str, Any], path: str) -> None:
         return {f"{name}: {key}" for name, each in adapters_in(parts).items() for key in each}
 
     unknown = state.get(PARTS[2], {}).keys() - model.state_dict().keys()
-    if different := sorted(names_in(live) ^ names_in(state) | unknown):
-        raise MismatchError(f"only one of {path} and this PEFT model has {some_of(different)}")
+    _refuse_differences(names_in(live) ^ names_in(state) | unknown, path)
     for name, adapter in adapters_in(state).items():
         sys.modules["peft"].set_peft_model_state_dict(model, adapter, adapter_name=name)
     model.load_state_dict(state.get(PARTS[2], {}), strict=False)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import fnmatch
+import glob
 import json
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
-from checkpoint.errors import CorruptCheckpointError, storage_errors
+from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError, storage_errors
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs import retention
 from checkpoint.runs.listing import Listing
-from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder
 from checkpoint.runs.saves import Save, State
 from checkpoint.storage import storage_for
 from checkpoint.tools.verification import find_damage
 
-STATE_FILE = "trainer_state.json"
-_STOCK_FILES = ("*.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+STATE_FILE = TRAINERS_STATE_FILE
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
+_WEIGHTS = ("*.safetensors", "*/adapter_model.safetensors", "*.safetensors.index.json")
+_OTHER_STATE = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 
 
 def saves_in(run: str, options: CheckpointOptions) -> list[Save]:
@@ -29,24 +32,33 @@ def saves_in(run: str, options: CheckpointOptions) -> list[Save]:
         return [save for save in saves if save.state is not State.MISSING]
 
 
-def verify(folder: SaveFolder, options: CheckpointOptions) -> None:
+def verify(folder: SaveFolder, options: CheckpointOptions, weights_only: bool = False) -> None:
     """Read all of a checkpoint, ours or the stock Trainer's, and raise if it is damaged."""
     with storage_errors(f"read {folder.path}"):
-        names = os.listdir(folder.path)
-        paths = [folder.prefix]
-        if not any(name.startswith(os.path.basename(folder.prefix) + ".") for name in names):
-            try:  # The stock Trainer writes this file last.
-                json.loads(Path(folder.path, STATE_FILE).read_bytes())
-            except (FileNotFoundError, ValueError):
-                raise CorruptCheckpointError(
-                    f"{folder.path} is half-written: it has no whole {STATE_FILE}"
-                ) from None
-            stock = (name for pattern in _STOCK_FILES for name in fnmatch.filter(names, pattern))
-            paths = [os.path.join(folder.path, name) for name in stock]
+        has_objects = glob.glob(glob.escape(folder.prefix) + ".*")
+        paths = [folder.prefix] if has_objects else _stock_files(Path(folder.path), weights_only)
     for path in paths:
         with opened(path, options) as source:
             if damage := find_damage(source, options):
                 raise CorruptCheckpointError(damage[0].cause)
+
+
+def _stock_files(folder: Path, weights_only: bool) -> list[str]:
+    try:  # The stock Trainer writes this file last.
+        json.loads((folder / STATE_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise CorruptCheckpointError(
+            f"{folder} is half-written: it has no whole {STATE_FILE}"
+        ) from None
+    # The Trainer would go on with a new optimizer, and not say so.
+    has_optimizer = any(folder.glob("optimizer*"))
+    if (folder / "scheduler.pt").exists() != has_optimizer and not weights_only:
+        lost = "scheduler.pt" if has_optimizer else "optimizer.pt"
+        raise CheckpointNotFoundError(f"{folder / lost} is missing")
+    patterns = _WEIGHTS if weights_only else _WEIGHTS + _OTHER_STATE
+    found = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    # A shard is read through its index, which also tells if one is missing.
+    return [str(path) for path in found if not _SHARD.search(path.name)]
 
 
 def rotate(

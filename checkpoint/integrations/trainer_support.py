@@ -7,21 +7,20 @@ from typing import Any
 
 from checkpoint.errors import UsageError
 from checkpoint.formats.format import library
+from checkpoint.options import CheckpointOptions
 
-# The private methods that the mixin overrides, each with the beginning of its parameters.
+# The private methods that the mixin calls or overrides, each with the beginning of its parameters.
 _HOOKS = {
     "_save_checkpoint": ["model", "trial"],
-    "_save_optimizer_and_scheduler": ["output_dir"],
-    "_save_scaler": ["output_dir"],
-    "_save_rng_state": ["output_dir"],
+    "_get_output_dir": ["trial"],
+    "_push_from_checkpoint": ["checkpoint_folder"],
+    "_finalize_training": [],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_best_model": [],
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
-    "_load_best_model": [],
-    "_finalize_training": [],
-    "_get_output_dir": ["trial"],
-    "save_model": ["output_dir", "_internal_call"],
 }
+_WITHIN_A_SAVE = ("_get_output_dir", "_push_from_checkpoint")
 
 
 def stock_trainer() -> Any:
@@ -34,6 +33,8 @@ def check_version() -> None:
         n: inspect.unwrap(m) for n, m in vars(stock_trainer()).items() if inspect.isfunction(m)
     }
     used = {name for method in methods.values() for name in method.__code__.co_names}
+    saving = methods["_save_checkpoint"].__code__.co_names if "_save_checkpoint" in methods else ()
+    used -= set(_WITHIN_A_SAVE) - set(saving)
     for name, parameters in _HOOKS.items():
         found = list(inspect.signature(methods[name]).parameters)[1:] if name in methods else None
         if found is None or found[: len(parameters)] != parameters or name not in used:
@@ -45,7 +46,7 @@ def check_version() -> None:
             )
 
 
-def check_set_up(trainer: Any) -> None:
+def check_set_up(trainer: Any, options: CheckpointOptions) -> None:
     utils = library("transformers.utils", "transformers", "CheckpointMixin")
     arguments = trainer.args
     strategy = getattr(arguments.hub_strategy, "value", arguments.hub_strategy)
@@ -56,7 +57,8 @@ def check_set_up(trainer: Any) -> None:
         and getattr(plugin, "fsdp_version", 1) != 2,
         "XLA": utils.is_torch_xla_available(),
         "SageMaker's model parallelism": utils.is_sagemaker_mp_enabled(),
-        'pushing each save to the Hub; set hub_strategy="end"': arguments.push_to_hub
+        'pushing incremental saves to the Hub; set hub_strategy="end"': arguments.push_to_hub
+        and options.incremental
         and strategy != "end",
     }
     for what, applies in unsupported.items():

@@ -66,9 +66,8 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
         return variables
     if registry.is_marked(storage, folder):
         return folder.removesuffix("/.") or "."
-    # Of several files with a name that a model's weights usually have, its library takes the first.
-    usual = (name for each in registry.formats() for name in each.usual_names)
-    return next((pathnames.join(folder, name) for name in usual if name in listing.names), None)
+    usual = registry.usual_name_among(listing.names)
+    return usual and pathnames.join(folder, usual)
 
 
 def _files_by_suffix(names: list[str]) -> list[str]:

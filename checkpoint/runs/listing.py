@@ -15,7 +15,7 @@ from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
 from checkpoint.runs.records import Records
-from checkpoint.runs.save_folder import NAMED_SUFFIX, SaveFolder
+from checkpoint.runs.save_folder import NAMED_SUFFIX, TRAINERS_STATE_FILE, SaveFolder
 from checkpoint.runs.saves import Save, State
 from checkpoint.runs.state_paths import exists, is_inside, listed_path
 from checkpoint.storage import Storage, pathnames
@@ -23,6 +23,7 @@ from checkpoint.storage.interface import DanglingLink
 from checkpoint.support.phrases import natural
 
 _STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
+_TRAINERS_FILE = re.compile(r".*(epoch|step)=[0-9].*|last(-v[0-9]+)?\.ckpt")
 _TEMPORARY = re.compile("tmp", re.IGNORECASE)
 
 
@@ -111,13 +112,9 @@ class Listing:
                     yield V1_SHARD.sub(r"-?????-of-\2", name), storage.modified(path)
 
     def folders(self) -> Iterator[Save]:
-        """Yield the saves that each have a folder, by whichever scheme they are named."""
+        """Yield the saves that are each a folder, or a trainer's file, however they are named."""
         yield from self.step_folders()
-        # Beside the trainer's own files, the newest of our folders need not be the newest save.
-        ours = [name for name in self.names if name.endswith(NAMED_SUFFIX)]
-        ours = [name for name in ours if not SaveFolder(self._storage, self._path(name)).is_link()]
-        if ours and all(self._storage.is_folder(self._path(name)) for name in ours):
-            yield from self.named_folders(NAMED_SUFFIX)
+        yield from self.named_saves()
 
     def step_folders(self, stem: str | None = None) -> Iterator[Save]:
         """Yield the folders whose names end in their step, such as `100` or `checkpoint-100`.
@@ -140,24 +137,36 @@ class Listing:
                     return Save(name, path=path, state=State.UNFINISHED)
                 return Save(name, path=path)
             if not (save := self._trainers_save(name)) and self._storage.is_folder(path):
-                return Save(name, path=path, state=State.UNKNOWN)
+                return self._stock_save(name)
         except DanglingLink:
             return Save(name, path=path, state=State.MISSING)
         return save
 
-    def named_folders(self, suffix: str = "") -> list[Save]:
-        """Return our folders whose names say nothing of their order, by the time of the commit."""
-        names = (name for name in sorted(self.names) if name and name.endswith(suffix))
-        names = (
-            name for name in names if not SaveFolder(self._storage, self._path(name)).is_link()
-        )
-        saves = [
-            save._replace(time=self._storage.modified(save.path + INDEX_SUFFIX))
-            if save.state is State.COMMITTED
-            else save
-            for save in filter(None, map(self._trainers_save, names))
-        ]
-        return sorted(saves, key=lambda save: save.time, reverse=True)
+    def _stock_save(self, name: str) -> Save:
+        """A trainer's own folder stands for its weights."""
+        names = set(self._storage.names_in(self._path(name)))
+        weights = registry.usual_name_among(names) if TRAINERS_STATE_FILE in names else None
+        if weights:
+            return Save(name, path=self._path(name, weights))
+        return Save(name, path=self._path(name), state=State.UNKNOWN)
+
+    def named_saves(self) -> list[Save]:
+        """Return a trainer's files and our folders, whose names say little of their order."""
+        names = [name for name in sorted(self.names) if name.endswith(NAMED_SUFFIX)]
+        names = [n for n in names if not SaveFolder(self._storage, self._path(n)).is_link()]
+        saves = list(filter(None, map(self._trainers_save, names)))
+        # Other programs' models end in .ckpt too, and the newest of those is nothing special.
+        if saves or any(map(_TRAINERS_FILE.fullmatch, names)):
+            files = (name for name in names if self._storage.is_file(self._path(name)))
+            saves += (Save(name, path=self._path(name)) for name in files)
+        timed = (save._replace(time=self._time_of(save)) for save in saves)
+        return sorted(timed, key=lambda save: (save.time, natural(save.name)), reverse=True)
+
+    def _time_of(self, save: Save) -> float:
+        if save.state is not State.COMMITTED:
+            return 0.0
+        is_file = save.path == self._path(save.name)
+        return self._storage.modified(save.path + ("" if is_file else INDEX_SUFFIX))
 
     def _trainers_save(self, name: str) -> Save | None:
         folder = SaveFolder(self._storage, self._path(name))

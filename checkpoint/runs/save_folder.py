@@ -1,23 +1,28 @@
-"""A trainer's checkpoint: a folder under the name that the trainer chose, with one save in it.
+"""A trainer's checkpoint, under the name that the trainer chose, which appears whole or not at all.
 
-Trainers look for that name, and link, list and remove it, which a bare prefix would not allow.
+It is the trainer's own file or folder. For incremental saves it is a folder with one prefix in it,
+because trainers link, list and remove that name, which a bare prefix would not allow.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
 
 from checkpoint.errors import storage_errors
 from checkpoint.formats.bundle.commit import remove_bundle, scratch_folder
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames, storage_for
+from checkpoint.storage import PathArg, Storage, absolute, path_text, pathnames, storage_for, system
 from checkpoint.storage.interface import RenamingStorage
-from checkpoint.support.cleanup import guarded
+from checkpoint.support.cleanup import guarded, outlasting
 
-NAMED_SUFFIX = ".ckpt"  # The ending of the folders that a trainer names freely.
-_MARK = "unfinished"  # An empty file. It tells a save that was begun from one that lost its index.
+NAMED_SUFFIX = ".ckpt"  # The ending of the checkpoints that a trainer names freely.
+TRAINERS_STATE_FILE = "trainer_state.json"  # The last file that it writes into a step's folder.
+# An empty file. Where a folder cannot be staged, it tells a save that was begun from one that lost
+# its index.
+_MARK = "unfinished"
+_ASIDE = "-replaced"
 
 
 class SaveFolder:
@@ -25,7 +30,7 @@ class SaveFolder:
         self.storage, self.path = storage, absolute(path).rstrip("/")
         self.prefix = pathnames.join(self.path, TRAINERS_PREFIX)
         self.parent, self.name = pathnames.split(self.path)
-        self._mark = pathnames.join(self.path, _MARK)
+        self.mark = pathnames.join(self.path, _MARK)
 
     @classmethod
     def at(cls, path: PathArg, options: CheckpointOptions | None) -> SaveFolder:
@@ -45,52 +50,11 @@ class SaveFolder:
         return self._has(self.prefix + INDEX_SUFFIX)
 
     def is_unfinished(self) -> bool:
-        return self._has(self._mark) and not self.is_committed()
+        return self._has(self.mark) and not self.is_committed()
 
-    def is_something_else(self) -> bool:
-        """Tell whether the name is that of a link or a file, such as the trainer's own."""
-        return self.is_link() or self._has(self.path)
-
-    def begin(self) -> None:
-        """Make the folder appear now, for a save that will be committed in it later."""
-        if not (self.is_committed() or self._has(self._mark)):
-            with storage_errors(f"write {self.path}"):
-                if isinstance(self.storage, RenamingStorage) and not os.path.lexists(self.path):
-                    self.create(lambda at: self._write_mark(pathnames.dirname(at)))
-                else:
-                    self._write_mark(self.path)
-
-    def _write_mark(self, folder: str) -> None:
-        self.storage.make_folder(folder)
-        self.storage.write_bytes(pathnames.join(folder, _MARK), b"")
-
-    def finish(self) -> None:
-        with storage_errors(f"write {self.path}"):
-            self.storage.remove(self._mark)
-
-    @guarded
-    def create(self, write: Callable[[str], object]) -> None:
-        """Have `write` commit a save at the prefix it is given. A new folder appears only whole."""
-        storage, is_taken = self.storage, self.is_something_else()
-        if not isinstance(storage, RenamingStorage):
-            self.begin()
-        if not isinstance(storage, RenamingStorage) or (os.path.isdir(self.path) and not is_taken):
-            write(self.prefix)
-            if is_taken:
-                with storage_errors(f"delete {self.path}"):
-                    storage.remove(self.path)
-            return self.finish()
-        with scratch_folder(storage, self.path) as scratch:
-            write(pathnames.join(new := pathnames.join(scratch, "folder"), TRAINERS_PREFIX))
-            # A folder cannot take a file's place in one step. Meanwhile the file has a name that
-            # the trainer's search for the last checkpoint still finds.
-            aside = "-replaced".join(os.path.splitext(self.path))
-            if is_taken:
-                storage.rename(self.path, aside)
-            storage.rename(new, self.path)
-            storage.sync_folder(self.parent)
-            if is_taken:
-                storage.remove(aside)
+    def is_folder(self) -> bool:
+        with storage_errors(f"read {self.path}"):
+            return not self.is_link() and self.storage.is_folder(self.path)
 
     @guarded
     def remove(self) -> None:
@@ -103,7 +67,7 @@ class SaveFolder:
             return
         remove_bundle(storage, self.prefix)
         with storage_errors(f"delete {self.path}"):
-            storage.remove(self.path if storage.is_file(self.path) else self._mark)
+            storage.remove(self.path if storage.is_file(self.path) else self.mark)
 
     @guarded
     def remove_if_abandoned(self) -> None:
@@ -116,3 +80,63 @@ class SaveFolder:
             is_empty = self.storage.names_in(self.path) == [_MARK]
         if is_empty:
             self.remove()
+
+
+class Staged:
+    """A file or folder that takes the place of a checkpoint once it has been written at `path`.
+
+    Another thread may commit it. Whoever fails to must call `close`.
+    """
+
+    def __init__(self, target: SaveFolder, name: str = "new", beside: str | None = None) -> None:
+        """`name` is that of the staged entry, and `beside` the folder in which it is hidden."""
+        self.target, storage = target, target.storage
+        self._held = contextlib.ExitStack()
+        if isinstance(storage, RenamingStorage):
+            place = pathnames.join(beside or target.parent, target.name)
+            if beside:
+                self._held.callback(storage.remove_folder_if_empty, beside)
+            scratch = outlasting(
+                lambda: self._held.enter_context(scratch_folder(storage, place)), lambda: True
+            )
+            self.path = pathnames.join(scratch, name)
+        else:  # A store has no folders, so there the index is what commits.
+            self.path = target.path
+            with storage_errors(f"write {target.path}"):
+                if not target.is_committed():
+                    storage.make_folder(target.path)
+                    storage.write_bytes(target.mark, b"")
+        self.prefix = pathnames.join(self.path, TRAINERS_PREFIX)
+
+    @guarded
+    def commit(self) -> None:
+        storage, target = self.target.storage, self.target
+        with self._held, storage_errors(f"write {target.path}"):
+            if not isinstance(storage, RenamingStorage):
+                if storage.is_file(target.path):
+                    storage.remove(target.path)
+                return storage.remove(target.mark)
+            for folder, _, names in os.walk(self.path):  # The trainer syncs nothing itself.
+                for name in names:
+                    storage.sync_file(os.path.join(folder, name))
+                storage.sync_folder(folder)
+            with storage.lock(target.parent):
+                self._switch(storage)
+
+    def _switch(self, storage: RenamingStorage) -> None:
+        """What had the name ends up in the scratch folder, and is removed with that."""
+        target = self.target
+        is_free = not os.path.lexists(target.path)
+        # Without an exchange, the old one has a name meanwhile that Lightning's search still finds.
+        aside = SaveFolder(storage, _ASIDE.join(os.path.splitext(target.path)))
+        if is_free:
+            storage.rename(self.path, target.path)
+        elif not system.exchange(self.path, target.path):
+            aside.remove()
+            storage.rename(target.path, aside.path)
+            storage.rename(self.path, target.path)
+        storage.sync_folder(target.parent)
+        aside.remove()
+
+    def close(self) -> None:
+        self._held.close()

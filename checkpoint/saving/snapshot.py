@@ -36,6 +36,10 @@ class Snapshot:
         attributes, live = values_of(node.trackable, node.adapter, node.object_name)
         return Values(attributes, {key: self._copy(key, tensor) for key, tensor in live.items()})
 
+    def copy(self, key: str, tensor: Array | Lazy) -> Array | Lazy:
+        """Return what stands for a tensor that is in no graph. It is filled by `finish`."""
+        return self._copy_part(key, 0, tensor)
+
     def finish(self, workers: Workers) -> None:
         # Free the unused buffers before filling new ones, so that the two never add up.
         self._spare.clear()

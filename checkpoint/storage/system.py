@@ -31,6 +31,7 @@ UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errn
 HUGE_PAGE = 1 << 21
 _MADV_POPULATE_READ = 22
 _SYNC_FILE_RANGE_WRITE = 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _TMPFS = 0x01021994
 # ext4, XFS, Btrfs, tmpfs and overlayfs. On others, a lease may not hold back another machine.
 _OWN_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, _TMPFS, 0x794C7630}
@@ -121,6 +122,13 @@ def _advise(address: int, size: int, advice: int) -> bool:
 
 def _address(mapping: mmap.mmap) -> int:
     return int(np.frombuffer(mapping, np.uint8).__array_interface__["data"][0])
+
+
+def exchange(first: str, second: str) -> bool:
+    """Give two files or folders each other's names in one step. False if that is not possible."""
+    call = _linux_call("renameat2", "int", "char_p", "int", "char_p", "uint")
+    names = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return bool(call and call(*names, _RENAME_EXCHANGE) == 0)
 
 
 def start_write_back(descriptor: int, offset: int, size: int) -> None:

@@ -61,9 +61,26 @@ def named_folders(folder):
     return save(folder / "loss=0.1.ckpt" / "state", 10)
 
 
+def a_trainers_files(folder):
+    named_folders(folder)
+    for name in "loss=0.1.ckpt/state.index", checkpoint.save({"n": 8}, folder / "epoch=8.ckpt"):
+        os.utime(folder / name, (1, 1))
+    return checkpoint.save({"n": 10}, folder / "epoch=10.ckpt")
+
+
+def a_trainers_folders(folder):
+    for step in 9, 10, 11:
+        path = folder / f"checkpoint-{step}" / "model.safetensors"
+        checkpoint.save({"n": step}, path)
+        if step < 11:
+            path.with_name("trainer_state.json").write_text("{}")
+    return str(folder / "checkpoint-10" / "model.safetensors")
+
+
 @pytest.mark.parametrize(
     "fill",
     [
+        *(a_trainers_files, a_trainers_folders),
         *(numbered, with_a_state_file, beside_an_export, step_folders),
         *(beside_a_loose_file, beside_the_final_model, named_folders),
     ],
@@ -91,9 +108,9 @@ def test_a_folder_that_holds_no_run_has_no_latest_save(fill, tmp_path):
     assert latest_checkpoint(tmp_path) is None and checkpoint.load(tmp_path)["n"] == 1
 
 
-def test_our_folders_are_not_ranked_against_a_trainers_own_files(tmp_path):
-    named_folders(tmp_path)
-    (tmp_path / "later.ckpt").write_bytes(b"")
+def test_other_programs_models_are_not_ranked(tmp_path):
+    for name in "v1-5.ckpt", "v2-1.ckpt":
+        checkpoint.save({"n": 1}, tmp_path / name)
     assert latest_checkpoint(tmp_path) is None
 
 

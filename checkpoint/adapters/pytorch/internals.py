@@ -56,3 +56,8 @@ per_channel_quantized = attrgetter("_make_per_channel_quantized_tensor")(torch)
 
 # The method with which a DTensor's placement cuts a tensor into shards.
 split_method = attrgetter("_split_tensor")
+
+# A pickled tensor refers to its storage through a typed wrapper, whose public methods all warn.
+# The number is the same for all wrappers of one storage.
+untyped_storage = attrgetter("_untyped_storage")
+storage_number = attrgetter("_cdata")

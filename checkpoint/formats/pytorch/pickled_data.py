@@ -143,6 +143,7 @@ class Interpreter:
 
     def name(self, name: str) -> Any:
         """Return what stands for a class or function that is itself a value."""
+        self.traits.names.add(name)
         return name
 
     def call(self, name: str, call: Call) -> Any:

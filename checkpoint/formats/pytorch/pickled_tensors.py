@@ -136,7 +136,9 @@ class TorchInterpreter(Interpreter):
 
     def name(self, name: str) -> Any:
         is_dtype = name.startswith("torch.") and torch_dtype(name)[0]
-        return Tagged("torch.dtype", name.removeprefix("torch.")) if is_dtype else name
+        return (
+            Tagged("torch.dtype", name.removeprefix("torch.")) if is_dtype else super().name(name)
+        )
 
     def call(self, name: str, call: Call) -> Any:
         arguments = call.arguments or ()

@@ -45,7 +45,7 @@ class TorchSource(Source):
                 tree = reader.tree(file, archive)
             with blaming(path, "its pickle"):
                 hold_tree(self, tree, reader.budget, has_text_keys=False, traits=reader.traits)
-        self.has_checksums = reader.has_checksums
+        self.has_checksums, self.pickled_names = reader.has_checksums, reader.traits.names
 
     def _take_notes(self, archive: Archive) -> bool:
         """A file of ours is read by its notes alone. They know more than the pickle can say."""

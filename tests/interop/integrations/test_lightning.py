@@ -1,14 +1,20 @@
 """The plugin under real Lightning, beside Lightning's own checkpoints."""
 
+import collections
 import contextlib
 import dataclasses
 import enum
+import errno
 import importlib
 import os
+import pathlib
 import pickle
+import shutil
 import threading
+import zipfile
 
 import attrs
+import numpy as np
 import omegaconf
 import pytest
 import torch
@@ -17,12 +23,16 @@ from torch import nn
 import checkpoint
 from checkpoint import CheckpointOptions, CheckpointWarning
 from checkpoint.integrations.lightning import CheckpointIO, load_from_checkpoint
-from checkpoint.saving import save_plan
-from tests.helpers import QUICK, damage, python
+from checkpoint.integrations.listeners import listens
+from tests.helpers import QUICK, damage_file, python
 from tests.interop.launching import launch, start_torch
 
 ASYNC = CheckpointOptions(enable_async=True)
+FOLDERS = CheckpointOptions(enable_async=True, incremental=True)
 both_modes = pytest.mark.parametrize("options", [None, ASYNC], ids=["blocking", "background"])
+each_mode = pytest.mark.parametrize(
+    "options", [None, ASYNC, FOLDERS], ids=["blocking", "background", "folders"]
+)
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(pytorch_)?lightning")
 
@@ -68,7 +78,7 @@ def weights(module):
     return {name: tensor.tolist() for name, tensor in module.state_dict().items()}
 
 
-@both_modes
+@each_mode
 @pytest.mark.parametrize(
     ("package", "saving"),
     [
@@ -96,42 +106,161 @@ def test_it_keeps_what_lightning_keeps(package, saving, options, tmp_path):
     assert weights(ours) == weights(theirs)
 
 
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        named = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    return {name: data for name, data in named.items() if not name.startswith(".")}
+
+
 @both_modes
-@pytest.mark.parametrize("first", ["ours", "lightning's"])
-def test_a_resume_from_last(first, options, tmp_path):
-    fit(tmp_path / "run", CheckpointIO(options) if first == "ours" else None, 2, save_last=True)
-    resumed = fit(tmp_path / "run", CheckpointIO(options), ckpt_path="last", save_last=True)
+def test_the_file_has_the_very_bytes_of_lightnings_pickle_and_storages(options, tmp_path):
+    found = []
+    for plugin in None, CheckpointIO(options):
+        shutil.rmtree(tmp_path)
+        fit(tmp_path, plugin, 2, save_top_k=-1)
+        found.append({path.name: members(path) for path in tmp_path.iterdir()})
+    assert found[0] == found[1] and len(found[0]) == 2
+
+
+PLUGINS = {
+    "lightning's": lambda: None,
+    "blocking": CheckpointIO,
+    "background": lambda: CheckpointIO(ASYNC),
+    "folders": lambda: CheckpointIO(FOLDERS),
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        *[("blocking", "lightning's"), ("background", "lightning's"), ("background",) * 2],
+        *[("lightning's", "background"), ("lightning's", "folders"), ("folders", "background")],
+        ("folders",) * 2,
+    ],
+)
+def test_a_resume_from_last(first, second, tmp_path):
+    fit(tmp_path / "run", PLUGINS[first](), 2, save_last=True)
+    resumed = fit(tmp_path / "run", PLUGINS[second](), ckpt_path="last", save_last=True)
     assert weights(resumed) == weights(fit(tmp_path / "whole", None))
     assert sorted(os.listdir(tmp_path / "run")) == ["epoch=3-step=8.ckpt", "last.ckpt"]
-    assert checkpoint.load_variable(tmp_path / "run" / "last.ckpt", "global_step") == 8
+    assert (tmp_path / "run" / "last.ckpt").is_dir() == (second == "folders")
+    assert checkpoint.load_variable(tmp_path / "run", "global_step") == 8
 
 
-def test_nothing_is_removed_before_its_replacement_is_committed(tmp_path, monkeypatch):
-    plugin, data = CheckpointIO(ASYNC), {"pytorch-lightning_version": "2", "optimizer_states": []}
-    plugin.save_checkpoint({**data, "n": 1}, tmp_path / "a.ckpt")
-    gate, write = threading.Event(), save_plan.write_bundle
-    monkeypatch.setattr(save_plan, "write_bundle", lambda *a: gate.wait(60) and write(*a))
-    plugin.save_checkpoint({**data, "n": 2}, tmp_path / "b.ckpt")
-    plugin.remove_checkpoint(tmp_path / "a.ckpt")
-    assert (tmp_path / "b.ckpt").exists()
-    with pytest.warns(CheckpointWarning, match="b.ckpt did not finish; using .*a.ckpt"):
-        assert CheckpointIO().load_checkpoint(tmp_path / "b.ckpt")["n"] == 1
-    gate.set()
-    plugin.wait()
-    assert os.listdir(tmp_path) == ["b.ckpt"]
+def told_of(tmp_path, logger=False, callback=None, hold=None, fail=False, **saving):
+    """Train for four epochs, and return the saves that were there when each epoch began.
 
-    def fail(*_):
-        raise checkpoint.StorageError("the disk is full")
+    With `hold`, a write in the background lasts until the next epoch has begun.
+    """
+    import lightning
 
-    monkeypatch.setattr(save_plan, "write_bundle", fail)
-    plugin.save_checkpoint({**data, "n": 3}, tmp_path / "c.ckpt")
+    seen, gate, main = [], threading.Semaphore(0), threading.current_thread()
+
+    def progress(*_):
+        if threading.current_thread() is not main:
+            if hold and not getattr(local, "has_waited", False):
+                local.has_waited = gate.acquire(timeout=60)
+            if fail:
+                raise OSError(errno.ENOSPC, "the disk is full")
+
+    class Look(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            seen.append(sorted(path.name[:7] for path in tmp_path.glob("*.ckpt")))
+            if trainer.current_epoch > 1:
+                gate.release()
+
+    local, options = threading.local(), attrs.evolve(ASYNC, progress=progress)
+    saver = (callback or lightning.pytorch.callbacks.ModelCheckpoint)(tmp_path, **saving)
+    settings = {**QUIET, "logger": logger, "max_epochs": 4, "accelerator": "cpu"}
+    trainer = lightning.Trainer(
+        plugins=[CheckpointIO(options)], callbacks=[Look(), saver], **settings
+    )
+    trainer.fit(module_class(lightning.pytorch)(), DATA)
+    return seen[1:]
+
+
+WHOLE_AT_ONCE = [["epoch=0"], ["epoch=1"], ["epoch=2"]]
+
+
+def test_training_goes_on_where_nobody_listens_and_nothing_is_removed_early(tmp_path):
+    from lightning.pytorch.loggers import CSVLogger
+
+    seen = told_of(tmp_path, CSVLogger(tmp_path / "logs"), hold=True)
+    # The first save is waited for, to see that its scheduler's Counter would come back.
+    assert seen[:2] == [["epoch=0"], ["epoch=0"]] and "epoch=2" not in seen[2]
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["epoch=3-step=8.ckpt"]
+
+
+def test_a_failed_background_save_is_raised_and_removes_nothing(tmp_path):
     with pytest.raises(checkpoint.StorageError, match="the disk is full"):
-        plugin.remove_checkpoint(tmp_path / "b.ckpt")
-        plugin.teardown()
-    assert plugin.load_checkpoint(tmp_path / "b.ckpt")["n"] == 2
-    monkeypatch.undo()
-    CheckpointIO().save_checkpoint({**data, "n": 4}, tmp_path / "d.ckpt")
-    assert sorted(os.listdir(tmp_path)) == ["b.ckpt", "d.ckpt"]
+        told_of(tmp_path, fail=True)
+    assert os.listdir(tmp_path) == ["epoch=0-step=2.ckpt"]
+
+
+def test_whoever_is_told_of_a_save_finds_it_whole(tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import CSVLogger
+
+    epochs = []
+
+    class Uploading(CSVLogger):
+        def after_save_checkpoint(self, callback):
+            epochs.append(torch.load(callback.best_model_path)["epoch"])
+
+    class Copying(ModelCheckpoint):
+        def on_train_epoch_end(self, trainer, module):
+            super().on_train_epoch_end(trainer, module)
+            epochs.append(torch.load(self.best_model_path)["epoch"])
+
+    assert told_of(tmp_path / "a", Uploading(tmp_path / "logs"), fail=True) == WHOLE_AT_ONCE
+    assert told_of(tmp_path / "b", callback=Copying, fail=True) == WHOLE_AT_ONCE
+    assert epochs == [0, 1, 2, 3] * 2
+    linked = told_of(tmp_path / "c", fail=True, save_last="link")
+    assert linked == [[*names, "last.ck"] for names in WHOLE_AT_ONCE]
+
+
+@pytest.mark.parametrize("setting", [False, True, "all"])
+def test_lightnings_own_loggers_listen_only_if_they_log_the_model(setting):
+    from lightning.pytorch import loggers
+
+    for kind in loggers.WandbLogger, loggers.MLFlowLogger:
+        (logger := object.__new__(kind))._log_model = setting
+        assert listens(logger, "after_save_checkpoint") == bool(setting)
+    assert not listens(object.__new__(loggers.TensorBoardLogger), "after_save_checkpoint")
+
+
+def test_what_a_killed_run_of_the_last_release_had_begun_is_passed_over_and_cleared(tmp_path):
+    plugin, data = CheckpointIO(), {"pytorch-lightning_version": "2", "optimizer_states": []}
+    CheckpointIO(FOLDERS).save_checkpoint({**data, "n": 1}, tmp_path / "a.ckpt")
+    (tmp_path / "b.ckpt").mkdir()
+    (tmp_path / "b.ckpt" / "unfinished").touch()
+    with pytest.warns(CheckpointWarning, match="b.ckpt did not finish; using .*a.ckpt"):
+        assert plugin.load_checkpoint(tmp_path / "b.ckpt")["n"] == 1
+    plugin.save_checkpoint({**data, "n": 4}, tmp_path / "d.ckpt")
+    assert sorted(os.listdir(tmp_path)) == ["a.ckpt", "d.ckpt"]
+
+
+class Tally:
+    def __init__(self, count):
+        self.count = count
+
+
+def test_state_that_needs_code_is_refused_at_the_first_save_unless_torch_allows_it(tmp_path):
+    def state(value):
+        return {"pytorch-lightning_version": "2", "callbacks": {"mine": value}}
+
+    for value, options in (Tally(3), None), (weights, None), (Config(), FOLDERS):
+        with pytest.raises(checkpoint.UnsavableError, match="callbacks/mine.*add_safe_globals"):
+            CheckpointIO(options).save_checkpoint(state(value), tmp_path / "a.ckpt")
+    with torch.serialization.safe_globals([Tally]):
+        (plugin := CheckpointIO()).save_checkpoint(state(Tally(3)), tmp_path / "a.ckpt")
+        assert plugin.load_checkpoint(tmp_path / "a.ckpt")["callbacks"]["mine"].count == 3
+    with pytest.raises(checkpoint.MismatchError, match="callbacks/mine.*runs no code"):
+        plugin.load_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    known = [Kind.B, pathlib.Path("a"), collections.deque([np.float32(1)])]
+    plugin.save_checkpoint(state(known) | {"hyper_parameters": {"t": Tally(1)}}, tmp_path / "b")
+    assert plugin.load_checkpoint(tmp_path / "b")["callbacks"]["mine"] == known
+    assert torch.load(tmp_path / "b", weights_only=False)["hyper_parameters"]["t"].count == 1
 
 
 def test_a_link_never_leads_to_what_was_removed(tmp_path):
@@ -150,7 +279,7 @@ def test_damage_is_named_and_weights_are_shown_and_exported(tmp_path, ckpt):
     ckpt("convert", last, tmp_path / "w.pt", "--weights-only", "--format", "torch")
     fresh.load_state_dict(torch.load(tmp_path / "w.pt"))
     assert weights(fresh) == weights(trainer)
-    damage(last, "state_dict/net..0..weight/.ATTRIBUTES/VARIABLE_VALUE")
+    damage_file(last, "state_dict/net.0.weight")
     with pytest.raises(checkpoint.CorruptCheckpointError, match=r"state_dict/net\.+0\.+weight"):
         fit(tmp_path / "run", CheckpointIO(), ckpt_path="last", save_last=True)
 
@@ -173,9 +302,11 @@ def saved_module(module, plugin, path):
     return path
 
 
-@pytest.mark.parametrize("plugin", [CheckpointIO, lambda: None], ids=["ours", "lightning's"])
-def test_load_from_checkpoint(plugin, tmp_path):
+@pytest.mark.parametrize("name", ["lightning's", "blocking", "folders"])
+def test_load_from_checkpoint(name, tmp_path):
     import lightning
+
+    plugin = PLUGINS[name]
 
     class Typed(lightning.LightningModule):
         def __init__(self, width, config: Config | None = None, layer=None):
@@ -198,7 +329,7 @@ def test_load_from_checkpoint(plugin, tmp_path):
         assert built.hparams == module.hparams and weights(built) == weights(module)
     with (
         pytest.warns(CheckpointWarning, match="layer are objects")
-        if plugin()
+        if name == "folders"
         else contextlib.nullcontext()
     ):
         path = saved_module(Typed(2, layer=nn.ReLU()), plugin(), tmp_path / "objects.ckpt")
@@ -218,15 +349,22 @@ def two_ranks(rank, size, port, folder):
         ddp = {"devices": size, "strategy": DDPStrategy(cluster_environment=LightningEnvironment())}
         return weights(fit(f"{folder}/{name}", plugin, epochs, "last", given=ddp, save_last=True))
 
-    for name, make in ("theirs", lambda: None), ("ours", lambda: CheckpointIO(ASYNC)):
-        run(name, make(), 2)
-    assert run("ours", CheckpointIO(ASYNC), 4) == run("theirs", None, 4)
-    dist.barrier()
+    expected = run("whole", None, 4)
+    for name, first, second in (
+        ("ours", CheckpointIO(ASYNC), None),
+        ("its", None, CheckpointIO(ASYNC)),
+    ):
+        run(name, first, 2)
+        dist.barrier()
+        assert run(name, second, 4) == expected
+        dist.barrier()
 
 
 def test_ddp(tmp_path):
     launch(two_ranks, 2, tmp_path)
-    assert checkpoint.load_variable(tmp_path / "ours" / "last.ckpt", "epoch") == 3
+    assert sorted(os.listdir(tmp_path / "its")) == sorted(os.listdir(tmp_path / "whole"))
+    pair = (tmp_path / name / "last.ckpt" for name in ("its", "whole"))
+    assert checkpoint.diff(*pair, exclude=["callbacks", "loops"]) == []
 
 
 def test_the_plugin_can_be_sent_to_another_process(tmp_path):
@@ -236,8 +374,9 @@ def test_the_plugin_can_be_sent_to_another_process(tmp_path):
     assert os.listdir(tmp_path / "second") == ["epoch=1-step=4.ckpt"]
 
 
-def test_a_store(s3):
-    plugin = CheckpointIO(attrs.evolve(s3.options, enable_async=True))
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_store(s3, incremental):
+    plugin = CheckpointIO(attrs.evolve(s3.options, enable_async=True, incremental=incremental))
     data = {"pytorch-lightning_version": "2"}
     for n in 1, 2:
         plugin.save_checkpoint({**data, "n": n}, f"s3://bucket/lightning/{n}.ckpt")

@@ -1,9 +1,13 @@
 """The mixin under the real Trainer of transformers, beside the stock one."""
 
+import concurrent.futures
 import contextlib
+import errno
 import functools
 import json
 import os
+import threading
+import types
 
 import peft
 import pytest
@@ -13,8 +17,10 @@ from safetensors.torch import load_file
 
 import checkpoint
 from checkpoint import CheckpointOptions, CheckpointWarning
+from checkpoint.integrations.listeners import listens
 from checkpoint.integrations.transformers import CheckpointMixin
-from tests.helpers import VALUE, damage
+from tests.helpers import VALUE, damage, damage_file
+from tests.interop.integrations.test_lightning import members
 from tests.interop.launching import launch, start_torch
 
 STOCK = transformers.Trainer
@@ -28,7 +34,11 @@ class Background(Blocking):
     checkpoint_options = CheckpointOptions(enable_async=True)
 
 
-both_modes = pytest.mark.parametrize("kind", [Blocking, Background])
+class Sharing(Blocking):
+    checkpoint_options = CheckpointOptions(enable_async=True, incremental=True)
+
+
+each_mode = pytest.mark.parametrize("kind", [Blocking, Background, Sharing])
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(48).reshape(8, 6) * 7 % 20]
 
 
@@ -36,7 +46,7 @@ class StopAt(transformers.TrainerCallback):
     def __init__(self, step):
         self.step = step
 
-    def on_save(self, args, state, control, **_):
+    def on_step_begin(self, args, state, control, **_):
         if state.global_step == self.step:
             raise InterruptedError
 
@@ -51,7 +61,55 @@ def tiny(lora=False):
     return peft.get_peft_model(model, config) if lora else model
 
 
-def train(kind, folder, resume=None, stop=None, model=None, **settings):
+def small_llama(kind="Llama", **more):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(**sizes, **more)
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
+def with_added_adapter():
+    (model := small_llama()).add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
+def with_two_adapters():
+    (model := tiny(lora=True)).add_adapter("second", peft.LoraConfig(r=1, fan_in_fan_out=True))
+    return model
+
+
+def in_shards():
+    model = small_llama()
+    model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=1000)
+    return model
+
+
+class Bare(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = torch.nn.Embedding(20, 2)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.table(input_ids).square().mean()}
+
+
+MODELS = {
+    "tied": tiny,
+    "untied": small_llama,
+    "shards": in_shards,
+    "lora": functools.partial(tiny, lora=True),
+    "two adapters": with_two_adapters,
+    "bare module": Bare,
+    "experts": functools.partial(small_llama, "Mixtral", num_local_experts=2),
+    "add_adapter": with_added_adapter,
+}
+# The stock Trainer resumes the first without its experts, and cannot resume the second.
+ONLY_WE_RESUME = ("experts", "add_adapter")
+
+
+def train(kind, folder, resume=None, stop=None, model=None, callbacks=(), **settings):
     defaults = {
         "max_steps": 6,
         "save_steps": 1,
@@ -61,7 +119,11 @@ def train(kind, folder, resume=None, stop=None, model=None, **settings):
     quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(folder, **defaults | quiet | settings)
     trainer = kind(
-        model or tiny(), arguments, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[StopAt(stop)]
+        model or tiny(),
+        arguments,
+        train_dataset=ROWS,
+        eval_dataset=ROWS,
+        callbacks=[StopAt(stop), *callbacks],
     )
     # A run that went past its stop would leave the resume nothing to do.
     with pytest.raises(InterruptedError) if stop else contextlib.nullcontext():
@@ -74,22 +136,152 @@ def weights(trainer):
     return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+def content(folder):
+    found = {}
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        if path.suffix == ".safetensors":
+            held = {key: (t.dtype, t.tolist()) for key, t in load_file(path).items()}
+        elif path.suffix in (".pt", ".pth", ".bin"):
+            held = members(path)
+        else:
+            held = path.read_text()
+        found[str(path.relative_to(folder))] = held
+    return found
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_files_are_the_stock_trainers_and_each_resumes_from_the_other(name, tmp_path):
+    make, run, found = MODELS[name], tmp_path / "run", {}
+    for kind in STOCK, Blocking, Background:
+        train(kind, run, stop=3, model=make(), save_total_limit=2)
+        found[kind] = content(run)
+        run.rename(tmp_path / kind.__name__)
+    assert found[Blocking] == found[Background] == found[STOCK]
+    assert "checkpoint-3/optimizer.pt" in found[STOCK]
+    expected = weights(train(STOCK, tmp_path / "whole", model=make(), save_strategy="no"))
+    for first, second in (STOCK, Background), (Background, STOCK), (Blocking, Blocking):
+        if second is not STOCK or name not in ONLY_WE_RESUME:
+            resumed = train(
+                second, tmp_path / first.__name__, True, model=make(), save_total_limit=2
+            )
+            assert weights(resumed) == expected
+            assert sorted(os.listdir(tmp_path / first.__name__)) == ["checkpoint-5", "checkpoint-6"]
+
+
+@pytest.mark.parametrize("name", ["tied", "lora", "add_adapter"])
 @pytest.mark.parametrize(
-    ("first", "second"), [(Blocking,) * 2, (Background,) * 2, (STOCK, Background)]
+    ("first", "second"), [(Sharing,) * 2, (Sharing, Background), (Blocking, Sharing)]
 )
-def test_a_resume_gives_the_weights_of_an_uninterrupted_run(first, second, lora, tmp_path):
-    train(first, tmp_path / "run", stop=3, model=tiny(lora), save_total_limit=2)
-    resumed = train(second, tmp_path / "run", True, model=tiny(lora), save_total_limit=2)
-    assert weights(resumed) == weights(train(STOCK, tmp_path / "whole", model=tiny(lora)))
+def test_incremental_folders_resume_too(first, second, name, tmp_path):
+    train(first, tmp_path / "run", stop=3, model=MODELS[name](), save_total_limit=2)
+    resumed = train(second, tmp_path / "run", True, model=MODELS[name](), save_total_limit=2)
+    assert weights(resumed) == weights(train(STOCK, tmp_path / "whole", model=MODELS[name]()))
     assert sorted(os.listdir(tmp_path / "run")) == ["checkpoint-5", "checkpoint-6"]
     names = os.listdir(tmp_path / "run" / "checkpoint-6")
-    assert not [
-        name for name in names if name.endswith((".pt", ".pth", ".bin", "tensors", "unfinished"))
-    ]
+    assert ("state.index" in names) != ("optimizer.pt" in names) == (second is not Sharing)
 
 
-@both_modes
+@each_mode
+def test_a_folder_holds_nothing_of_an_earlier_run_and_all_of_this_one(kind, tmp_path):
+    class Early(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            (folder := tmp_path / f"checkpoint-{state.global_step}").mkdir(exist_ok=True)
+            (folder / "samples.txt").write_text("early")
+
+    train(STOCK, tmp_path, model=in_shards(), max_steps=2)
+    (tmp_path / "checkpoint-2" / "old.txt").touch()
+    os.utime(tmp_path / "checkpoint-2" / "old.txt", (1, 1))
+    train(kind, tmp_path, max_steps=2, callbacks=[Early()])
+    names = os.listdir(tmp_path / "checkpoint-2")
+    assert "samples.txt" in names and "old.txt" not in names
+    assert not [name for name in names if name.startswith("model-") or name.endswith("index.json")]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2"]
+
+
+def failing_in_the_background():
+    main = threading.current_thread()
+
+    def progress(*_):
+        if threading.current_thread() is not main:
+            raise OSError(errno.ENOSPC, "the disk is full")
+
+    return CheckpointOptions(enable_async=True, progress=progress)
+
+
+def test_training_goes_on_where_nobody_listens_and_a_failure_leaves_no_folder(tmp_path):
+    class Failing(Blocking):
+        checkpoint_options = failing_in_the_background()
+
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            steps.append(state.global_step)
+
+    steps = []
+    with pytest.raises(checkpoint.StorageError, match="the disk is full"):
+        train(Failing, tmp_path, callbacks=[Counting()])
+    assert steps == [1, 2] and os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("listener", ["on_save", "subclass", "base class", "push"])
+def test_whoever_is_told_of_a_save_finds_it_whole(listener, tmp_path, monkeypatch):
+    found = []
+
+    def look(folder):
+        found.append(torch.load(f"{folder}/optimizer.pt")["state"][0]["step"].item())
+        assert load_file(f"{folder}/model.safetensors")
+
+    class Uploading(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            look(tmp_path / f"checkpoint-{state.global_step}")
+
+    class Copying(STOCK):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            look(tmp_path / f"checkpoint-{self.state.global_step}")
+
+    class Pushing(STOCK):
+        def init_hf_repo(self, token=None):
+            self.hub_model_id, self.push_in_progress = "nobody/nothing", None
+
+    def upload_folder(folder_path, ignore_patterns=None, **_):
+        if ignore_patterns is None:
+            look(folder_path)
+        (done := concurrent.futures.Future()).set_result(None)
+        return done
+
+    api = types.SimpleNamespace(upload_folder=upload_folder)
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: api)
+    bases = {
+        "on_save": (CheckpointMixin, STOCK),
+        "subclass": (Copying, Blocking),
+        "base class": (CheckpointMixin, Copying),
+        "push": (CheckpointMixin, Pushing),
+    }[listener]
+    kind = type("Kind", bases, {"checkpoint_options": failing_in_the_background()})
+    pushing = {"push_to_hub": True, "hub_strategy": "checkpoint"} if listener == "push" else {}
+    train(kind, tmp_path, max_steps=2, callbacks=[Uploading()] * (listener == "on_save"), **pushing)
+    assert found == [1, 2] and not [name for name in os.listdir(tmp_path) if name[0] in "._"]
+
+
+def test_the_trainers_own_callbacks_listen_only_if_they_upload():
+    from transformers.integrations import integration_utils as known
+
+    for kind, name, off, on in [
+        (
+            known.WandbCallback,
+            "_log_model",
+            known.WandbLogModel.END,
+            known.WandbLogModel.CHECKPOINT,
+        ),
+        (known.MLflowCallback, "_log_artifacts", False, True),
+    ]:
+        for value in off, on:
+            setattr(callback := object.__new__(kind), name, value)
+            callback._auto_end_run = False
+            assert listens(callback, "on_save") == (value is on)
+
+
+@each_mode
 @pytest.mark.parametrize(("limit", "lora"), [(1, False), (2, False), (3, True)])
 def test_the_best_model_is_kept_and_loaded(kind, limit, lora, tmp_path):
     best = {
@@ -108,41 +300,41 @@ def test_the_best_model_is_kept_and_loaded(kind, limit, lora, tmp_path):
 
 def test_damaged_and_half_written_checkpoints_are_passed_over(tmp_path):
     run = tmp_path / "run"
-    train(Blocking, run, stop=2)
-    damage(run / "checkpoint-2", "model/lm_head/weight" + VALUE)
-    (run / "checkpoint-1" / "trainer_state.json").write_text("{")
-    for step, name in (3, "unfinished"), (40, "model.safetensors"):
+    train(Blocking, run, stop=4)
+    damage_file(run / "checkpoint-4" / "model.safetensors", "transformer.wte.weight")
+    damage_file(run / "checkpoint-3" / "optimizer.pt", "state/0/exp_avg")
+    (run / "checkpoint-2" / "optimizer.pt").unlink()
+    for step, name in (5, "unfinished"), (40, "model.safetensors"):
         (run / f"checkpoint-{step}").mkdir()
         (run / f"checkpoint-{step}" / name).touch()
-    with pytest.raises(checkpoint.CorruptCheckpointError, match="lm_head/weight"):
-        train(Blocking, run, run / "checkpoint-2")
-    with pytest.warns(
-        CheckpointWarning, match="(?s)checkpoint-1, because.*-40 is half.*-3 is half.*lm_head"
-    ):
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="transformer.wte.weight"):
+        train(Blocking, run, run / "checkpoint-4")
+    causes = "-40 is half.*-5 is half.*wte.weight.*state/0/exp_avg.*optimizer.pt is missing"
+    with pytest.warns(CheckpointWarning, match=f"(?s)checkpoint-1, because.*{causes}"):
         resumed = train(Blocking, run, True, save_total_limit=2)
     assert weights(resumed) == weights(train(STOCK, tmp_path / "whole"))
     assert sorted(os.listdir(run)) == ["checkpoint-5", "checkpoint-6"]
     for step in 5, 6:
-        damage(run / f"checkpoint-{step}", "trainer_state" + VALUE)
+        (run / f"checkpoint-{step}" / "trainer_state.json").write_text("{")
     with pytest.raises(checkpoint.CorruptCheckpointError, match="no checkpoint in .* is whole"):
         train(Blocking, run, True)
 
 
+def test_a_damaged_incremental_folder_is_passed_over(tmp_path):
+    train(Sharing, tmp_path, stop=2)
+    damage(tmp_path / "checkpoint-2", "model/lm_head/weight" + VALUE)
+    (tmp_path / "checkpoint-1" / "trainer_state.json").write_text("{")
+    with pytest.warns(CheckpointWarning, match="(?s)checkpoint-1, because.*lm_head"):
+        assert weights(train(Sharing, tmp_path, True)) == weights(train(STOCK, tmp_path / "whole"))
+
+
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
-def test_exports_are_ordinary_folders(lora, tmp_path, ckpt):
-    trainer = train(Background, tmp_path / "run", model=tiny(lora), max_steps=2)
-    folder, name = tmp_path / "run" / "checkpoint-2", "adapter_" * lora + "model.safetensors"
-    assert ("lora_A.weight  float32" if lora else "c_attn") in ckpt("tree", folder)
-    ckpt("convert", folder, folder / name, "--weights-only")
-    trainer.save_model(tmp_path / "final")
-    assert load_file(folder / name).keys() == load_file(tmp_path / "final" / name).keys()
-    for each in folder, tmp_path / "final":
-        build = (
-            functools.partial(peft.PeftModel.from_pretrained, tiny())
-            if lora
-            else type(trainer.model).from_pretrained
-        )
-        assert weights(build(each)) == weights(trainer)
+def test_the_folders_open_in_the_framework_and_in_our_calls(lora, tmp_path, ckpt):
+    trainer = train(Background, tmp_path, model=tiny(lora), max_steps=2)
+    assert ("lora_A" if lora else "c_attn") in ckpt("tree", tmp_path)
+    assert checkpoint.diff(tmp_path, folder := tmp_path / "checkpoint-2") == []
+    build = functools.partial(peft.PeftModel.from_pretrained, tiny())
+    assert weights((build if lora else type(tiny()).from_pretrained)(folder)) == weights(trainer)
 
 
 def test_base_weights_that_train_beside_an_adapter_are_saved(tmp_path):
@@ -194,8 +386,15 @@ def test_what_does_not_fit_is_refused_before_training(tmp_path, monkeypatch):
         setattr(trainer, flag, True)
         with pytest.raises(checkpoint.CheckpointError, match=f"does not support {cause}"):
             trainer.train()
+    frozen = type(
+        "Frozen", (Blocking,), {"checkpoint_options": CheckpointOptions(trainable_only=True)}
+    )
+    with pytest.raises(
+        checkpoint.UsageError, match="cannot follow trainable_only.*incremental=True"
+    ):
+        train(frozen, tmp_path)
     monkeypatch.setattr(STOCK, "_save_checkpoint", lambda self, model, trial: None)
-    with pytest.raises(checkpoint.CheckpointError, match="does not fit transformers.*_save_optim"):
+    with pytest.raises(checkpoint.CheckpointError, match="does not fit transformers.*_get_output"):
         train(Blocking, tmp_path)
     assert not os.listdir(tmp_path)
 
@@ -221,11 +420,13 @@ def two_ranks(rank, size, port, folder):
         assert trainer.args.world_size == size
         return weights(trainer)
 
-    run(Background, "run", stop=3)
-    assert run(Background, "run", True) == (expected := run(STOCK, "whole"))
+    expected = run(STOCK, "whole")
+    for first, second in (Background, STOCK), (STOCK, Background), (Sharing, Sharing):
+        run(first, second.__name__, stop=3)
+        assert run(second, second.__name__, True) == expected
 
     class Together(Blocking):
-        checkpoint_options = checkpoint.CheckpointOptions(process_group=True)
+        checkpoint_options = CheckpointOptions(process_group=True, incremental=True)
 
     run(Together, "together", stop=3)
     assert run(Together, "together", True) == expected
@@ -233,8 +434,11 @@ def two_ranks(rank, size, port, folder):
 
 def test_two_ranks(tmp_path):
     launch(two_ranks, 2, tmp_path)
-    state = json.loads(checkpoint.load_variable(tmp_path / "run", "trainer_state"))
+    state = json.loads(checkpoint.load_variable(tmp_path / "together", "trainer_state"))
     assert state["global_step"] == 6
+    ours, theirs = content(tmp_path / "Background"), content(tmp_path / "whole")
+    assert ours.keys() == theirs.keys() and "checkpoint-6/rng_state_1.pth" in ours
+    assert ours["checkpoint-6/model.safetensors"] == theirs["checkpoint-6/model.safetensors"]
 
 
 @pytest.mark.parametrize("background", [False, True])
