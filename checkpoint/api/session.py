@@ -18,6 +18,7 @@ from checkpoint.distributed.process_groups import group_of, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
+from checkpoint.formats.bundle.finite_check import Review
 from checkpoint.formats.format import Writer
 from checkpoint.graph.live.children import Lister, RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
@@ -64,6 +65,7 @@ class Destination(NamedTuple):
     undo: Callable[[], None] | None = None
     step: int | None = None  # Ranks that save together must agree on it.
     writer: Writer | None = None  # The container, unless that is a bundle.
+    review: Review | None = None
 
 
 def set_given(checkpoint: Any, given: Given) -> None:
@@ -167,7 +169,7 @@ class Session:
                 graph = serialize_live_graph(live, None, self._proto_cache, options)
                 prefix, step, writer = destination.prefix, destination.step, destination.writer
                 plan = plan_save(graph, prefix, options, rendezvous, step, owners, writer)
-                run_save(plan, destination.bookkeeping)
+                run_save(plan, destination.bookkeeping, destination.review)
             on_failure.pop_all()
         if not in_background:
             run_write_callbacks(options, destination.prefix)
@@ -195,7 +197,7 @@ class Session:
             rendezvous.agree("calls", lambda: b"background save")
 
         def write() -> None:
-            run_save(plan, destination.bookkeeping)
+            run_save(plan, destination.bookkeeping, destination.review)
             run_write_callbacks(options, destination.prefix)
 
         started.append(

@@ -18,6 +18,7 @@ import numpy as np
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
+from checkpoint.formats.bundle.finite_check import FiniteCheck, Review
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
 from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.shards import flatten
@@ -56,6 +57,7 @@ def write_together(
     tensors: Mapping[str, Tensor],
     options: CheckpointOptions,
     bookkeeping: Bookkeeping,
+    review: Review | None,
     step: int | None,
 ) -> None:
     rank, size = rendezvous.group.rank, rendezvous.group.size
@@ -77,17 +79,27 @@ def write_together(
 
     def write(first: int, paths: list[str]) -> bytes:
         index, workers = Index(0, False, {}, {}), Workers(options, storage.tuning.threads)
+        check = FiniteCheck() if review else None
         workers.expect(sum(known_size(shard.items) for shard in shards))
         with storage_errors(f"write {prefix}"):
             if not storage.can_reach(pathnames.dirname(paths[first])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             for number, shard in enumerate(shards, first):
-                store_shard(storage, prefix, paths[number], number, shard, index, workers)
-        return encode_index(encode_records(index.tensors, index.pieces), len(paths))
+                store_shard(storage, prefix, paths[number], number, shard, index, workers, check)
+        nonfinite = json.dumps(sorted(check.nonfinite()) if check else []).encode()
+        return (
+            nonfinite
+            + b"\n"
+            + encode_index(encode_records(index.tensors, index.pieces), len(paths))
+        )
 
-    def commit(indexes: list[bytes]) -> bytes:
+    def commit(results: list[bytes]) -> bytes:
         with held.pop_all():
-            publish(commits[0], join_ranks(indexes, common))
+            nonfinite, indexes = zip(*(each.split(b"\n", 1) for each in results), strict=True)
+            index = join_ranks(indexes, common)
+            if review:
+                review(index.tensors.keys(), set().union(*map(json.loads, nonfinite)))
+            publish(commits[0], index)
         return b""
 
     with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:

@@ -14,6 +14,7 @@ from checkpoint.distributed.process_groups import running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
+from checkpoint.formats.bundle.finite_check import Review
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.formats.format import Writer
@@ -76,18 +77,18 @@ def plan_save(
         )
 
 
-def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
+def run_save(plan: SavePlan, bookkeeping: Bookkeeping, review: Review | None = None) -> None:
     target = plan.storage, plan.prefix, plan.tensors, plan.options
     with plan.scratch:
         if plan.rendezvous:
-            write_together(plan.rendezvous, *target, bookkeeping, plan.step)
+            write_together(plan.rendezvous, *target, bookkeeping, review, plan.step)
         elif plan.writer:
             from checkpoint.saving.value_file import write_value  # Bundles start faster without it.
 
             write_value(*target, plan.writer)
         else:
             with bookkeeping():
-                write_bundle(*target, plan.saver_bundles, plan.owners)
+                write_bundle(*target, plan.saver_bundles, plan.owners, review)
 
 
 def owners_in(live: LiveGraph, options: CheckpointOptions) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle import elements
+from checkpoint.formats.bundle.finite_check import FiniteCheck
 from checkpoint.formats.bundle.index import Entry, Index
 from checkpoint.formats.bundle.shards import Item, Part
 from checkpoint.formats.common import checksum
@@ -32,17 +33,26 @@ def known_size(items: Sequence[Item]) -> int:
 
 @guarded
 def write_shard(
-    storage: Storage, path: str, shard: int, items: Sequence[Item], index: Index, workers: Workers
+    storage: Storage,
+    path: str,
+    shard: int,
+    items: Sequence[Item],
+    index: Index,
+    workers: Workers,
+    check: FiniteCheck | None = None,
 ) -> None:
     """Write `items` back to back, and add their entries to `index`."""
     with storage.create(path) as file:
         if file.in_order:
             file.reserve(0, known_size(items))
-        _ShardWriter(file, shard, index, workers).write(items)
+        _ShardWriter(file, shard, index, workers, check).write(items)
 
 
 class _ShardWriter:
-    def __init__(self, file: WriteFile, shard: int, index: Index, workers: Workers) -> None:
+    def __init__(
+        self, file: WriteFile, shard: int, index: Index, workers: Workers, check: FiniteCheck | None
+    ) -> None:
+        self._check = check
         self._writer = FileWriter(file, workers, checksum.MASKED)
         self._shard = shard
         self._index = index
@@ -50,7 +60,7 @@ class _ShardWriter:
 
     def write(self, items: Sequence[Item]) -> None:
         entries, as_is, shard = self._index.tensors, dtypes.stored_as_is, self._shard
-        new, writer = tuple.__new__, self._writer
+        new, writer, check = tuple.__new__, self._writer, self._check
         for name, value, part in items:
             if part is None and type(value) is np.ndarray and value.nbytes <= SMALL:
                 dtype = as_is(value.dtype)
@@ -61,6 +71,8 @@ class _ShardWriter:
                 fields = dtype, value.shape, shard, writer.offset, len(data), mask(crc32c(data)), ()
                 entries[name] = new(Entry, fields)
                 writer.add_bytes(data)
+                if check:
+                    check.add_small(name, dtype, data)
             else:
                 self._add(name, value, part)
         writer.flush()
@@ -76,12 +88,15 @@ class _ShardWriter:
         if dtype.size and array.nbytes > SMALL:
             entry = Entry(dtype, array.shape, self._shard, offset, array.nbytes)
             list_slice(self._index, name, part, entry)
-            spans = self._writer.add_large(array, is_held=isinstance(value, Lazy))
+            inspect = self._check.for_pieces(name, dtype) if self._check else None
+            spans = self._writer.add_large(array, isinstance(value, Lazy), inspect)
             self._large.append((name, part, entry, spans))
             return
         if dtype.size:
             data = stored_bytes(array).tobytes()
             crc = mask(crc32c(data))
+            if self._check:
+                self._check.add_small(name, dtype, data)
         else:
             data, crc = elements.encode(dtype, array)
         entry = Entry(dtype, array.shape, self._shard, offset, len(data), crc)

@@ -17,6 +17,7 @@ import numpy as np
 
 from checkpoint.errors import CheckpointError, UsageError
 from checkpoint.formats.bundle.earlier_save import earlier_save, note_save
+from checkpoint.formats.bundle.finite_check import FiniteCheck
 from checkpoint.formats.bundle.index import Entry, Index
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.shard_writer import known_size, list_slice, record_entry, write_shard
@@ -218,11 +219,14 @@ def store_shard(
     shard: Shard,
     index: Index,
     workers: Workers,
+    check: FiniteCheck | None,
 ) -> None:
     """Make `path` the data file of this number, and add its entries to `index`."""
     shared = shard.shared
     if shared is None or not _share(storage, prefix, shared, path):
-        return write_shard(storage, path, number, shard.items, index, workers)
+        return write_shard(storage, path, number, shard.items, index, workers, check)
+    if check:
+        check.add_unwritten(shard.items, Workers(threads=workers.threads))
     for (name, _, part), entry in zip(shard.items, shared.entries.values(), strict=True):
         list_slice(index, name, part, entry)
         record_entry(index, name, part, entry._replace(shard=number))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoint.errors import MismatchError
 from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
+from checkpoint.formats.bundle.finite_check import FiniteCheck, Review
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.formats.bundle.shard_writer import known_size
@@ -35,6 +36,7 @@ def write_bundle(
     options: CheckpointOptions,
     merged: Sequence[Bundle] = (),
     owners: Mapping[str, Any] | None = None,
+    review: Review | None = None,
 ) -> None:
     """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
     items = flatten(tensors)
@@ -46,14 +48,18 @@ def write_bundle(
     indexes = [(bundle.path, _renumbered(bundle, adopted)) for bundle in merged]
     if not adopted and not shards:
         shards = [[]]
-    own = Index(0, False, {}, {})
+    own, check = Index(0, False, {}, {}), FiniteCheck() if review else None
     with contextlib.ExitStack() as held:
         planned = plan_shards(storage, prefix, shards, options, held)
         commit = held.enter_context(committing_bundle(storage, prefix, len(adopted) + len(planned)))
         for number, path in enumerate(adopted):
             commit.adopt(number, path)
         for number, shard in enumerate(planned, len(adopted)):
-            store_shard(storage, prefix, commit.data_paths[number], number, shard, own, workers)
+            store_shard(
+                storage, prefix, commit.data_paths[number], number, shard, own, workers, check
+            )
+        if review and check:
+            review(own.tensors.keys(), check.nonfinite())
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from checkpoint.formats.common.checksum import Scheme
 from checkpoint.storage import WriteFile
@@ -23,7 +24,18 @@ _SLAB = 1 << 21  # The most bytes copied at once from an array that is not in th
 _MAX_HELD = 1 << 24
 
 Span = list[int]  # The size of a piece of a tensor, and its checksum once it is written.
-Window = list[tuple[memoryview | Array, Span | None]]
+# Looks at whole elements of a tensor, on the thread that has just written them.
+Inspect = Callable[[memoryview], None]
+
+
+class _Piece(NamedTuple):
+    content: memoryview | Array
+    span: Span | None
+    inspect: Inspect | None = None
+    elements: memoryview | None = None  # What to inspect, where a window may cut an element.
+
+
+Window = list[_Piece]
 
 
 class FileWriter:
@@ -55,18 +67,18 @@ class FileWriter:
         self.add_bytes(data)
         return [[len(data), self._scheme.update(data, 0)]]
 
-    def add_large(self, array: Array, is_held: bool) -> list[Span]:
+    def add_large(self, array: Array, is_held: bool, inspect: Inspect | None = None) -> list[Span]:
         """`is_held` says that the array exists only for this save, and should be freed soon."""
         self._close_gathered()
         spans: list[Span] = []
         if array.flags.c_contiguous and dtypes.stored_as_is(array.dtype):
-            self._queue(stored_bytes(array).data, spans)
+            self._queue(stored_bytes(array).data, spans, inspect, array.itemsize)
         else:  # Each slab is put in order by the thread that writes it.
             for box in regions.slabs(array.shape, _SLAB // array.itemsize):
                 view = array[regions.index_of(box)]
                 spans.append([view.nbytes, 0])
                 self._close_window()
-                self._window.append((view, spans[-1]))
+                self._window.append(_Piece(view, spans[-1], inspect))
                 self._queued += view.nbytes
             self._close_window()
         self.offset += array.nbytes
@@ -100,13 +112,23 @@ class FileWriter:
         self._jobs, self._blanks = [], []
         self._flushed, self._held = self.offset, 0
 
-    def _queue(self, data: memoryview, spans: list[Span] | None) -> None:
-        while data:
-            piece = data[: _WINDOW - self._queued % _WINDOW]
-            data = data[len(piece) :]
+    def _queue(
+        self,
+        data: memoryview,
+        spans: list[Span] | None,
+        inspect: Inspect | None = None,
+        itemsize: int = 1,
+    ) -> None:
+        stop = 0
+        while stop < len(data):
+            start, stop = stop, min(stop + _WINDOW - self._queued % _WINDOW, len(data))
+            piece, elements = (
+                data[start:stop],
+                data[start - start % itemsize : stop - stop % itemsize],
+            )
             if spans is not None:
                 spans.append([len(piece), 0])
-            self._window.append((piece, spans[-1] if spans else None))
+            self._window.append(_Piece(piece, spans[-1] if spans else None, inspect, elements))
             self._queued += len(piece)
             if self._queued % _WINDOW == 0:
                 self._close_window()
@@ -117,17 +139,19 @@ class FileWriter:
 
     def _close_window(self) -> None:
         if self._window:
-            size = sum(piece.nbytes for piece, _ in self._window)
+            size = sum(piece.content.nbytes for piece in self._window)
             job = functools.partial(self._write_window, self._queued - size, size, self._window)
             self._jobs.append((size, job))
             self._window = []
 
     def _write_window(self, offset: int, size: int, window: Window) -> None:
-        pieces = [p if isinstance(p, memoryview) else stored_bytes(p).data for p, _ in window]
+        pieces = [p if isinstance(p, memoryview) else stored_bytes(p).data for p, *_ in window]
         # Another thread may be changing the arrays, so the checksum is taken of what was stored.
         stored = self._file.store(offset, pieces)
-        for piece, (_, span) in zip(pieces, window, strict=True):
+        for piece, (_, span, inspect, elements) in zip(pieces, window, strict=True):
             if span:  # The write has just brought the bytes into the processor's cache.
                 span[1] = self._scheme.update(stored[: len(piece)], 0)
+            if inspect:
+                inspect(piece if elements is None else elements)
             stored = stored[len(piece) :]
         self._file.written(offset, size)
