@@ -115,6 +115,9 @@ class Session:
         self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
         self.partly_restored: SavedSide | None = None
+        # By these a manager tells this run's saves from another's.
+        self.restored_paths: set[str] = set()
+        self.numbered_saves: set[str] = set()
 
     @property
     def checkpoint(self) -> Any:
@@ -171,6 +174,8 @@ class Session:
                 plan = plan_save(graph, prefix, options, rendezvous, step, owners, writer)
                 run_save(plan, destination.bookkeeping, destination.review)
             on_failure.pop_all()
+        if destination.increment:
+            self.numbered_saves.add(absolute(destination.prefix))
         if not in_background:
             run_write_callbacks(options, destination.prefix)
         return destination
@@ -225,6 +230,8 @@ class Session:
             if not request.dry_run:
                 rendezvous = call.enter_context(self.rendezvous(request.options, live))
             ledger = restore(path, checkpoint, live, request, rendezvous)
+        if not request.dry_run:
+            self.restored_paths.add(absolute(ledger.path))
         if not request.dry_run and (base := ledger.graph.frozen_by_path()):
             self._proto_cache[BASE_DIGESTS] = base
         if not request.dry_run and ledger.is_partial():

@@ -78,7 +78,7 @@ def _saves(folder: str, latest: str, options: CheckpointOptions) -> list[ListedS
             return []
         records, listing = Records(storage, folder), Listing(storage, folder)
         saves = list(committed(listing.prefixes(records))) or list(committed(listing.folders()))
-    best = next(iter(ranked(saves, records.best_mode)), None)
+    best = next(iter(ranked(saves, records.rules.best_mode)), None)
     return [ListedSave(s.name, s.metric, s.path == latest, s is best) for s in reversed(saves)]
 
 

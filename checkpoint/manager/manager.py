@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
-import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 import attrs
 
 from checkpoint.api.checkpoint import Checkpoint
-from checkpoint.api.session import Destination, session_of, view_of
-from checkpoint.distributed.process_groups import running_group
+from checkpoint.api.session import Destination, session_of
+from checkpoint.distributed.process_groups import ProcessGroup, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
-from checkpoint.errors import (
-    UsageError,
-    storage_errors,
-    warn,
-)
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
-from checkpoint.graph.keys import VARIABLE_SUFFIX
-from checkpoint.graph.live.children import Handed, Lister
-from checkpoint.graph.live.frozen import frozen_nodes
+from checkpoint.errors import UsageError, warn
+from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.hidden_state import HoldsNoState
-from checkpoint.graph.live.view import LiveGraph
-from checkpoint.opening.opener import opened
-from checkpoint.opening.rank_view import for_any_rank
+from checkpoint.manager import sole_copies
+from checkpoint.manager.numbering import Numbering, as_number
+from checkpoint.manager.schedule import Schedule
 from checkpoint.options import DEFAULTS, CheckpointOptions
-from checkpoint.restoring.hints import grouped
 from checkpoint.restoring.request import Keywords, Request, request_for
 from checkpoint.restoring.status import RestoreStatus
+from checkpoint.runs import finiteness, retention
+from checkpoint.runs.history import SaveRecord, encoded_notes
 from checkpoint.runs.listing import Listing, committed
-from checkpoint.runs.records import Records
+from checkpoint.runs.mirror import Mirror
 from checkpoint.runs.resume import DAMAGE, resume
-from checkpoint.runs.retention import ranked
-from checkpoint.runs.rotation import Rotation, Settings
-from checkpoint.runs.saves import Save
+from checkpoint.runs.rotation import Rotation
+from checkpoint.runs.run import Run
+from checkpoint.runs.saves import Kept, Save
 from checkpoint.runs.state_paths import is_inside
-from checkpoint.storage import PathArg, absolute, path_text, pathnames, storage_for
+from checkpoint.saving.background import Errand
+from checkpoint.storage import PathArg, absolute, path_text, pathnames
 from checkpoint.support.phrases import some_of
 
 
@@ -47,20 +39,19 @@ class _FirstRun(Exception):
     """The folder has no checkpoint to resume from."""
 
 
-def _can_change(counter: Any) -> bool:
-    if callable(counter):
-        return True
-    adapter = Lister().classify(Handed(counter), "keep")[1]
-    return not (isinstance(counter, numbers.Number | None) or (adapter and adapter.immutable))
+def _folder_text(directory: PathArg) -> str:
+    if pathnames.split_query(text := path_text(directory))[1]:
+        raise UsageError("a manager's folder cannot have a query; restore from that address")
+    return text
 
 
 class CheckpointManager(HoldsNoState):
     """Numbers the saves of `checkpoint` in `directory`, and deletes those no longer wanted.
 
     It keeps the last `max_to_keep` (None: all), the `keep_best` best by the metric given to
-    `save`, and for good one every `keep_checkpoint_every_n_hours`. The folder is the only record,
-    so managers in other processes, TensorFlow's included, can share it. It also remembers
-    `keep_best` and `best_mode`, which hold for a manager that leaves them out.
+    `save`, the last finite one, and for good one every `keep_checkpoint_every_n_hours` and each
+    whose number is a multiple of `keep_every`. The folder is the only record, so managers in other
+    processes, TensorFlow's included, can share it. docs/runs.md has the rest.
     """
 
     def __init__(
@@ -77,38 +68,47 @@ class CheckpointManager(HoldsNoState):
         *,
         keep_best: int | None = None,
         best_mode: Literal["min", "max"] | None = None,
+        keep_every: int | None = None,
+        save_interval_secs: float | None = None,
+        mirror: PathArg | None = None,
         options: CheckpointOptions | None = None,
     ) -> None:
-        for name, count, least in ("max_to_keep", max_to_keep, 1), ("keep_best", keep_best, 0):
+        counts = (
+            ("max_to_keep", max_to_keep, 1),
+            ("keep_best", keep_best, 0),
+            ("keep_every", keep_every, 1),
+        )
+        for name, count, least in counts:
             if count is not None and not (hasattr(count, "__index__") and count >= least):
                 raise UsageError(
                     f"{name}: expected None or an integer from {least}, found {count!r}"
                 )
         if best_mode not in ("min", "max", None):
             raise UsageError(f'best_mode: expected "min" or "max", found {best_mode!r}')
-        if checkpoint_interval is not None and not _can_change(step_counter):
-            raise UsageError(
-                "checkpoint_interval needs a step_counter that changes: a Variable, an array or "
-                f"a function; found {step_counter!r}"
-            )
-        self._checkpoint = checkpoint
-        self._directory = path_text(directory)
-        self._folder = absolute(self._directory)
-        if pathnames.split_query(self._folder)[1]:
-            raise UsageError("a manager's folder cannot have a query; restore from that address")
-        self._options = options or DEFAULTS
-        self._storage = storage_for(self._folder, self._options)
-        with self._reading():
-            if not is_inside(self._storage, self._folder, f"{checkpoint_name}-1"):
+        self._schedule = Schedule(
+            step_counter, checkpoint_interval, save_interval_secs, last_checkpoint_step
+        )
+        self._checkpoint, self._options, self._init_fn = checkpoint, options or DEFAULTS, init_fn
+        rules = {
+            "max_to_keep": max_to_keep and int(max_to_keep),
+            "preserve_every": float(keep_checkpoint_every_n_hours or 0) * 3600,
+            "has_mirror": mirror is not None,
+            **({} if keep_best is None else {"keep_best": int(keep_best)}),
+            **({} if best_mode is None else {"best_mode": best_mode}),
+        }
+        folder = _folder_text(directory)
+        rotation = Rotation(absolute(folder), rules, keep_every and int(keep_every))
+        second = None if mirror is None else Mirror(_folder_text(mirror), rotation, self._options)
+        self._run = run = Run(folder, checkpoint_name, rotation, second, self._options)
+        with run.reading():
+            if not is_inside(run.storage, rotation.folder, f"{checkpoint_name}-1"):
                 raise UsageError(f"checkpoint_name {checkpoint_name!r} leads out of {directory}")
-        self._name = checkpoint_name
-        preserve_every = (keep_checkpoint_every_n_hours or 0) * 3600
-        settings = Settings(max_to_keep, preserve_every, keep_best, best_mode)
-        self._rotation = Rotation(self._folder, settings)
-        self._step_counter = step_counter
-        self._interval = checkpoint_interval
-        self._last_step = last_checkpoint_step
-        self._init_fn = init_fn
+            if second and pathnames.is_same_folder(rotation.folder, second.rotation.folder):
+                raise UsageError(f"mirror: expected a second folder, found {folder} itself")
+        self._numbering = Numbering(run)
+        self._copying = second and Errand(second.catch_up, second.directory)
+        self._has_recorded = False  # Of several ranks, only the leader ever has.
+        self._group: ProcessGroup | Literal[False] | None = None
         self._restore_status: RestoreStatus | None = None
 
     @property
@@ -119,12 +119,12 @@ class CheckpointManager(HoldsNoState):
     @property
     def directory(self) -> str:
         """The folder, as it was given."""
-        return self._directory
+        return self._run.directory
 
     @property
     def checkpoint_interval(self) -> int | None:
         """The least number of steps between two saves, if one was given."""
-        return self._interval
+        return self._schedule.interval
 
     @property
     def restore_status(self) -> RestoreStatus | None:
@@ -134,23 +134,37 @@ class CheckpointManager(HoldsNoState):
     @property
     def checkpoints(self) -> list[str]:
         """The managed checkpoints, oldest first. Those preserved for good are not among them."""
-        with self._reading():
-            saves, listing = self._records().saves, Listing(self._storage, self._folder)
-            return [self._shown(save.name) for save in saves if listing.has_prefix(save.name)]
+        run = self._run
+        with run.reading():
+            records, listing = run.records(), Listing(run.storage, run.rotation.folder)
+            return [run.shown(save) for save in records.saves if listing.has_prefix(save.name)]
 
     @property
     def latest_checkpoint(self) -> str | None:
         """The prefix of the newest checkpoint, or None."""
-        with self._reading():
-            return next((self._shown(save.name) for save in committed(self._saves())), None)
+        with self._run.reading():
+            return self._shown(next(committed(self._run.saves()), None))
 
     @property
     def best_checkpoint(self) -> str | None:
-        """The managed checkpoint with the best metric, if any was given one."""
-        with self._reading():
-            records = self._records()
-            best = (save.name for save in ranked(records.saves[::-1], records.best_mode))
-            return next((self._shown(name) for name in best if self._is_whole(records, name)), None)
+        """The checkpoint with the best metric, if any was given one."""
+        with self._run.reading():
+            whole = [save for save in self._run.distinct_saves() if save.kept is not Kept.DAMAGED]
+            ranked = retention.ranked(whole, self._run.records().rules.best_mode)
+            return self._shown(next(iter(ranked), None))
+
+    @property
+    def last_finite_checkpoint(self) -> str | None:
+        """The newest checkpoint in which no tensor that had been finite is NaN or infinite."""
+        with self._run.reading():
+            saves = finiteness.checked(self._run.distinct_saves(), self._options)
+            return self._shown(retention.last_finite(saves))
+
+    @property
+    def history(self) -> list[SaveRecord]:
+        """A record of each checkpoint that there is, oldest first."""
+        with self._run.reading():
+            return self._run.history()
 
     def save(
         self,
@@ -159,140 +173,96 @@ class CheckpointManager(HoldsNoState):
         options: CheckpointOptions | None = None,
         *,
         metric: Any = None,
+        notes: Any = None,
     ) -> str | None:
         """Save, and then rotate. Returns the prefix, or None if the interval has not passed."""
-        if not self._is_due(self._step(), check_interval):  # This must not wait for the last save.
+        number, last = as_number(checkpoint_number), self._schedule.last
+        # This must not wait for the last save.
+        if not self._schedule.is_due(check_interval, self._by_leader):
             return None
-        save = functools.partial(self._save, checkpoint_number, check_interval, options, metric)
-        return session_of(self._checkpoint).in_turn(functools.partial(save, may_replace=True))
+        try:
+            score = None if metric is None else float(metric)
+        except (TypeError, ValueError):
+            raise UsageError(f"metric: expected a number, found {metric!r}") from None
+        save = Save("", metric=score, notes=encoded_notes(notes, Lister()))
+
+        def in_turn() -> str | None:
+            is_due = self._schedule.last == last  # Another thread may have saved meanwhile.
+            if is_due or self._schedule.is_due(check_interval, self._by_leader):
+                return self._save(save, number, options, is_last_chance=False)
+            return None
+
+        return session_of(self._checkpoint).in_turn(in_turn)
 
     def save_before_exit(self, checkpoint_number: Any) -> None:
-        """Save for `SaveOnSignal`: whatever the interval, and never over a save with a metric."""
-        save = functools.partial(
-            self._save, checkpoint_number, False, None, None, may_replace=False
-        )
-        session_of(self._checkpoint).in_turn(save)
-        self.sync()
+        """Save for `SaveOnSignal`: whatever the interval, and never over a save that is wanted."""
 
-    def _is_due(self, step: int | None, check_interval: bool) -> bool:
-        if step is None or (last_step := self._last_step) is None:
-            return True
-        is_early = check_interval and step < last_step + (self._interval or 0)
-        return step != last_step and not is_early
+        def in_turn() -> None:
+            if self._schedule.is_due(False, self._by_leader):
+                self._save(Save(""), as_number(checkpoint_number), None, is_last_chance=True)
+
+        session_of(self._checkpoint).in_turn(in_turn)
+        self.sync()
 
     def rendezvous(self) -> contextlib.AbstractContextManager[Rendezvous | None]:
         """Meet the ranks that this manager saves with, if there are any."""
         return session_of(self._checkpoint).rendezvous(self._options)
 
+    def _by_leader(self, answer: bool) -> bool:
+        """This is asked at every step, so the ranks are looked for only once."""
+        if self._group is None and (self._options.process_group or running_group()):
+            with self.rendezvous() as rendezvous:
+                self._group = rendezvous.group if rendezvous else False
+                if rendezvous:
+                    return bool(rendezvous.round(bytes, lambda _: b"+" * answer))
+        if self._group:
+            return bool(Rendezvous(self._group).round(bytes, lambda _: b"+" * answer))
+        return answer
+
     def _save(
         self,
-        checkpoint_number: Any,
-        check_interval: bool,
+        save: Save,
+        number: int | None,
         options: CheckpointOptions | None,
-        metric: Any,
-        may_replace: bool,
-    ) -> str | None:
-        """The number passes over saves that have a metric, unless it is given and `may_replace`."""
-        step, last_step = self._step(), self._last_step
-        if not self._is_due(step, check_interval):
-            return None
-        try:
-            score = None if metric is None else float(metric)
-            number = None if checkpoint_number is None else int(checkpoint_number)
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"expected numbers, found metric {metric!r} and number {checkpoint_number!r}"
-            ) from None
-        chosen = self._with_defaults(options)
-        counter, name, rotation = self._checkpoint.save_counter, "", self._rotation
+        is_last_chance: bool,
+    ) -> str:
+        run, schedule, session = self._run, self._schedule, session_of(self._checkpoint)
+        step, last, chosen = schedule.step(), schedule.last, self._with_defaults(options)
+        counter = self._checkpoint.save_counter
 
         def choose() -> Destination:
-            nonlocal name
-            free = wanted = int(counter) + 1 if number is None else number
-            with self._reading():
-                self._keep_what_was_partly_restored()
+            nonlocal save
+            wanted = int(counter) + 1 if number is None else number
+            with run.reading():
+                sole_copies.keep_what_was_partly_restored(self._checkpoint, run)
                 if chosen.trainable_only:
-                    self._keep_frozen_values(chosen)
-                if number is None or not may_replace:
-                    free = self._free_number(wanted)
-            name, damaged = f"{self._name}-{free}", rotation.damaged
-            if name in rotation.kept_for_good:
-                raise UsageError(
-                    f"{self._shown(name)} has values that were not restored, which this save "
-                    "would overwrite; give it another number"
-                )
+                    sole_copies.keep_frozen_values(self._checkpoint, run, chosen)
+                free = self._numbering.choose(session, wanted, number is not None, is_last_chance)
+            save, damaged = save._replace(name=f"{run.series}-{free}"), run.rotation.damaged
 
             def undo() -> None:  # So that this step can be saved again.
-                self._last_step, rotation.damaged = last_step, damaged
-
-            def recording() -> contextlib.AbstractContextManager[None]:
-                return rotation.recording(storage_for(self._folder, chosen), name, score)
+                schedule.last, run.rotation.damaged = last, damaged
 
             # Every rank must note this, and only rank 0 records the save.
-            rotation.damaged = damaged - {name}
+            run.rotation.damaged = damaged - {save.name}
+            bookkeeping, review = run.recording(save, chosen, self._after_recording)
             return Destination(
-                pathnames.join(self._folder, name),
-                recording,
+                pathnames.join(run.rotation.folder, save.name),
+                bookkeeping,
                 increment=1 + free - wanted if number is None else 1,
                 undo=undo,
-                step=self._counted_step() if step is None and running_group() else step,
+                step=schedule.counted_step() if step is None and running_group() else step,
+                review=review,
             )
 
-        session_of(self._checkpoint).save(chosen, choose)
-        self._last_step = step  # Only now, so that no interrupted save counts as made.
-        return self._shown(name)
+        session.save(chosen, choose)
+        schedule.note_save(step)  # Only now, so that no interrupted save counts as made.
+        return run.shown(save)
 
-    def _keep_what_was_partly_restored(self) -> None:
-        """Rotation would otherwise delete the only copy of the values that nothing took."""
-        session = session_of(self._checkpoint)
-        if (partial := session.partly_restored) is None:
-            return
-        index = partial.path + INDEX_SUFFIX
-        saves = (s for s in committed(self._saves()) if pathnames.basename(s.name) in partial.path)
-        there = (
-            s for s in saves if all(map(self._storage.is_file, [s.path + INDEX_SUFFIX, index]))
-        )
-        same = (s.name for s in there if self._storage.same_place(s.path + INDEX_SUFFIX, index))
-        if (name := next(same, None)) is None:
-            return
-        if left := partial.only_in_the_file():
-            self._rotation.kept_for_good |= {name}
-            warn(
-                f"{self._shown(name)} has {some_of(grouped(left, ()))}, which new saves lack "
-                "because nothing was restored from there. It is kept for good; delete it yourself, "
-                "or exclude such values when you resume"
-            )
-        session.partly_restored = None
-
-    def _keep_frozen_values(self, options: CheckpointOptions) -> None:
-        """The last save may have the only copy of weights that were trained and then frozen."""
-        if (latest := next(committed(self._saves()), None)) is None:
-            return
-        walk = LiveGraph(view_of(self._checkpoint)).walk()
-        paths, session = walk.paths(escaped=True), session_of(self._checkpoint)
-        frozen = [node for node in frozen_nodes(walk) if session.may_leave_out(walk.path(node))]
-        with (
-            contextlib.suppress(*DAMAGE),
-            opened(latest.path, options) as source,
-        ):
-            stored = for_any_rank(source).tensors
-            lost = [n for n in frozen if paths[n] + VARIABLE_SUFFIX in stored]
-            if lost and latest.name not in self._rotation.kept_for_good:
-                self._rotation.kept_for_good |= {latest.name}
-                warn(
-                    f"{self._shown(latest.name)} has {some_of(list(map(walk.path, lost)))}, which "
-                    "trainable_only leaves out. It is kept for good, as the base of later saves"
-                )
-
-    def _free_number(self, first: int) -> int:
-        records = self._records()
-        scored = {save.name for save in records.saves if save.metric is not None}
-
-        def is_free(name: str) -> bool:
-            is_ranked = name in scored and self._is_whole(records, name)
-            return not (is_ranked or name in self._rotation.kept_for_good)
-
-        return next(n for n in itertools.count(first) if is_free(f"{self._name}-{n}"))
+    def _after_recording(self) -> None:
+        self._has_recorded = True
+        if self._copying:
+            self._copying.start()
 
     def restore_or_initialize(
         self, *, options: CheckpointOptions | None = None, **how: Unpack[Keywords]
@@ -317,14 +287,14 @@ class CheckpointManager(HoldsNoState):
         return resumed
 
     def _resume(self, request: Request) -> str:
-        session = session_of(self._checkpoint)
+        run, session = self._run, session_of(self._checkpoint)
         live = session.live_graph()
         with session.rendezvous(request.options, live) as rendezvous:
-            with self._reading():
-                if not (saves := list(self._saves())):
-                    self._storage.confirm_absence(self._folder)
+            with run.reading():
+                if not (saves := list(run.saves())):
+                    run.storage.confirm_absence(run.rotation.folder)
             if rendezvous:
-                found = [(save.name, save.state.name) for save in saves]
+                found = [(save.name, save.state.name, run.is_in_mirror(save)) for save in saves]
                 rendezvous.agree("checkpoints in its folder", repr(found).encode)
 
         def attempt(save: Save) -> None:
@@ -332,18 +302,28 @@ class CheckpointManager(HoldsNoState):
             try:
                 self._restore_status = session.restore(save.path, request, live)
             except DAMAGE:
-                self._rotation.damaged |= {save.name}
+                run.note_damage(save)
                 live = session.live_graph()  # Undoing the attempt may have replaced objects.
                 raise
-            self._last_step = self._step()
+            self._schedule.note_save(self._schedule.step())
 
-        if (resumed := resume(saves, attempt, self._directory)) is None:
+        if (resumed := resume(saves, attempt, run.directory, run.shown)) is None:
             raise _FirstRun
-        return self._shown(resumed.name)
+        if resumed.turned:
+            finite = retention.last_finite(committed(saves[saves.index(resumed) :]))
+            advice = f"; last_finite_checkpoint is {run.shown(finite)}" if finite else ""
+            warn(
+                f"resuming from {run.shown(resumed)}, in which {some_of(resumed.turned)} had "
+                f"turned NaN or infinite{advice}"
+            )
+        return run.shown(resumed)
 
     def sync(self) -> None:
-        """Wait for a background save and its rotation, and raise its failure."""
+        """Wait for a background save, its rotation and its copy, and raise their failure."""
         self._checkpoint.sync()
+        group = running_group()
+        if self._copying and (self._has_recorded or group is None or group.rank == 0):
+            self._copying.finish()
 
     def _with_defaults(self, options: CheckpointOptions | None) -> CheckpointOptions:
         chosen = options or self._options
@@ -352,26 +332,5 @@ class CheckpointManager(HoldsNoState):
                 chosen = attrs.evolve(chosen, **{field: getattr(self._options, field)})
         return chosen
 
-    def _step(self) -> int | None:
-        return None if self._interval is None else self._counted_step()
-
-    def _counted_step(self) -> int | None:
-        if not _can_change(counter := self._step_counter):
-            return None
-        return int(counter() if callable(counter) else counter)
-
-    def _reading(self) -> contextlib.AbstractContextManager[None]:
-        return storage_errors(f"read {self._directory}")
-
-    def _records(self) -> Records:
-        return self._rotation.records(self._storage)
-
-    def _saves(self) -> Iterator[Save]:
-        """Yield the recorded checkpoints, and then any others of our name; newest first."""
-        return Listing(self._storage, self._folder).prefixes(self._records(), self._name)
-
-    def _shown(self, name: str) -> str:
-        return pathnames.join(self._directory, name)
-
-    def _is_whole(self, records: Records, name: str) -> bool:
-        return name not in self._rotation.damaged and records.exists(name)
+    def _shown(self, save: Save | None) -> str | None:
+        return None if save is None else self._run.shown(save)

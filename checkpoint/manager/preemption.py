@@ -70,7 +70,7 @@ class SaveOnSignal(HoldsNoState):
 
     def _save_and_exit(self, checkpoint_number: Any, received: int) -> None:
         try:
-            self._manager.sync()
+            self._manager.checkpoint.sync()
         except CheckpointError as error:
             warn(f"the save before the last one failed: {error}")
         self._manager.save_before_exit(checkpoint_number)

@@ -58,9 +58,8 @@ class Listing:
         yield from (save for save in others if save.path not in seen)
 
     def _recorded(self, records: Records, may_lie_outside: bool) -> Iterator[Save]:
-        noted = {save.name: save for save in records.saves}
-        for position, name in enumerate(dict.fromkeys(reversed(records.listed))):
-            save, path = noted.get(name) or Save(name), self._path(name)
+        for position, save in enumerate(records.newest_first()):
+            name, path = save.name, self._path(save.name)
             found: str | None = None
             if position and name + INDEX_SUFFIX in self.names:
                 found = path
@@ -70,7 +69,7 @@ class Listing:
                 found = path
             if found:
                 yield save._replace(path=found)
-            elif not position:  # That an older one is gone is no news.
+            elif records.listed and not position:  # That an older one is gone is no news.
                 yield save._replace(path=path, state=State.MISSING)
 
     def _numbered(self, series: str) -> Iterator[Save]:

@@ -5,28 +5,31 @@ from __future__ import annotations
 import functools
 import json
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from checkpoint.errors import CorruptCheckpointError
+from checkpoint.runs.retention import Rules
+from checkpoint.runs.saves import Kept, Save
 
 NOTES_FILE = "checkpoint.notes.json"
-_VERSION = 1
+MAX_NOTES_SIZE = 1 << 30
+_VERSION = 2
+
+T = TypeVar("T")
 
 
 class Note(NamedTuple):
     """It belongs to the save that the state file lists with the same name and time."""
 
-    name: str
-    time: float
-    metric: float | None = None
+    save: Save
     unfinished: bool = False
     replaces: float | None = None  # While unfinished: when the index of that name was written.
 
 
 class Notes(NamedTuple):
     saves: list[Note]
-    best_mode: str = "min"
-    keep_best: int = 0
+    rules: Rules
 
 
 class NewerNotes(CorruptCheckpointError):
@@ -36,10 +39,8 @@ class NewerNotes(CorruptCheckpointError):
 def parse_notes(data: bytes, path: str) -> Notes:
     try:
         document = json.loads(data)
-        if (version := document["version"]) == _VERSION:
-            best_mode = {"min": "min", "max": "max"}[document["best_mode"]]
-            saves = list(map(_parse_note, document["saves"]))
-            return Notes(saves, best_mode, max(int(document["keep_best"]), 0))
+        if (version := document["version"]) in (1, _VERSION):
+            return Notes(list(map(_parse_note, document["saves"])), _parse_rules(document))
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error!r:.80})") from None
     raise NewerNotes(
@@ -47,14 +48,36 @@ def parse_notes(data: bytes, path: str) -> Notes:
     )
 
 
-def _parse_note(note: dict[str, str]) -> Note:
-    metric = None if note["metric"] is None else float(note["metric"])
-    replaces = None if note["replaces"] is None else float(note["replaces"])
-    return Note(str(note["name"]), float(note["time"]), metric, bool(note["unfinished"]), replaces)
+def _optional(kind: Callable[[Any], T], value: Any) -> T | None:
+    return None if value is None else kind(value)
+
+
+def _parse_rules(document: dict[str, Any]) -> Rules:
+    return Rules(
+        max(int(document.get("max_to_keep") or 0), 0) or None,
+        max(int(document["keep_best"]), 0),
+        {"min": "min", "max": "max"}[document["best_mode"]],
+        float(document.get("preserve_every", 0)),
+        bool(document.get("has_mirror")),
+    )
+
+
+def _parse_note(note: dict[str, Any]) -> Note:
+    save = Save(
+        str(note["name"]),
+        float(note["time"]),
+        _optional(float, note.get("metric")),
+        notes=_optional(json.dumps, note.get("notes")),
+        nonfinite=_optional(int, note.get("nonfinite")),
+        turned=tuple(map(str, note.get("turned", ()))),
+        kept=_optional(Kept, note.get("kept")),
+        is_mirrored=bool(note.get("mirrored")),
+    )
+    return Note(save, bool(note.get("unfinished")), _optional(float, note.get("replaces")))
 
 
 def encode_notes(notes: Notes) -> bytes:
-    head = {"version": _VERSION, "best_mode": notes.best_mode, "keep_best": notes.keep_best}
+    head = {"version": _VERSION, **notes.rules._asdict()}
     saves = ",\n ".join(map(_note_text, notes.saves))
     return f'{json.dumps(head)[:-1]}, "saves": [\n {saves}\n]}}\n'.encode()
 
@@ -62,5 +85,17 @@ def encode_notes(notes: Notes) -> bytes:
 # A manager that keeps everything writes the same notes again with each save.
 @functools.lru_cache(maxsize=1 << 16)
 def _note_text(note: Note) -> str:
-    finite = note.metric is None or math.isfinite(note.metric)
-    return json.dumps(note._asdict() | {"metric": note.metric if finite else str(note.metric)})
+    save = note.save
+    fields = {
+        "name": save.name,
+        "time": save.time,
+        "metric": save.metric if math.isfinite(save.metric or 0) else str(save.metric),
+        "nonfinite": save.nonfinite,
+        "turned": save.turned or None,
+        "kept": save.kept,
+        "mirrored": save.is_mirrored or None,
+        "unfinished": note.unfinished or None,
+        "replaces": note.replaces,
+        "notes": _optional(json.loads, save.notes),
+    }
+    return json.dumps({name: value for name, value in fields.items() if value is not None})

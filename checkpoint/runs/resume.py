@@ -13,14 +13,19 @@ from checkpoint.support.phrases import bullets
 DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError)
 
 
-def resume(saves: Iterable[Save], attempt: Callable[[Save], object], folder: str) -> Save | None:
-    """Return the first save for which `attempt` finds no damage. `folder` is for messages.
+def resume(
+    saves: Iterable[Save],
+    attempt: Callable[[Save], object],
+    folder: str,
+    show: Callable[[Save], str] | None = None,
+) -> Save | None:
+    """Return the first save for which `attempt` finds no damage. The rest is for messages.
 
     Returns None if no save was ever finished, and raises if there were some and none is whole.
     """
     problems, is_damaged = [], False
     for save in saves:
-        shown = pathnames.join(folder, save.name)
+        shown = show(save) if show else pathnames.join(folder, save.name)
         if save.state is State.UNFINISHED:
             problems.append(f"{shown} is half-written")
             continue

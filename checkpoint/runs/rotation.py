@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
 
 from checkpoint.errors import storage_errors, warn
 from checkpoint.formats.bundle.commit import remove_bundle
@@ -13,7 +13,8 @@ from checkpoint.runs import retention
 from checkpoint.runs.listing import Listing
 from checkpoint.runs.notes import NewerNotes, Note
 from checkpoint.runs.records import Records
-from checkpoint.runs.saves import Save
+from checkpoint.runs.retention import Rules
+from checkpoint.runs.saves import Kept, Save
 from checkpoint.storage import Storage
 from checkpoint.support.cleanup import guarded_context
 
@@ -21,21 +22,16 @@ from checkpoint.support.cleanup import guarded_context
 _WORTH_PRUNING = 20
 
 
-class Settings(NamedTuple):
-    max_to_keep: int | None
-    preserve_every: float  # Seconds, or 0.
-    keep_best: int | None  # None for this and the next: as the folder remembers.
-    best_mode: str | None
-
-
 class Rotation:
-    def __init__(self, folder: str, settings: Settings) -> None:
-        self._folder = folder
-        self._settings = settings
+    def __init__(self, folder: str, given: Mapping[str, Any], keep_every: int | None) -> None:
+        """`given` has fields of `Rules`. The others are as the folder remembers them."""
+        self.folder, self.given, self.keep_every = folder, given, keep_every
+        self.usual_rules = Rules()  # For a folder that remembers none.
         self._first_preserved = time.time() - 1
         self._last_records: Records | None = None
+        # What the manager has learnt, and its next save will record.
         self.damaged: frozenset[str] = frozenset()
-        self.kept_for_good: frozenset[str] = frozenset()
+        self.kept_for_good: Mapping[str, Kept] = {}
 
     def records(self, storage: Storage) -> Records:
         """Return the records as they are now, to read."""
@@ -43,7 +39,7 @@ class Rotation:
         return records
 
     def _fresh_records(self, storage: Storage) -> Records:
-        records = Records(storage, self._folder, self._first_preserved, self._last_records)
+        records = Records(storage, self.folder, self._first_preserved, self._last_records)
         if isinstance(records.notes_damage, NewerNotes):
             raise records.notes_damage
         if records.notes_damage:
@@ -53,76 +49,119 @@ class Rotation:
                 f"{records.state_damage}; the checkpoints now in the folder are kept, and a save "
                 "will replace it"
             )
-        records.best_mode = self._settings.best_mode or records.best_mode
-        if self._settings.keep_best is not None:
-            records.keep_best = int(self._settings.keep_best)
+        remembered = records.rules if records.has_notes else self.usual_rules
+        records.rules = remembered._replace(**self.given)
         return records
 
     @guarded_context
-    def _locked(self, storage: Storage) -> Iterator[Records]:
-        with storage_errors(f"write to {self._folder}"):
-            storage.make_folder(self._folder)
-            with storage.lock(self._folder):
+    def locked(self, storage: Storage) -> Iterator[Records]:
+        """Yield the records to change. The block must write what it changes."""
+        with storage_errors(f"write to {self.folder}"):
+            storage.make_folder(self.folder)
+            with storage.lock(self.folder):
                 records = self._fresh_records(storage)
                 yield records
                 self._last_records = records  # Only now is it known to agree with the files.
 
-    @guarded_context
-    def recording(self, storage: Storage, name: str, metric: float | None) -> Iterator[None]:
-        """Surround the writing of the save `name`."""
-        note = None
-        try:
-            with self._locked(storage) as records:
-                for kept in sorted(self.kept_for_good):
-                    records.preserve(kept)
-                if records.has_taken_over:  # What it would have deleted may be the room we need.
-                    self.rotate(records, None)
-                note = Note(name, time.time(), metric, True, records.index_time(name))
-                records.write_notes([*records.notes, note])
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError), self._locked(storage) as records:
-                if note and not records.committed(note):
-                    records.write_notes([other for other in records.notes if other != note])
-            raise
-        with self._locked(storage) as records:
-            self.rotate(records, Save(name, note.time, metric))
-
-    def rotate(self, records: Records, new: Save | None) -> None:
+    def rotate(self, records: Records, new: Save | None, by_time: bool = False) -> None:
+        """Record a save that has been committed, and delete those that no rule keeps."""
         # A damaged save takes no place among those kept. Its files stay, for whoever can mend them.
-        left_out = self.damaged | ({new.name} if new else set())
-        saves = [save for save in records.saves if save.name not in left_out]
+        if self.damaged:
+            damaged = (
+                save for save in (*records.set_aside, *records.saves) if save.name in self.damaged
+            )
+            records.take_out([save._replace(kept=Kept.DAMAGED) for save in damaged])
         if new and records.exists(new.name):  # Another manager may have rotated it out already.
-            saves.append(new)
-        if self._settings.max_to_keep or len(saves) <= _WORTH_PRUNING:
-            saves = self._delete_unwanted(records, saves)
-        records.saves = saves
-        if saves:
-            records.write_state(saves)
-        records.write_notes(records.settled_notes(new.name if new else None))
+            records.add(new, by_time)
+        if self.keep_every:
+            due = (s for s in records.saves if retention.is_milestone(s.name, self.keep_every))
+            records.amend([save._replace(kept=Kept.MILESTONE) for save in due])
+        if records.rules.max_to_keep or len(records.saves) <= _WORTH_PRUNING:
+            self._delete_unwanted(records)
+        if records.saves:
+            records.write_state()
+        records.settle_announced(new)
+        records.write_notes()
 
-    def _policies(self, records: Records) -> list[retention.Policy]:
-        """Return the rules that keep a save in the rotation."""
-        return [
-            retention.latest(self._settings.max_to_keep),
-            retention.best(records.keep_best, records.best_mode),
-        ]
-
-    def _delete_unwanted(self, records: Records, saves: list[Save]) -> list[Save]:
-        """Return the saves that stay in the rotation. As in the state file, the oldest is first."""
-        listing = Listing(records.storage, self._folder)
-        present = [save for save in reversed(saves) if listing.has_prefix(save.name)]
-        kept, others = retention.split(present, *self._policies(records))
-        # A save that is preserved leaves the rotation, so nothing deletes it later either.
-        spaced = retention.spaced(self._settings.preserve_every, records.last_preserved)
-        preserved, _ = retention.split(others, spaced)
-        spared = {save.name for save in kept + preserved}
+    def _delete_unwanted(self, records: Records) -> None:
+        listing = Listing(records.storage, self.folder)
+        records.set_aside = [save for save in records.set_aside if listing.has_prefix(save.name)]
+        staying, preserved = spared(records, listing, records.rules)
+        spared_names = staying.keys() | {save.name for save in preserved}
         # One that has lost its index may still have data files.
-        if doomed := [save for save in saves if save.name not in spared]:
+        if doomed := [save for save in records.saves if save.name not in spared_names]:
             # The new save is named before any goes, and those stay listed until they are gone.
-            records.write_state(saves)
+            records.write_state()
             for save in doomed:
                 remove_bundle(records.storage, records.path(save.name))
-        if preserved:
-            records.last_preserved = preserved[0].time
-        return kept[::-1]
+        # A save that is preserved leaves the rotation, so nothing deletes it later either.
+        records.take_out(preserved)
+        records.saves = [save for save in records.saves if save.name in staying]
+        spaced = retention.spaced(records.rules.preserve_every, records.last_preserved)
+        records.last_preserved = max(
+            (s.time for s in spaced(preserved)), default=records.last_preserved
+        )
+
+
+def spared(
+    records: Records, listing: Listing, rules: Rules
+) -> tuple[dict[str, list[str]], list[Save]]:
+    """Return why each save that stays in the rotation does, and those that leave it for good."""
+    present = [save for save in reversed(records.saves) if listing.has_prefix(save.name)]
+    there = [save for save in records.newest_first() if listing.has_prefix(save.name)]
+    reasons = retention.why_in_rotation(present, there, rules)
+    for name in _being_replaced(records) & reasons.keys():
+        reasons[name] = reasons[name] or ["being replaced"]
+    leaving = [save for save in present if not reasons[save.name]]
+    staying = {name: why for name, why in reasons.items() if why}
+    return staying, retention.kept_for_good(leaving, rules, records.last_preserved)
+
+
+def _being_replaced(records: Records) -> Set[str]:
+    """In a bucket, to delete such a name would delete the upload that is to take its place."""
+    newest = max((save.time for save in records.saves), default=0.0)
+    return {note.save.name for note in records.announced if note.save.time > newest}
+
+
+class Recording:
+    """The bookkeeping of one save: it is announced, written, committed and then listed."""
+
+    def __init__(self, rotation: Rotation, storage: Storage, save: Save, is_copy: bool = False):
+        self._rotation, self._storage, self.save = rotation, storage, save
+        self._is_copy = is_copy  # Of a save that may be older than some in the folder.
+        self._replaces: float | None = None
+
+    @guarded_context
+    def around_writing(self) -> Iterator[None]:
+        rotation, storage = self._rotation, self._storage
+        try:
+            with rotation.locked(storage) as records:
+                records.preserve(rotation.kept_for_good)
+                if records.has_taken_over:  # What it would have deleted may be the room we need.
+                    rotation.rotate(records, None)
+                self._replaces = records.index_time(self.save.name)
+                self._announce(records)
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError), rotation.locked(storage) as records:
+                if not records.committed(Note(self.save, True, self._replaces)):
+                    records.announced = self._other_announcements(records)
+                    records.write_notes()
+            raise
+        with rotation.locked(storage) as records:
+            rotation.rotate(records, self.save, self._is_copy)
+
+    def revise(self, save: Save, earlier: list[Save]) -> None:
+        """Record what the writing has shown, in time for whoever takes over after a kill."""
+        self.save = save
+        with self._rotation.locked(self._storage) as records:
+            records.amend(earlier)
+            self._announce(records)
+
+    def _announce(self, records: Records) -> None:
+        note = Note(self.save, True, self._replaces)
+        records.announced = [*self._other_announcements(records), note]
+        records.write_notes()
+
+    def _other_announcements(self, records: Records) -> list[Note]:
+        return [note for note in records.announced if note.save.identity != self.save.identity]

@@ -25,9 +25,9 @@ def read_state(storage: Storage, folder: str, name: str = STATE_FILE) -> Checkpo
     return None if data is None else parse_state(data, path)
 
 
-def read_if_there(storage: Storage, path: str) -> bytes | None:
+def read_if_there(storage: Storage, path: str, limit: int = MAX_STATE_SIZE) -> bytes | None:
     with storage_errors(f"read {path}"), contextlib.suppress(FileNotFoundError):
-        return storage.read_bytes(path, MAX_STATE_SIZE) if storage.is_file(path) else None
+        return storage.read_bytes(path, limit) if storage.is_file(path) else None
     return None
 
 

@@ -12,11 +12,14 @@ from collections.abc import Callable
 from checkpoint.errors import UsageError
 from checkpoint.saving.snapshot import Buffers
 from checkpoint.storage import locks
+from checkpoint.support import exit_status
 from checkpoint.support.cleanup import always, guarded
+from checkpoint.support.phrases import some_of
 from checkpoint.support.workers import Background
 
 _running: set[Background] = set()
 _exiting: list[bool] = []
+_unheard: set[Task] = set()  # Those whose failure no call has raised yet.
 
 
 class Task:
@@ -34,7 +37,9 @@ class Task:
         self._process = os.getpid()
         self._failure: BaseException | None = None
         self._follows_failure = False
-        self.thread = Background(functools.partial(self._run, action, previous))
+        self.has_begun = False
+        self._work: Callable[[], None] | None = functools.partial(self._run, action, previous)
+        self.thread = Background(self.run_here)
 
     @property
     def failure(self) -> BaseException | None:
@@ -49,14 +54,21 @@ class Task:
         if _exiting:  # The exit may have begun, and have looked for running saves, meanwhile.
             self.thread.wait()
 
+    def run_here(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            work()
+
     def _run(self, action: Callable[[], object], previous: Task | None) -> None:
         try:
             self._follows_failure = previous is not None and previous.ends_badly()
+            self.has_begun = True
             if self.is_save or not self._follows_failure:
                 guarded(action)()
         except BaseException as error:
             error.add_note(f"This comes from the background save of {self.path}.")
             self._failure = error
+            _unheard.add(self)
             logging.getLogger("checkpoint").error("A background save failed: %s", str(error))
         finally:
             _running.discard(self.thread)
@@ -164,6 +176,7 @@ class SaveQueue:
                     raise failure
                 except BaseException as raised:
                     if raised is failure:  # After a Ctrl-C instead, the next call must raise it.
+                        _unheard.difference_update(self._tasks)
                         self._tasks = []
                     raise
 
@@ -180,10 +193,50 @@ class SaveQueue:
             self._snapshots = []
 
 
+class Errand:
+    """An action that is asked for again and again. Each run makes up for the failed ones before."""
+
+    def __init__(self, action: Callable[[], object], path: str) -> None:
+        self._action, self._path = action, path
+        self._last: Task | None = None
+
+    @guarded
+    def start(self) -> None:
+        previous = self._last
+        if previous and previous.thread.is_running and not previous.has_begun:
+            return
+
+        def run() -> None:
+            _unheard.difference_update([previous])
+            self._action()
+
+        self._last = task = Task(run, self._path, previous, is_save=True)
+        task.start() if can_run_in_background() else task.run_here()
+
+    def finish(self) -> None:
+        """Run it once more, wait, and raise the failure."""
+        self.start()
+        if task := self._last:
+            task.join()
+            _unheard.discard(task)
+            if task.failure:
+                raise task.failure
+
+
 def can_run_in_background() -> bool:
     """An interpreter that is already exiting would not wait for a new thread."""
     _wait_at_exit()
     return not _exiting
+
+
+def _has_unheard_failure() -> bool:
+    failed = [task.path for task in list(_unheard) if task.failure]
+    if failed:
+        logging.getLogger("checkpoint").error(
+            "The exit status is 1, because the background save of %s failed",
+            some_of(sorted(failed)),
+        )
+    return bool(failed)
 
 
 @functools.cache
@@ -194,7 +247,9 @@ def _wait_at_exit() -> None:
         _exiting.append(True)
         for thread in list(_running):
             thread.wait()
+        exit_status.fail_child_if(_has_unheard_failure)
 
+    exit_status.fail_if(_has_unheard_failure)
     try:
         # Exit hooks run in reverse order. This import registers the thread pools' hook first, so
         # that ours runs while they still work.

@@ -98,7 +98,7 @@ def write_together(
             nonfinite, indexes = zip(*(each.split(b"\n", 1) for each in results), strict=True)
             index = join_ranks(indexes, common)
             if review:
-                review(index.tensors.keys(), set().union(*map(json.loads, nonfinite)))
+                review(set().union(*map(json.loads, nonfinite)))
             publish(commits[0], index)
         return b""
 

@@ -232,6 +232,10 @@ class Storage(abc.ABC):
     def names_in(self, folder: str) -> list[str]:
         """List a folder; a missing one is empty."""
 
+    def sizes_in(self, folder: str) -> dict[str, int]:
+        """Return the size of each file in a folder, if this storage lists folders."""
+        return {}
+
     @abc.abstractmethod
     def is_file(self, path: str) -> bool: ...
 

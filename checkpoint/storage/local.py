@@ -272,6 +272,15 @@ class LocalStorage(RenamingStorage):
             _status(folder or ".")
             return []
 
+    def sizes_in(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        for name in self.names_in(folder):
+            with contextlib.suppress(DanglingLink):
+                status = _status(os.path.join(folder, name))
+                if status and stat.S_ISREG(status.st_mode):
+                    sizes[name] = status.st_size
+        return sizes
+
     def is_file(self, path: str) -> bool:
         return stat.S_ISREG(self._mode(path))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -43,6 +44,14 @@ def basename(path: str) -> str:
 def absolute(path: str) -> str:
     """Return a path that stays valid when the working folder changes."""
     return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def is_same_folder(one: str, other: str) -> bool:
+    if is_url(one) or is_url(other):
+        return posixpath.normpath(one) == posixpath.normpath(other)
+    with contextlib.suppress(OSError):  # It knows of mounts and of letter case, if both exist.
+        return os.path.samefile(one, other)
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def split_query(path: str) -> tuple[str, str]:

@@ -273,6 +273,13 @@ class RemoteStorage(Storage):
             return [path.rstrip("/").rpartition("/")[2] for path in paths]
         return []
 
+    def sizes_in(self, folder: str) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError), as_os_errors():
+            entries = self.fs.ls(self._name(folder), detail=True) if self.lists_folders else ()
+            files = (entry for entry in entries if entry["type"] == "file")
+            return {posixpath.basename(file["name"]): int(file["size"] or 0) for file in files}
+        return {}
+
     def is_file(self, path: str) -> bool:
         return self._kind(path) == "file"
 

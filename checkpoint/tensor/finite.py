@@ -35,8 +35,3 @@ def finite_test(dtype: DType) -> Test | None:
         np.frombuffer(data, signed).max(initial=0) < least
         and np.frombuffer(data, unsigned).max(initial=0) < sign + least
     )
-
-
-def is_finite(dtype: DType, data: Any) -> bool:
-    test = finite_test(dtype)
-    return test is None or test(data)

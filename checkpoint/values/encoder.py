@@ -38,9 +38,11 @@ def encode(state: Any, label: str, classifier: Classifier) -> dict[str, Tensor]:
     return {ATTRIBUTE: encoder.document(state), **encoder.tensors}
 
 
-def inline(value: Any, classifier: Classifier, traits: Mapping[int, Traits]) -> Any:
+def inline(
+    value: Any, classifier: Classifier, traits: Mapping[int, Traits], label: str = "__dict__"
+) -> Any:
     """Return JSON that has all of `value`, even its tensors."""
-    return _LiveEncoder("__dict__", classifier, traits, is_inline=True).encode(value, ())
+    return _LiveEncoder(label, classifier, traits, is_inline=True).encode(value, ())
 
 
 def encode_metadata(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from checkpoint.formats.bundle.shards import Item
 from checkpoint.support.workers import Workers
@@ -13,8 +13,8 @@ from checkpoint.tensor.finite import finite_test
 
 _BATCH = 1 << 18  # Small tensors are tested together, in batches that fit the processor's cache.
 
-# Hears a save's keys and those that are not finite, before the commit, which it stops by raising.
-Review = Callable[[Collection[str], set[str]], None]
+# Hears the keys that are not finite, before the commit, which it can stop by raising.
+Review = Callable[[set[str]], None]
 
 
 class FiniteCheck:

@@ -59,7 +59,7 @@ def write_bundle(
                 storage, prefix, commit.data_paths[number], number, shard, own, workers, check
             )
         if review and check:
-            review(own.tensors.keys(), check.nonfinite())
+            review(check.nonfinite())
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)
