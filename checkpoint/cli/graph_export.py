@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import html
-import json
 import operator
 import re
-from importlib import resources
 
 from checkpoint.catalog.catalog import Catalog
+from checkpoint.cli import page
 from checkpoint.cli.tree import rows_of
 from checkpoint.errors import TensorNotFoundError
 from checkpoint.graph import keys
@@ -88,8 +86,4 @@ def _html(catalog: Catalog) -> str:
     rows = list(
         map(in_the_pages_order, rows_of(_with_dots_as_steps(catalog), with_other_keys=True))
     )
-    data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")  # No "</script>".
-    title = html.escape(printable(f"{catalog.source.path} ({catalog.source.description})"))
-    page = resources.files("checkpoint.cli").joinpath("graph.html").read_text("utf-8")
-    head, tail = page.split("/*ROWS*/")
-    return head.replace("/*TITLE*/", title) + data + tail
+    return page.render("graph", f"{catalog.source.path} ({catalog.source.description})", rows)

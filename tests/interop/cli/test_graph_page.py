@@ -2,12 +2,11 @@
 
 import html
 import re
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import checkpoint
 from checkpoint import Checkpoint
@@ -22,22 +21,6 @@ from tests.helpers import FIXTURES
 def exported(root, prefix, format):
     with open_source(root.write(prefix)) as source:
         return export(Catalog(source), format)
-
-
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        context = browser.new_context(
-            offline=True, permissions=["clipboard-read", "clipboard-write"]
-        )
-        page, errors = context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        browser.close()
-    assert errors == []
 
 
 def test_search_expand_and_hostile_names_at_100000_nodes(page, prefix, tmp_path):
