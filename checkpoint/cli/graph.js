@@ -1,106 +1,164 @@
-// Elements are made only for what is open, a page at a time, and names enter only as text.
-const PAGE = 200;
+// Elements are made only for what is open, a page at a time.
+const PAGE = 200, OUTSIDE = "(outside the graph)";
 const nodes = DATA.map(
-  ([parent, name, value, tensors, parameters, bytes, slots, links, keys]) =>
-    ({ parent, name, value, tensors, parameters, bytes, slots, links, keys, children: [] }));
+  ([parent, name, plain, kind, hasValues, parameters, bytes, slots, links, keys, problems], id) =>
+    ({ id, parent, name, plain, kind, hasValues, parameters, bytes, slots, links, keys, problems }));
+const root = nodes[0];
 for (const node of nodes) {
-  node.parent = nodes[node.parent];
+  Object.assign(node, { parent: nodes[node.parent], children: [], unreadable: node.problems.length });
   node.parent?.children.push(node);
   // A tensor outside the graph has its key as its name, and no other path.
-  const isBare = !node.parent?.parent || node.parent.name === "(outside the graph)";
-  node.path = isBare ? node.name : `${node.parent.path}/${node.name}`;
+  node.pathTo = name => !node.parent || node.name === OUTSIDE ? name : `${node.path}/${name}`;
+  node.path = node.parent?.pathTo(node.name) ?? "";
 }
-const byName = new Intl.Collator("en", { numeric: true }).compare;
-const ORDERS = { name: (a, b) => byName(a.path, b.path), size: (a, b) => b.bytes - a.bytes };
-const sorted = list => list.sort(ORDERS[byId("order").value]);
-const visible = node => node.tensors > 0 || byId("all").checked;
+// A link is a further name of its target, which has its row elsewhere.
+for (const node of [...nodes].reverse()) {
+  node.links = node.links.map(([name, to]) => {
+    const { parameters, bytes } = nodes[to], hasValues = node.hasValues && nodes[to].hasValues;
+    return { name, path: node.pathTo(name), target: nodes[to], hasValues, parameters, bytes, keys: [] };
+  });
+  if (node.parent) node.parent.unreadable += node.unreadable;
+}
+const entries = [...nodes, ...nodes.flatMap(node => node.links)];
 
-function rowOf(node, label, onClick) {
-  const row = element("div", "row"), name = element("button", "name", label), bar = element("span", "bar");
-  name.onclick = () => { choose(node); onClick(); };
-  bar.style.setProperty("--share", `${100 * node.bytes / (nodes[0].bytes || 1)}%`);
-  const slots = node.slots.length ? ` + slots ${node.slots.join(", ")}` : "";
-  row.append(name, element("span", "note", node.value + slots),
-    element("span", "number", node.parameters.toLocaleString("en")),
-    element("span", "number", sizeText(node.bytes)), bar);
+// What the reader has done. It is kept in the browser's history, together with the controls.
+let open = new Map();  // By an open node's id, the position of the first entry that it shows.
+let firstResult = 0, chosen = null;
+
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+const ORDERS = {
+  name: (a, b) => byName(a.path, b.path),
+  parameters: (a, b) => b.parameters - a.parameters,
+  size: (a, b) => b.bytes - a.bytes,
+};
+const sorted = list => list.sort(ORDERS[byId("order").value]);
+const visible = entry => entry.hasValues || byId("all").checked;
+const count = number => number.toLocaleString("en");
+const entriesOf = node => [...sorted(node.children.filter(visible)), ...sorted(node.links.filter(visible))];
+
+function button(className, text, onclick) {
+  return Object.assign(element("button", className, text), { onclick });
+}
+
+function noteOf(node) {
+  const note = element("span", "note");
+  const value = node.plain.length > 90 ? `${node.plain.slice(0, 80)}…` : node.plain;
+  const parts = [
+    [node.children.length && !node.kind ? "plain summary" : "plain", value],
+    ["", node.kind + (node.slots.length ? ` + slots ${node.slots.join(", ")}` : "")],
+    ["problem", node.unreadable && (node.children.length ? `${count(node.unreadable)} unreadable` : "unreadable")],
+  ];
+  note.append(...parts.filter(([, text]) => text).map(part => element("span", ...part)));
+  return note;
+}
+
+function rowOf(entry, label, onclick) {
+  const row = element("div", "row"), { target } = entry;
+  const name = target
+    ? button("name link", `${label} → ${target.path || "(root)"}`, () => jump(entry))
+    : button("name", label, onclick);
+  row.append(name, noteOf(target ?? entry));
+  if (!target && entry.bytes !== null) {
+    const bar = element("span", "bar");
+    bar.style.setProperty("--share", `${100 * entry.bytes / (root.bytes || 1)}%`);
+    row.append(element("span", "number", count(entry.parameters)),
+      element("span", "number", sizeText(entry.bytes)), bar);
+  }
+  name.entry = entry;
   return row;
 }
 
+// `turn` shows the page that begins at a position, and returns the element that holds it.
+function pageOf(list, start, draw, turn) {
+  const pager = (text, from) => button("name link pager", text, () => {
+    turn(from).querySelector(".row button").focus();
+    keepInView();
+    remember();
+  });
+  const left = list.length - start - PAGE;
+  return [
+    ...start ? [pager(`${count(start)} earlier…`, start - PAGE)] : [],
+    ...list.slice(start, start + PAGE).map(draw),
+    ...left > 0 ? [pager(`${count(left)} more…`, start + PAGE)] : [],
+  ];
+}
+
+function draw(entry) {
+  if (entry.target) return rowOf(entry, entry.name);
+  const box = element("div", "node");
+  entry.row = rowOf(entry, entry.parent ? entry.name : "(root)", () => {
+    open.delete(entry.id) || open.set(entry.id, 0);
+    drawChildren(entry);
+    choose(entry);
+    keepInView();
+    remember();
+  });
+  entry.row.classList.toggle("found", entry === chosen);
+  box.append(entry.row);
+  drawChildren(entry);
+  return box;
+}
+
+function drawChildren(node) {
+  node.row.nextSibling?.remove();
+  if (!node.children.some(visible) && !node.links.some(visible)) return;
+  node.row.firstChild.ariaExpanded = String(open.has(node.id));
+  if (!open.has(node.id)) return;
+  const inside = entriesOf(node), list = element("div", "children");
+  const start = open.get(node.id) < inside.length ? open.get(node.id) : 0;
+  list.append(...pageOf(inside, start, draw, from => (open.set(node.id, from), drawChildren(node))));
+  node.row.after(list);
+  return list;
+}
+
 function copyLine(label, text) {
-  const line = element("div", label), code = element("code", "", text), button = element("button", "", "Copy");
-  button.ariaLabel = `Copy ${label}`;
-  button.onclick = async () => {
+  const line = element("div", label), code = element("code", "", text);
+  const copy = button("", "Copy", async () => {
     // A page that is served without https has no clipboard object.
     getSelection().selectAllChildren(code);
     const isCopied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
-    button.textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected";
-  };
-  line.append(element("span", "", label), code, button);
+    copy.textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected";
+  });
+  copy.ariaLabel = `Copy ${label}`;
+  line.append(element("span", "", label), code, copy);
   return line;
 }
 
 function choose(node) {
+  chosen = node?.parent ? node : null;
   document.querySelector(".found")?.classList.remove("found");
-  node.row?.classList.add("found");
-  const keys = node.keys.slice(0, 20).map(key => copyLine("key", key));
-  byId("chosen").replaceChildren(copyLine("path", node.path), ...keys);
-  byId("chosen").hidden = !node.parent;
+  chosen?.row?.classList.add("found");
+  byId("chosen").hidden = !chosen;
+  if (!chosen) return;
+  byId("chosen").replaceChildren(
+    ...node.problems.slice(0, 3).map(cause => element("p", "problem", cause)),
+    copyLine("path", node.path),
+    ...node.plain && !node.children.length ? [copyLine("value", node.plain)] : [],
+    ...node.keys.slice(0, 20).map(key => copyLine("key", key)));
 }
 
-function linkRow(name, target) {
-  const row = element("div", "row"), button = element("button", "name link", `${name} → ${target.path || "(root)"}`);
-  button.onclick = () => reveal(target);
-  row.append(button);
-  return row;
+// The panel lies over the rows, so the window counts as that much shorter.
+function keepInView() {
+  document.documentElement.style.scrollPaddingBottom = `${byId("chosen").offsetHeight + 8}px`;
+  if (document.activeElement.closest("main")) document.activeElement.scrollIntoView({ block: "nearest" });
 }
 
-function entriesOf(node) {
-  return [...sorted(node.children.filter(visible)), ...node.links.filter(([, to]) => visible(nodes[to]))];
-}
-
-function draw(node) {
-  const box = element("div", "node");
-  node.row = rowOf(node, node.parent ? node.name : "(root)", () => setOpen(node, !node.isOpen, node.start));
-  node.list = null;
-  box.append(node.row);
-  if (entriesOf(node).length) setOpen(node, Boolean(node.isOpen), node.start);
-  return box;
-}
-
-function setOpen(node, open, start = 0) {
-  const entries = entriesOf(node);
-  if (!entries.length) return;
-  Object.assign(node, { isOpen: open, start: start = start < entries.length ? start : 0 });
-  node.list?.remove();
-  node.list = open ? element("div", "children") : null;
-  node.row.firstChild.ariaExpanded = String(open);
-  if (!open) return;
-  const pager = (text, from) => {
-    const button = element("button", "name link pager", text);
-    button.onclick = () => { setOpen(node, true, from); node.list.querySelector(".row button").focus(); };
-    return button;
-  };
-  if (start) node.list.append(pager(`${start.toLocaleString("en")} earlier…`, start - PAGE));
-  for (const entry of entries.slice(start, start + PAGE))
-    node.list.append(Array.isArray(entry) ? linkRow(entry[0], nodes[entry[1]]) : draw(entry));
-  const left = entries.length - start - PAGE;
-  if (left > 0) node.list.append(pager(`${left.toLocaleString("en")} more…`, start + PAGE));
-  node.row.after(node.list);
-}
-
-function reveal(target) {
-  byId("search").value = "";
-  search();
-  const chain = [];
-  for (let node = target; node.parent; node = node.parent) chain.push(node);
-  for (const node of chain.reverse()) {
+// Show a node in the tree. Back returns to the result or the link that led there.
+function jump(entry) {
+  const target = entry.target ?? entry;
+  remember(entry);
+  keep("pushState", history.state);  // The browser notes here how far the page was scrolled.
+  for (let node = target; node.parent; node = node.parent) {
     const position = entriesOf(node.parent).indexOf(node);
-    const first = position - position % PAGE;
-    if (!node.parent.isOpen || node.parent.start !== first) setOpen(node.parent, true, first);
+    open.set(node.parent.id, position - position % PAGE);
   }
+  byId("search").value = "";
+  redraw();
   choose(target);
   target.row.firstChild.focus({ preventScroll: true });
   target.row.scrollIntoView({ block: "center" });
+  keepInView();
+  remember();
 }
 
 // Dots count as slashes, and a shape may be written as [10, 64], (10, 64) or 10x64.
@@ -110,37 +168,126 @@ function shapeIn(text) {
   return sizes && `[${((sizes[1] ?? sizes[2]).match(/\d+/g) ?? []).join(", ")}]`;
 }
 
+// A path that leads through a link is no row's path.
+function follow(path) {
+  let at = root;
+  for (const step of path.split("/")) {
+    const next = [...at.children, ...at.links].find(entry => simplest(entry.name) === step);
+    if (!next) return null;
+    at = next.target ?? next;
+  }
+  return at;
+}
+
+function searchTextOf(entry) {
+  if (entry.target) return entry.path;
+  const { path, kind, children, plain, problems, slots, keys } = entry;
+  return [path, kind, children.length ? "" : plain, problems.length ? "unreadable" : "", ...slots, ...keys].join("\n");
+}
+
 function matching(text) {
   const wanted = simplest(text), shape = shapeIn(text);
-  const found = nodes.filter(node => {
-    node.text ??= simplest([node.path, node.value, ...node.slots, ...node.keys].join("\n"));
-    return visible(node) && (node.text.includes(wanted) || (shape && node.value.includes(shape)));
-  });
-  const isExact = node => [node.path, ...node.keys].some(each => simplest(each) === wanted);
-  return sorted(found).sort((a, b) => isExact(b) - isExact(a));
+  const found = sorted(entries.filter(entry => {
+    entry.text ??= simplest(searchTextOf(entry));
+    return visible(entry) && (entry.text.includes(wanted) || (shape && entry.kind?.includes(shape)));
+  }));
+  const exact = found.filter(entry => [entry.path, ...entry.keys].some(each => simplest(each) === wanted));
+  return [...new Set([...exact.length ? exact : [follow(wanted)], ...found])].filter(each => each && visible(each));
 }
 
-function search() {
+function search(start = 0) {
   const text = byId("search").value.trim().toLowerCase();
   const found = text ? matching(text) : [];
-  byId("results").replaceChildren(...found.slice(0, PAGE).map(n => rowOf(n, n.path, () => reveal(n))));
+  firstResult = start < found.length ? start : 0;
+  const result = entry => rowOf(entry, entry.path || "(root)", () => jump(entry));
+  byId("results").replaceChildren(...pageOf(found, firstResult, result, search));
   byId("tree").hidden = Boolean(text);
+  const range = `, showing ${count(firstResult + 1)}–${count(Math.min(firstResult + PAGE, found.length))}`;
   byId("status").textContent = text
-    ? `${found.length.toLocaleString("en")} found` + (found.length > PAGE ? `, showing ${PAGE}` : "")
-    : `${nodes.length.toLocaleString("en")} nodes`;
+    ? `${count(found.length)} found${found.length > PAGE ? range : ""}`
+    : `${count(nodes.length)} nodes`;
+  return byId("results");
 }
 
-function redraw() {
-  byId("tree").replaceChildren(draw(nodes[0]));
-  search();
+function redraw(start = 0) {
+  byId("tree").replaceChildren(draw(root));
+  search(start);
 }
 
-for (let queue = [nodes[0]], shown = 0; queue.length && shown < 20;) {  // Open about a screenful.
-  const node = queue.shift(), children = sorted(node.children.filter(visible)).slice(0, PAGE);
-  node.isOpen = true;
-  shown += children.length;
-  queue.push(...children);
+function keep(method, state) {
+  try {
+    history[method](state, "");
+  } catch {
+    // A sandboxed frame has no history, and some browsers limit how often it may change.
+  }
 }
-byId("search").oninput = search;
-byId("all").onchange = byId("order").onchange = redraw;
-redraw();
+
+function remember(focused = document.activeElement.entry) {
+  keep("replaceState", {
+    size: entries.length, open, firstResult, chosen: chosen?.id, focused: entries.indexOf(focused),
+    text: byId("search").value, order: byId("order").value, all: byId("all").checked,
+  });
+}
+
+const shownButtons = () => [...byId(byId("tree").hidden ? "results" : "tree").querySelectorAll("button")];
+
+function recall(state) {
+  ({ text: byId("search").value, order: byId("order").value, all: byId("all").checked, open } = state);
+  redraw(state.firstResult);
+  choose(nodes[state.chosen]);
+  if (state.focused >= 0)
+    shownButtons().find(each => each.entry === entries[state.focused])?.focus({ preventScroll: true });
+}
+
+function openAScreenful() {
+  for (let queue = [root], shown = 0; queue.length && shown < 20;) {
+    const node = queue.shift(), inside = entriesOf(node).slice(0, PAGE);
+    open.set(node.id, 0);
+    shown += inside.length;
+    queue.push(...inside.filter(entry => !entry.target && entry.bytes !== null && entry.name !== OUTSIDE));
+  }
+}
+
+function onKey(event) {
+  const { key, target } = event;
+  if (event.ctrlKey || event.metaKey || event.altKey || target === byId("order")) return;
+  const isTyping = target === byId("search"), step = { ArrowDown: 1, ArrowUp: -1 }[key];
+  if (step && target.closest("main")) {
+    const buttons = [byId("search"), ...shownButtons()];
+    buttons[buttons.indexOf(target) + step]?.focus();
+  } else if (isTyping) {
+    if (key !== "ArrowDown" && key !== "Enter") return;
+    shownButtons()[0]?.focus();
+  } else if (key === "/") {
+    byId("search").focus();
+    byId("search").select();
+  } else if (key === "c" && chosen) {
+    byId("chosen").querySelector("button").focus();
+  } else if (key === "Escape" && chosen) {
+    if (target.closest("#chosen")) (shownButtons().find(each => each.entry === chosen) ?? byId("search")).focus();
+    choose(null);
+    remember();
+  } else return;
+  event.preventDefault();
+  keepInView();
+}
+
+if (root.unreadable) {
+  byId("damage").hidden = false;
+  byId("count").textContent = `${count(root.unreadable)} ${root.unreadable > 1 ? "tensors" : "tensor"} cannot be read.`;
+  byId("cause").textContent = `${nodes.find(node => node.problems.length).problems[0]}.`;
+  byId("list").onclick = () => { byId("search").value = "unreadable"; search(); remember(); };
+}
+byId("search").oninput = () => { search(); remember(); };
+byId("all").onchange = byId("order").onchange = () => { redraw(); remember(); };
+addEventListener("keydown", onKey);
+// A click must not scroll the row away between the press and the release.
+addEventListener("focusin", event => event.target.matches(":focus-visible") && keepInView());
+addEventListener("popstate", event => event.state && recall(event.state));
+// The file may have been written anew, for another model, before a reload.
+if (history.state?.size === entries.length) recall(history.state);
+else {
+  openAScreenful();
+  redraw();
+  remember();
+}

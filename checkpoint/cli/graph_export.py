@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-import re
-
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.cli import page
-from checkpoint.cli.tree import rows_of
+from checkpoint.cli import graph_page
 from checkpoint.errors import TensorNotFoundError
 from checkpoint.graph import keys
 from checkpoint.support.phrases import printable
@@ -16,7 +12,7 @@ from checkpoint.tensor.tensors import describe
 
 def export(catalog: Catalog, format: str) -> str:
     if format in ("dot", "html"):
-        return _dot(catalog) if format == "dot" else _html(catalog)
+        return _dot(catalog) if format == "dot" else graph_page.render(catalog)
     from google.protobuf import json_format, text_format
 
     proto = catalog.source.graph_proto()
@@ -54,36 +50,3 @@ def _dot(catalog: Catalog) -> str:
             lines.append(f"  {variable} -> {slot} [label={_quoted(name)}, style=dashed];")
             lines.append(f"  {node} -> {slot} [style=dotted];")
     return "\n".join([*lines, "}", ""])
-
-
-def _with_dots_as_steps(catalog: Catalog) -> Catalog:
-    """Turn dotted names into nested nodes, so that a state dict can be browsed by module."""
-    graph = catalog.graph.copy()
-    for node in list(graph.origins):
-        groups: dict[tuple[int, str], int] = {}
-        edges = graph.children[node]
-        for name in [name for name in edges if re.fullmatch(r"[\w-]+(\.[\w-]+)+", name)]:
-            steps = name.split(".")
-            # Leave the name whole if one of its groups would clash with an existing child.
-            if any(
-                ".".join(steps[:n]) in catalog.graph.children[node] for n in range(1, len(steps))
-            ):
-                continue
-            holder = node
-            for step in steps[:-1]:
-                if (holder, step) not in groups:
-                    groups[holder, step] = graph.add_node()
-                    graph.link(holder, step, groups[holder, step])
-                holder = groups[holder, step]
-            graph.link(holder, steps[-1], edges.pop(name))
-    graph.changed()
-    return Catalog(catalog.source, graph)
-
-
-def _html(catalog: Catalog) -> str:
-    fields = ("parent", "name", "value", "tensors", "parameters", "bytes", "slots", "links", "keys")
-    in_the_pages_order = operator.attrgetter(*fields)
-    rows = list(
-        map(in_the_pages_order, rows_of(_with_dots_as_steps(catalog), with_other_keys=True))
-    )
-    return page.render("graph", f"{catalog.source.path} ({catalog.source.description})", rows)

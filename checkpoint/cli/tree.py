@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from checkpoint.tensor.tensors import describe
 from checkpoint.tools.training_state import TrainingState
 
 _MAX_INDENT = 40  # Deeper rows state their level, or the text would grow with its square.
+# In TensorFlow's files every Keras layer has these lists, which only repeat what it holds.
+_KERAS_INDEX = re.compile(r"keras_api|_?(all_|(non_)?trainable_)?variables")
 
 
 @attrs.define
@@ -34,6 +37,13 @@ class Row:
     bytes: int = 0
     value: str = ""
     keys: list[str] = attrs.Factory(list)  # Those of its own tensors and of its slots.
+    leads_to_values: bool = True  # This holds for a layer whose only weight is shown elsewhere.
+
+
+def with_ties(catalog: Catalog) -> Catalog:
+    """Add the further names that a file without objects notes for its tied weights."""
+    source = catalog.source
+    return Catalog(source, source.graph(with_ties=True)) if source.ties else catalog
 
 
 def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
@@ -43,9 +53,9 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
     than in the optimizer or in a list of all variables. The other edges become its `links`.
     """
     graph, source = catalog.graph, catalog.source
-    if not graph.dialect.has_objects:
-        graph = _with_slots(graph)
     training = {edge.node for edge in TrainingState(catalog).edges}
+    if not graph.dialect.has_objects:
+        graph = _with_slots(graph, training)
     rows: list[Row] = []
     homes: dict[int, int] = {}
     queues: list[collections.deque[tuple[int, str, int]]] = [collections.deque() for _ in range(3)]
@@ -56,10 +66,13 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
             rows[parent].links.append((name, homes[node]))
             continue
         homes[node] = len(rows)
-        rows.append(Row(name, parent, node))
+        rows.append(Row(name, parent, node, leads_to_values=graph.has_values[node]))
         for name, child in graph.children[node].items():
-            listed = name.isdigit() and child in graph.attributes
-            queues[2 if listed else child in training].append((homes[node], name, child))
+            is_alias = name.isdigit() and child in graph.attributes
+            if child in graph.tied:
+                path = keys.join_path(path_of(rows, homes[node]) if parent >= 0 else "", name)
+                is_alias = path.replace(".", "/") != str(graph.tensor_key(child)).replace(".", "/")
+            queues[2 if is_alias else child in training].append((homes[node], name, child))
 
     def add_values(row: Row, node: int) -> list[str]:
         stored = [value for value in catalog.of_node(node) if source.find(value.key)]
@@ -103,16 +116,20 @@ def rows_of(catalog: Catalog, with_other_keys: bool = False) -> list[Row]:
         rows[row.parent].tensors += row.tensors
         rows[row.parent].parameters += row.parameters
         rows[row.parent].bytes += row.bytes
+    for row in rows[1:] if graph.dialect.is_untyped else ():
+        is_in_index = _KERAS_INDEX.fullmatch(row.name) or not rows[row.parent].leads_to_values
+        if is_in_index and not row.tensors:
+            row.leads_to_values = False
     return rows
 
 
-def _with_slots(names: SavedGraph) -> SavedGraph:
+def _with_slots(names: SavedGraph, training: set[int]) -> SavedGraph:
     """TensorFlow 1 names a slot as if it lay beneath its variable, whose size it would add to."""
     graph = names.copy()
     slots = []
     for variable in names.attributes:
         for name, child in names.children[variable].items():
-            if child in names.attributes and not names.children[child]:
+            if child in training and not names.children[child]:
                 slots.append(SlotReference(variable, name, graph.children[variable].pop(name)))
     graph.slots[graph.root] = slots
     return graph
@@ -134,24 +151,24 @@ def _depths(rows: list[Row]) -> list[int]:
 
 
 def report(catalog: Catalog, depth: int | None) -> dict[str, Any]:
-    rows = rows_of(catalog)
+    rows = rows_of(with_ties(catalog))
     nodes = [
         {
             "path": path_of(rows, i) if i else "",
-            **attrs.asdict(row, filter=attrs.filters.exclude("parent", "keys")),
+            **attrs.asdict(row, filter=attrs.filters.exclude("parent", "keys", "leads_to_values")),
             "links": {n: path_of(rows, to) for n, to in row.links},
         }
         for i, (row, level) in enumerate(zip(rows, _depths(rows), strict=True))
-        if (row.tensors or not i) and (depth is None or level <= depth)
+        if (row.leads_to_values or not i) and (depth is None or level <= depth)
     ]
     return {"path": catalog.source.path, "kind": catalog.source.description, "nodes": nodes}
 
 
 def lines(catalog: Catalog, depth: int | None) -> Iterator[str]:
-    rows = rows_of(catalog)
+    rows = rows_of(with_ties(catalog))
     children: dict[int, list[int]] = collections.defaultdict(list)
     for position, row in enumerate(rows):
-        if row.tensors:
+        if row.leads_to_values:
             children[row.parent].append(position)
     table = [["params", "size", ""]]
     trail: list[tuple[int | str, str, str, int]] = [(0, "", "", 0)]
@@ -175,13 +192,13 @@ def lines(catalog: Catalog, depth: int | None) -> Iterator[str]:
     yield styled(f"{catalog.source.path} ({catalog.source.description})", bold=True)
     heading, *body = columns(table, right=[0, 1])
     yield from [styled(heading, dim=True), *body]
-    if folded := sum(not row.tensors for row in rows[1:]):
+    if folded := sum(not row.leads_to_values for row in rows[1:]):
         yield styled(f"Not shown: {counted(folded, 'node')} without values.", dim=True)
 
 
 def _links(rows: list[Row], position: int) -> Iterator[str]:
     for name, target in rows[position].links:
-        if rows[target].tensors:
+        if rows[target].leads_to_values:
             above = position
             while above > target:
                 above = rows[above].parent

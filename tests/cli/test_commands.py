@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import re
@@ -83,6 +84,26 @@ def test_tree_puts_weights_in_the_model_and_groups_names(ckpt, prefix):
     assert nodes["opt"]["parameters"] == 1 and "model/layers/0/head/kernel" in nodes
     checkpoint.save_tensors(prefix, {"a/b": [1], "a/c": [1, 2]})
     assert "3  12 B  └─ a" in ckpt("tree", prefix)
+
+
+def test_tree_shows_each_owner_of_a_tied_weight(ckpt, prefix):
+    weight = Variable([1.0, 2.0])
+    head = Node(weight=weight, trainable_variables=[weight])
+    Checkpoint(embed=Node(weight=weight), head=head, listed=[weight]).write(prefix)
+    nodes = {n["path"]: n for n in ckpt("tree", prefix, "--json")["nodes"]}
+    assert nodes.keys() == {"", "embed", "embed/weight", "head", "listed"}
+    assert nodes[""]["parameters"] == 2
+    assert ckpt("tree", prefix).count("→ embed/weight (shared)") == 2
+
+
+def test_tree_puts_a_tie_of_safetensors_at_its_stored_name(ckpt, tmp_path):
+    header = {
+        "__metadata__": {"head": "body.embed"},
+        "body.embed": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+    }
+    text = json.dumps(header).encode()
+    (tmp_path / "w.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + b"1")
+    assert "head → body/embed (shared)" in ckpt("tree", tmp_path / "w.safetensors")
 
 
 def test_show(ckpt, prefix):
