@@ -21,6 +21,7 @@ from .errors import (
     CorruptCheckpointError,
     MismatchError,
     StorageError,
+    TooLargeError,
     UnsavableError,
     UsageError,
 )
@@ -90,6 +91,7 @@ __all__ = [
     "StateAdapter",
     "StorageError",
     "TensorAdapter",
+    "TooLargeError",
     "TrackableView",
     "Translation",
     "UnsavableError",

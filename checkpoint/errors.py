@@ -9,6 +9,7 @@ import functools
 import inspect
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -45,6 +46,33 @@ class StoragePermissionError(StorageError, PermissionError):
 
 class CorruptCheckpointError(CheckpointError, ValueError):
     """A file is damaged, cut short or not a checkpoint."""
+
+
+class TooLargeError(CheckpointError, ValueError):
+    """A file is past one of the limits on input. It may well be whole, so no resume skips it."""
+
+
+class OverLimit(TooLargeError):
+    """A limit was passed. Whoever knows the file turns this into the error that names it."""
+
+    def in_file(self, subject: str, advice: str = "") -> TooLargeError:
+        return TooLargeError(f"{subject} is too large to read: {self}{advice and '. '}{advice}")
+
+    def unsavable(self, subject: str, advice: str = "") -> UnsavableError:
+        return UnsavableError(
+            f"{subject} would be too large to read back: {self}{advice and '. '}{advice}"
+        )
+
+
+def over_limit(what: str, found: int | None, limit: int, unit: str) -> OverLimit:
+    """`found` is None if the counting stopped at the limit."""
+    count = f"over {limit:,}" if found is None else f"{found:,}"
+    return OverLimit(f"{what} has {count} {unit}; the limit is {limit:,}")
+
+
+def past_the_stack() -> OverLimit:
+    """Return what a `RecursionError` means, for code that recurses on the nesting of its input."""
+    return OverLimit(f"its nesting is past Python's recursion limit of {sys.getrecursionlimit():,}")
 
 
 class MismatchError(CheckpointError, ValueError):

@@ -10,17 +10,17 @@ import attrs
 
 from checkpoint.catalog import optimizer_state
 from checkpoint.catalog.catalog import Catalog, Value
-from checkpoint.errors import UnsavableError
+from checkpoint.errors import OverLimit
 from checkpoint.formats.source import TensorInfo
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
 from checkpoint.graph.rank_keys import Role
 from checkpoint.graph.saved.dialect import NESTED_DATA
+from checkpoint.graph.saved.name_count import NameCount
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.opening.rank_view import undecided_in
 from checkpoint.values import document
 
-_MAX_NAMES = 1_000_000
 _ARRAY, _LIST = Form("tensor", "array"), Form("container", "list")
 _PYTHON_SCALARS = ("bool", "int64", "float64", "string")
 
@@ -30,7 +30,10 @@ _MODULE = Form("container", "dict", "Module")
 
 
 def data_graph(
-    catalog: Catalog, unnamed: Iterable[Value], flatten: Flatten = "nothing"
+    catalog: Catalog,
+    unnamed: Iterable[Value],
+    flatten: Flatten = "nothing",
+    is_for_writing: bool = False,
 ) -> SavedGraph:
     """Return a graph with no cycle and no slots, whose nodes are containers or single values."""
     old, graph = catalog.graph, SavedGraph(NESTED_DATA)
@@ -43,13 +46,17 @@ def data_graph(
         _copy_names(old, graph)
     for value in unnamed:
         _add_array(graph, graph.root, value.key, value.key)
-    if flatten == "everything":
-        _flatten(old, graph, graph.root, set(graph.origins))
-    elif flatten == "modules":
-        modules = {node for node in old.origins if is_module(old, node)}
-        outermost = [node for node in modules if old.origins[node][0] not in modules]
-        for node in outermost:
-            _flatten(old, graph, node, modules)
+    try:
+        if flatten == "everything":
+            _flatten(old, graph, graph.root, set(graph.origins), NameCount(old))
+        elif flatten == "modules":
+            modules = {node for node in old.origins if is_module(old, node)}
+            outermost = [node for node in modules if old.origins[node][0] not in modules]
+            names = NameCount(old)
+            for node in outermost:
+                _flatten(old, graph, node, modules, names)
+    except OverLimit as error:
+        raise (error.unsavable if is_for_writing else error.in_file)(catalog.source.path) from None
     graph.changed()
     return graph
 
@@ -201,7 +208,9 @@ def _place_slots(old: SavedGraph, graph: SavedGraph, as_state_dicts: bool) -> No
         _link(graph, holder, name, slot)
 
 
-def _flatten(old: SavedGraph, graph: SavedGraph, top: int, merged: set[int]) -> None:
+def _flatten(
+    old: SavedGraph, graph: SavedGraph, top: int, merged: set[int], names: NameCount
+) -> None:
     if top in graph.attributes:
         return
     stack = list(reversed(graph.children[top].items()))
@@ -215,15 +224,13 @@ def _flatten(old: SavedGraph, graph: SavedGraph, top: int, merged: set[int]) -> 
             metadata[".".join(filter(None, [path, inner]))] = entry
 
     note_metadata("", top)
-    for _ in range(_MAX_NAMES):
-        if not stack:
-            return
+    while stack:
         path, node = stack.pop()
         if node in merged and node not in graph.attributes:
             note_metadata(path, node)
+            names.add(path, graph.children[node])
             stack += ((f"{path}.{n}", child) for n, child in reversed(graph.children[node].items()))
         else:
             _link(graph, top, path, node)
             if (form := graph.forms.get(node)) and form.tag and form.tag.is_parameter:
                 graph.forms[node] = attrs.evolve(form, type=str(form.tag.detached()))
-    raise UnsavableError(f"its shared parts would give a state dict over {_MAX_NAMES:,} names")

@@ -6,7 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkpoint.catalog.subtree import Builder, Subtree
-from checkpoint.errors import CheckpointError, CorruptCheckpointError, Misfit, MismatchError
+from checkpoint.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Misfit,
+    MismatchError,
+    OverLimit,
+)
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.saved.saved_graph import SavedGraph
@@ -36,6 +42,8 @@ def nested_data(
         del arrays  # A view that moves into shared memory then frees its own.
         types.finish()
         return data
+    except OverLimit as error:
+        raise error.in_file(source.path) from None
     except CheckpointError:
         raise
     except Unloadable as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from checkpoint.errors import CorruptCheckpointError, Misfit
+from checkpoint.errors import CorruptCheckpointError, Misfit, OverLimit
 from checkpoint.formats.source import Source, TensorInfo
 from checkpoint.graph import keys
 from checkpoint.tensor.dtypes import DType
@@ -63,6 +63,8 @@ def decoded(
 ) -> Decoded:
     try:
         return decode(dict(zip(saved, arrays, strict=True)), live, types)
+    except OverLimit as error:
+        raise error.in_file(f"{source.path}: {saved[document.ATTRIBUTE]!r}") from None
     except ValueError as error:
         key = saved[document.ATTRIBUTE]
         raise CorruptCheckpointError(f"{source.path}: {key!r}: {error}") from None

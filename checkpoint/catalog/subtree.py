@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from checkpoint.catalog import optimizer_state, stored_values
-from checkpoint.errors import Misfit
+from checkpoint.errors import Misfit, OverLimit
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
 from checkpoint.graph.form import Form
+from checkpoint.graph.saved.name_count import NameCount
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.support.phrases import natural
 from checkpoint.tensor import dtypes
@@ -29,7 +30,6 @@ from checkpoint.values.traits import Unloadable
 
 _DICT = Form("container", "dict")
 _SEQUENCES = ("list", "tuple", "deque", "namedtuple")
-_MAX_PATHS = 1_000_000
 
 
 class Subtree:
@@ -39,8 +39,12 @@ class Subtree:
         """Check what the index can tell. The nodes in `skip` are left out."""
         self.source, self.graph, self._top, self._skip = source, graph, top, skip
         self.values: list[int] = []
-        self._heights: dict[int, int] = {}
-        self._visit(top, 0)
+        for node in self.bottom_up(top, ()):
+            if saved := graph.attributes.get(node):
+                if list(saved) != [keys.VARIABLE_VALUE]:
+                    key = stored_values.key_of(saved, document.ATTRIBUTE)
+                    stored_values.expect(source, key, dtypes.STRING, ())
+                self.values.append(node)
         self.reads: list[tuple[str, Box | None]] = [
             (key, None) for node in self.values for key in graph.attributes[node].values()
         ]
@@ -55,18 +59,32 @@ class Subtree:
         graph = self.graph
         return node not in self._skip and (node in graph.forms or graph.has_values[node])
 
-    def _visit(self, node: int, depth: int) -> int:
-        if depth + self._heights.get(node, 0) > document.MAX_DEPTH:
-            raise Misfit(f"it contains itself or is nested over {document.MAX_DEPTH} deep")
-        if node not in self._heights:
-            if saved := self.graph.attributes.get(node):
-                if list(saved) != [keys.VARIABLE_VALUE]:
-                    key = stored_values.key_of(saved, document.ATTRIBUTE)
-                    stored_values.expect(self.source, key, dtypes.STRING, ())
-                self.values.append(node)
-            children = () if saved else self.edges(node).values()
-            self._heights[node] = max((1 + self._visit(c, depth + 1) for c in children), default=0)
-        return self._heights[node]
+    def bottom_up(self, top: int, done: Container[int]) -> list[int]:
+        """Return `top` and all beneath it, each after its children, but for those that are `done`.
+
+        A save takes a graph of any depth, so this does not recurse.
+        """
+        order: dict[int, None] = {}
+        above: set[int] = set()
+        trail: list[tuple[int, Iterator[int]]] = [(top, iter([top]))]
+        while True:
+            for node in trail[-1][1]:
+                if node in above:
+                    raise Misfit("it contains itself")
+                if node in order or node in done:
+                    continue
+                if self.graph.attributes.get(node):
+                    order[node] = None
+                    continue
+                above.add(node)
+                trail.append((node, iter(self.edges(node).values())))
+                break
+            else:
+                node = trail.pop()[0]
+                if not trail:
+                    return list(order)
+                above.remove(node)
+                order[node] = None
 
     def flattened(self, whole: Container[int]) -> tuple[dict[str, int], dict[str, int]]:
         """Return the nodes of the values, and of all above them that have a form, by dotted path.
@@ -74,7 +92,7 @@ class Subtree:
         The nodes in `whole` count as values even if they are containers, and so do sequences.
         """
         values, holders = {}, {}
-        queue = [("", self._top)]
+        queue, names = [("", self._top)], NameCount(self.graph)
         for path, node in queue:
             form = self.graph.forms.get(node)
             is_sequence = form is not None and form.type in _SEQUENCES
@@ -83,9 +101,11 @@ class Subtree:
                 continue
             if form:
                 holders[path] = node
-            queue += ((f"{path}.{n}" if path else n, c) for n, c in self.edges(node).items())
-            if len(queue) > _MAX_PATHS:
-                raise Misfit(f"its shared parts give it over {_MAX_PATHS:,} names")
+            try:
+                names.add(path, edges := self.edges(node))
+            except OverLimit as error:
+                raise error.in_file(self.source.path) from None
+            queue += ((f"{path}.{n}" if path else n, c) for n, c in edges.items())
         return values, holders
 
 
@@ -108,18 +128,20 @@ class Builder:
         }
         self._built = {node: live[node] for node in subtree.values if node in live}
 
-    def build(self, node: int, like: Any = None) -> Any:
-        if node not in self._built:  # What was shared is shared again.
-            is_leaf = node in self._arrays
+    def build(self, top: int, like: Any = None) -> Any:
+        for node in self._subtree.bottom_up(top, self._built):  # What was shared is shared again.
             try:
-                value = self._leaf(node, like) if is_leaf else self._container(node)
+                if node in self._arrays:
+                    value = self._leaf(node, like if node == top else None)
+                else:
+                    value = self._container(node)
                 if (form := self._graph.forms.get(node)) and form.traits:
                     value = self._types.with_traits(value, form.traits)
             except Unloadable as error:
                 error.node = node if error.node is None else error.node
                 raise
             self._built[node] = value
-        return self._built[node]
+        return self._built[top]
 
     def _leaf(self, node: int, like: Any) -> Any:
         saved, form = self._graph.attributes[node], self._graph.forms.get(node)
@@ -138,7 +160,7 @@ class Builder:
             return None
         is_sequence = form.type in _SEQUENCES
         names = self._graph.own_edges(node) if is_sequence else there  # Items keep their place.
-        items = [(name, self.build(there[name]) if name in there else None) for name in names]
+        items = [(name, self._built[there[name]] if name in there else None) for name in names]
         if form.type == optimizer_state.FORM_TYPE:
             return optimizer_state.state_dict(dict(items), form.groups)
         for name, position in form.empty_tuples.items():

@@ -17,10 +17,11 @@ from checkpoint.storage import ReadFile, Storage
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
-from checkpoint.values.document import MAX_DEPTH
+from checkpoint.values.document import MAX_DEPTH, too_deep
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
+_CONTAINERS = _MAPS | _LISTS
 # By the first byte of an extension value, how many bytes of its length follow. Then comes its type.
 _LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
 _FIXED_LENGTHS = {0xD4 + power: 2**power for power in range(5)}
@@ -65,7 +66,7 @@ class _Parser:
 
     def value(self, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+            raise too_deep()
         head = self._peek(6)
         if head[0] in _MAPS:
             count = self._ask("read_map_header")
@@ -84,6 +85,8 @@ class _Parser:
         return found
 
     def _key(self) -> Any:
+        if self._peek(1)[0] in _CONTAINERS:
+            raise ValueError("it has a container as a key")
         key = self.value(MAX_DEPTH)
         if type(key) not in (str, int):
             raise ValueError(f"it has a {type(key).__name__} as a key")

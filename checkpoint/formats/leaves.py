@@ -10,25 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import CorruptCheckpointError, OverLimit, over_limit
 from checkpoint.formats.common import checksum
 from checkpoint.formats.common.slices import overlapping
 from checkpoint.storage import ReadFile
 from checkpoint.tensor import regions
 from checkpoint.tensor.dtypes import DType
+from checkpoint.tensor.expansion import affordable
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array, describe, dtype_of
 
-MAX_DEFLATE_RATIO = 1032
-# A tensor may always be this large, however few bytes it is made from.
-ALWAYS_AFFORDABLE = 1 << 24
 _STEP = 1 << 22
 
 
 def checked_shape(sizes: Sequence[Any]) -> Shape:
     if len(sizes) > regions.MAX_RANK:
-        raise ValueError(f"a shape has {len(sizes)} axes; the limit is {regions.MAX_RANK}")
+        raise over_limit("a shape", len(sizes), regions.MAX_RANK, "axes")
     shape = tuple(map(operator.index, sizes))
     if shape and not 0 <= min(shape) <= max(shape) <= regions.MAX_ELEMENTS:
         raise ValueError("a shape has a negative or impossibly large size")
@@ -41,7 +39,7 @@ class Leaf:
     """A tensor that a function gives, by region. Subclasses say where their bytes are instead."""
 
     tag: Tag | None = None  # The type that it had, if the file says.
-    problem = ""  # Why it cannot be read, if it cannot.
+    problem: str | OverLimit = ""  # Why it cannot be read, if it cannot.
     file: ReadFile | None = None  # The one that the function reads, if we hold it open.
 
     def __init__(self, dtype: DType, shape: Shape, load: Callable[[Box], Array] | None) -> None:
@@ -49,6 +47,8 @@ class Leaf:
 
     def stored_parts(self, box: Box | None, path: str, key: str) -> list[tuple[Leaf, Box]]:
         """Return the stored tensors that make up a region, each with its place in this one."""
+        if isinstance(self.problem, OverLimit):
+            raise self.problem.in_file(f"{path}: {key!r}", "Exclude it to read the rest")
         if self.problem:
             raise CorruptCheckpointError(
                 f"{path}: cannot read {key!r}: {self.problem:.200}. Exclude it to read the rest"
@@ -72,7 +72,7 @@ def in_memory(array: Array, tag: Tag | None = None) -> Leaf:
     return leaf
 
 
-def unreadable_leaf(kind: str, problem: str) -> Leaf:
+def unreadable_leaf(kind: str, problem: str | OverLimit) -> Leaf:
     """Return what to list for a member that cannot be read, so that it blocks only itself."""
     leaf = Leaf(DType(-1, f"unreadable({kind:.40})", 0, "object"), (), None)
     leaf.problem = problem
@@ -147,10 +147,9 @@ class View(Leaf):
             self.span = (last + 1) * dtype.size
         if self.span and not 0 <= start <= block.size - self.span:
             raise ValueError(f"a tensor of shape {shape} reaches beyond its {block.size:,} bytes")
-        if self.strides and dtype.nbytes(shape) > max(
-            ALWAYS_AFFORDABLE, MAX_DEFLATE_RATIO * self.span
-        ):
-            self.problem = f"it repeats {self.span:,} bytes to fill the shape {shape}"
+        if self.strides and dtype.nbytes(shape) > (limit := affordable(self.span)):
+            what = f"the shape {shape}, which repeats {self.span:,} bytes,"
+            self.problem = over_limit(what, dtype.nbytes(shape), limit, "bytes")
 
     @property
     def is_stored_plainly(self) -> bool:
@@ -196,6 +195,8 @@ class Chunked(Leaf):
         for position in overlapping([box for box, _ in self._chunks], wanted, self.shape, subject):
             box, locate = self._chunks[position]
             part = locate()
+            if isinstance(part.problem, OverLimit):
+                raise part.problem.in_file(subject)
             if part.problem or (part.dtype, part.shape) != (self.dtype, regions.shape_of(box)):
                 raise CorruptCheckpointError(
                     f"{subject} is damaged: its part {regions.describe_box(box)} is stored as "

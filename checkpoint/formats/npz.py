@@ -12,8 +12,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from checkpoint.errors import (
+    OverLimit,
     StorageError,
     UnsavableError,
+    over_limit,
 )
 from checkpoint.formats.bundle.commit import committing_checkpoint_file
 from checkpoint.formats.bundle.elements import object_array, string_items
@@ -22,11 +24,12 @@ from checkpoint.formats.common.streams import stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.common.zip_writer import Member, write_zip
 from checkpoint.formats.format import Candidate, Export, Format, Graph, Writer, refuse_shards
-from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Leaf, unreadable_leaf
+from checkpoint.formats.leaves import Leaf, unreadable_leaf
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY
 from checkpoint.storage import Storage
 from checkpoint.tensor import dtypes, regions, tensors
+from checkpoint.tensor.expansion import MAX_DEFLATE_RATIO
 from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tag import TEXT
 from checkpoint.tensor.tensors import Array, Lazy
@@ -62,6 +65,8 @@ class Npz(Source):
                     self.leaves[key] = self._leaf(member)
                 except (StorageError, MemoryError):
                     raise
+                except OverLimit as error:
+                    self.leaves[key] = unreadable_leaf("npy", OverLimit(str(error)))
                 except Exception as error:
                     self.leaves[key] = unreadable_leaf("npy", str(error))
         if _NOTES in self.leaves:
@@ -84,8 +89,10 @@ class Npz(Source):
         with self._archive.open(member) as stream:
             is_first_version = npy.read_magic(stream) == (1, 0)
             length = stream.read(2 if is_first_version else 4)
-            if (size := int.from_bytes(length, "little")) > _MAX_HEADER:
-                raise ValueError(f"its header has {size:,} bytes; the limit is {_MAX_HEADER:,}")
+            if (size := int.from_bytes(length, "little")) > member.file_size:
+                raise ValueError(f"it is damaged: its header claims {size:,} bytes")
+            if size > _MAX_HEADER:
+                raise over_limit("its header", size, _MAX_HEADER, "bytes")
             read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_fortran, numpy_dtype = read(io.BytesIO(length + stream.read(size)))
             start = stream.tell()
@@ -119,8 +126,12 @@ def _load(archive: zipfile.ZipFile, header: _Header, box: Box) -> Array:
 def _recognizes(candidate: Candidate) -> bool:
     # A zip begins with its first member: the length of its name at byte 26, and the name at 30.
     head = candidate.head
-    first_name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-    return head.startswith(b"PK\x03\x04") and first_name.endswith(b".npy")
+    if not head.startswith(b"PK\x03\x04"):
+        return False
+    stop = 30 + int.from_bytes(head[26:28], "little")
+    if stop > len(head):
+        return any(name.endswith(".npy") for name in candidate.members[:1])
+    return head[30:stop].endswith(b".npy")
 
 
 def _holds(export: Export, key: str) -> bool:

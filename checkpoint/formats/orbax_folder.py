@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError, storage_errors
+from checkpoint.errors import CorruptCheckpointError, over_limit, storage_errors
 from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.common.weight_map import plain_file_name
 from checkpoint.formats.format import Format, library
 from checkpoint.formats.leaves import (
-    ALWAYS_AFFORDABLE,
     Leaf,
     checked_shape,
     in_memory,
@@ -27,6 +26,7 @@ from checkpoint.formats.tree import Budget, NoLeaves, hold_tree, nested
 from checkpoint.storage import Storage, absolute, pathnames
 from checkpoint.storage.interface import DanglingLink
 from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.expansion import ALWAYS_AFFORDABLE
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 
@@ -187,8 +187,8 @@ class OrbaxFolder(Source):
         if dtype is None or not dtype.size:
             return unreadable_leaf(array.dtype.name, f"its dtype {array.dtype.name} is unknown")
         chunk = tuple(array.chunk_layout.write_chunk.shape or ())
-        if max(dtype.nbytes(shape), dtype.nbytes(chunk)) > limit:
-            return unreadable_leaf("array", f"the folder is too small for the shape {shape}")
+        if (size := max(dtype.nbytes(shape), dtype.nbytes(chunk))) > limit:
+            return unreadable_leaf("array", over_limit(f"the shape {shape}", size, limit, "bytes"))
         arrays, number = self._arrays, len(self._arrays)
         arrays.append(array)
 

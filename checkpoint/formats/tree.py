@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from checkpoint.errors import CorruptCheckpointError, UnsavableError
+from checkpoint.errors import CorruptCheckpointError, TooLargeError, UnsavableError, over_limit
 from checkpoint.formats.leaves import Leaf, View, in_memory
 from checkpoint.formats.source import Source
 from checkpoint.graph import keys
@@ -25,10 +25,14 @@ from checkpoint.tensor import regions
 from checkpoint.tensor.tag import ARRAY, SCALAR, Tag
 from checkpoint.tensor.tensors import Lazy
 from checkpoint.values import document
-from checkpoint.values.document import MAX_DEPTH, Encoder
+from checkpoint.values.document import MAX_DEPTH, NUMBERS, Encoder, too_deep
 from checkpoint.values.traits import Traits
 
+_FREE_VALUES = 1 << 20  # What any file may expand to, however small it is.
+_USUAL_PATH = 128
 _SEQUENCES = (list, tuple, collections.deque)
+# A budget that is spent is among these, and raises again when it is next used.
+_UNREADABLE = (UnsavableError, CorruptCheckpointError, TooLargeError)
 _MUTABLE = (dict, list, set, collections.deque, bytearray)
 # The keys by which the state dicts of torch's optimizers, schedulers and scalers are known.
 _OF_AN_OBJECT = frozenset({"param_groups", "last_epoch", "_growth_tracker"})
@@ -80,7 +84,7 @@ class TreeTraits:
 
     def note_keys(self, mapping: Any, objects: Mapping[str, Any], budget: Budget) -> None:
         """Note the objects whose texts are keys of `mapping`."""
-        with contextlib.suppress(UnsavableError, CorruptCheckpointError):
+        with contextlib.suppress(*_UNREADABLE):
             encoder = _TreeEncoder("key", budget, {}, is_inline=True)
             self.of(mapping)["keys"] = encoder.encode(objects, ())
 
@@ -88,7 +92,7 @@ class TreeTraits:
         try:
             encoder = _TreeEncoder("__dict__", budget, {}, is_inline=True)
             self.of(value)["attributes"] = encoder.encode(attributes, ())
-        except (UnsavableError, CorruptCheckpointError) as error:
+        except _UNREADABLE as error:
             self.of(value)["lost"] = f"its attributes cannot be read: {error}"
 
 
@@ -96,25 +100,29 @@ class Budget:
     """Shared parts let a small file stand for any amount of data. This bounds the work on it."""
 
     def __init__(self, size: int = 0) -> None:
-        self._left = 1 << 20
+        self._spent, self._limit = 0, _FREE_VALUES
         self.earn(size)
 
     def earn(self, size: int) -> None:
         """Allow for `size` more bytes of the file."""
-        self._left += 4 * size
+        self._limit += 4 * size
 
     def spend(self, values: int = 1, characters: int = 0) -> None:
-        self._left -= values + characters // 16
-        if self._left < 0:
-            raise ValueError("it expands to over a million values plus four for each of its bytes")
+        self._spent += values + characters // 16
+        if self._spent > self._limit:
+            raise over_limit(
+                "its data, with each shared part repeated,", None, self._limit, "values"
+            )
 
 
 def nested(values: Iterable[tuple[Sequence[str | int], Any]], budget: Budget) -> Any:
     """Make a tree of values with their paths. A step that is an integer is a place in a list."""
     top: dict[Any, Any] = {}
     for path, value in values:
-        if len(path) > MAX_DEPTH or not all(type(step) in (str, int) for step in path):
-            raise ValueError(f"a path is not made of up to {MAX_DEPTH} names and numbers")
+        if len(path) > MAX_DEPTH:
+            raise too_deep()
+        if not all(type(step) in (str, int) for step in path):
+            raise ValueError("a path is not made of names and numbers")
         holder: Any = top
         steps: list[Any] = ["root", *path]
         for step, following in itertools.zip_longest(steps, path):
@@ -170,7 +178,7 @@ class _GraphBuilder:
     def _add(self, value: Any, path: str, depth: int) -> int:
         if id(value) in self.nodes:
             return self.nodes[id(value)]
-        self._budget.spend(1, len(path))
+        self._budget.spend(1, _beyond_usual(path))
         node = self.graph.add_node()
         if _is_tensor(value):
             self.nodes[id(value)] = node
@@ -215,7 +223,7 @@ class _GraphBuilder:
         encoded = encoder.document(value, self._has_text_keys)
         named = {document.ATTRIBUTE: in_memory(encoded), **encoder.tensors}
         start = self._free_key(path, keys.ATTRIBUTES + document.ATTRIBUTE) + keys.ATTRIBUTES
-        self._budget.spend(0, len(start) * len(named))
+        self._budget.spend(0, _beyond_usual(start) * len(named))
         self.leaves |= {start + name: leaf for name, leaf in named.items()}
         self.graph.attributes[node] = {name: start + name for name in named}
 
@@ -233,7 +241,7 @@ class _GraphBuilder:
     def _holds_state(self, value: Any, depth: int) -> bool:
         """Tell whether something in `value` may have a live counterpart of its own."""
         if depth > MAX_DEPTH:
-            raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+            raise too_deep()
         if isinstance(value, Leaf):
             return _is_tensor(value)
         if isinstance(value, Tagged):
@@ -245,6 +253,7 @@ class _GraphBuilder:
                 self._holds_state(item, depth + 1)
                 or (isinstance(item, dict) and any(name in item for name in _OF_AN_OBJECT))
                 for _, item in _items(value)
+                if type(item) not in NUMBERS
             )
         return self._needs_nodes[id(value)]
 
@@ -263,6 +272,11 @@ class _GraphBuilder:
                     self._left_aside.append((keys.join_path(path, f"{name!s:.200}"), item))
                 if isinstance(value, SavedObject):
                     self._left_aside.append((path, value.other_attributes))
+
+
+def _beyond_usual(path: str) -> int:
+    """A None takes one byte of a pickle, which must pay for its node and for a usual name."""
+    return max(len(path) - _USUAL_PATH, 0)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -299,6 +313,13 @@ class _TreeEncoder(Encoder):
         size = len(value) if isinstance(value, str | bytes | bytearray) else 0
         self._budget.spend(1, value.bit_length() // 4 if type(value) is int else size)
         return super().encode(value, path)
+
+    def numbers(self, items: Any) -> list[Any]:
+        self._budget.spend(len(items))
+        return super().numbers(items)
+
+    def too_deep(self) -> Exception:
+        return too_deep()
 
     def configuration(self, value: Any, path: tuple[Any, ...]) -> dict[str, Any] | None:
         if isinstance(value, SavedObject):

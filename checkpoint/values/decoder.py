@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint.errors import Misfit
+from checkpoint.errors import Misfit, past_the_stack
 from checkpoint.protocol.registry import adapter_of_tag
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tag import Tag
@@ -27,6 +27,7 @@ from checkpoint.values.document import (
     FACTORIES,
     MAPPINGS,
     METADATA,
+    NUMBERS,
     SEQUENCES,
     TEXT_KEYS,
     VERSION,
@@ -42,10 +43,7 @@ _OF_NUMBERS: dict[str, Any] = {"complex": complex, "range": range}
 _SELF_CONTAINED = {"version", "value", "int", "float", "bytes", "bytearray"}
 _SELF_CONTAINED |= {*SEQUENCES, *MAPPINGS, *_OF_NUMBERS, "namedtuple", "deque", "defaultdict"}
 
-_INVALID = (
-    *(ValueError, TypeError, LookupError, AttributeError),
-    *(OverflowError, RecursionError, struct.error),
-)
+_INVALID = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
 
 Path = tuple[Any, ...]
 
@@ -137,6 +135,8 @@ def decode(
         like = None if tags <= _SELF_CONTAINED else live()
         decoder = _Decoder(attributes, like, types, TEXT_KEYS in document)
         value = decoder.decode(document["value"], like, ())
+    except RecursionError:
+        raise past_the_stack() from None
     except _INVALID as error:
         raise ValueError(f"its Python value is invalid: {error!s:.200}") from None
     return Decoded(value, decoder.missing, decoder.unused)
@@ -146,6 +146,8 @@ def decode_inline(encoded: Any, types: Types = FOR_A_RESTORE) -> Any:
     """Decode what has its tensors in the JSON itself. Raises ValueError if it is invalid."""
     try:
         return _Decoder({}, None, types, False).decode(encoded, None, ())
+    except RecursionError:
+        raise past_the_stack() from None
     except _INVALID as error:
         raise ValueError(f"a Python value is invalid: {error!s:.200}") from None
 
@@ -236,6 +238,8 @@ class _Decoder:
         return _OF_NUMBERS[tag](*self._items(content, None, path))
 
     def _items(self, items: Any, like: Any, path: Path) -> list[Any]:
+        if NUMBERS.issuperset(map(type, items)):
+            return list(items)
         likes = dict(enumerate(like)) if isinstance(like, _SEQUENCE_TYPES) else {}
         return [
             self.decode(item, likes.get(i), (*path, i)) if isinstance(item, list | dict) else item

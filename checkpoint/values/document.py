@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import UnsavableError
+from checkpoint.errors import OverLimit, UnsavableError, over_limit
 from checkpoint.support.phrases import is_text
 from checkpoint.tensor import tensors
 from checkpoint.tensor.tag import Tag
@@ -29,6 +29,7 @@ MAX_DEPTH = 100
 METADATA = "_metadata"  # The attribute in which a state dict has the versions of its modules.
 MAX_INLINE = 1 << 20  # The bytes of a tensor that is written into the JSON itself.
 
+NUMBERS = frozenset({bool, int, float})
 SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 MAPPINGS: dict[str, type] = {
     "dict": dict,
@@ -101,6 +102,17 @@ def _is_finite(value: Any) -> bool:
     return type(value) is float and math.isfinite(value)
 
 
+def _are_json_numbers(items: Any) -> bool:
+    try:  # A NaN or an infinity fails the comparison too.
+        return NUMBERS.issuperset(map(type, items)) and sum(map(abs, items)) < 2**53
+    except OverflowError:
+        return False
+
+
+def too_deep() -> OverLimit:
+    return over_limit("its data", None, MAX_DEPTH, "levels of nesting")
+
+
 def _without_traits(encoded: dict[str, Any]) -> Any:
     return encoded["traits"][0] if list(encoded) == ["traits"] else encoded
 
@@ -145,6 +157,11 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def other(self, value: Any, path: tuple[Any, ...]) -> Any:
         """Encode what is left, which should be a tensor."""
+
+    def too_deep(self) -> Exception:
+        return UnsavableError(
+            f"{self.label}: plain data contains itself or is nested over {MAX_DEPTH} deep"
+        )
 
     def document(self, state: Any, has_text_keys: bool = False) -> Array:
         document = {"version": VERSION, "value": self.encode(state, ())}
@@ -192,9 +209,7 @@ class Encoder(abc.ABC):
         if kind in (bytes, bytearray):
             return {kind.__name__: base64.b64encode(value).decode()}
         if len(path) >= MAX_DEPTH:
-            raise UnsavableError(
-                f"{self.label}: plain data contains itself or is nested over {MAX_DEPTH} deep"
-            )
+            raise self.too_deep()
         if kind is list:
             return self.items(value, path)
         if kind is complex:
@@ -225,7 +240,13 @@ class Encoder(abc.ABC):
         return stored_metadata(metadata, lambda value: inner.encode(value, ()))
 
     def items(self, items: Any, path: tuple[Any, ...]) -> list[Any]:
+        if _are_json_numbers(items):
+            return self.numbers(items)
         return [self.encode(item, (*path, i)) for i, item in enumerate(items)]
+
+    def numbers(self, items: Any) -> list[Any]:
+        """Encode numbers that JSON holds as they are. Most of a large document is such lists."""
+        return list(items)
 
     def pairs(self, mapping: Mapping[Any, Any], path: tuple[Any, ...]) -> list[Any]:
         return [[self.encode(each, (*path, pair[0])) for each in pair] for pair in mapping.items()]

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import enum
 import functools
-import operator
 import pathlib
 import re
 import types
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint.errors import OverLimit
 from checkpoint.protocol.registry import adapter_of_tag
 from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array
@@ -32,12 +32,10 @@ from checkpoint.values.traits import (
     is_in_c_order,
     not_defined,
 )
+from checkpoint.values.unstored_memory import View, memory_for, padding_excess, touching
 
 _DTYPE = re.compile(r"T|[<>|][SUiufc][0-9]{1,9}")
-# Gaps between views, and the padding of strings, take memory that the file does not account for.
-_ALWAYS_AFFORDABLE, _MAX_RATIO = 1 << 24, 1032
 _KEYS = (enum.Enum, tuple, str)
-_View = tuple[Any, Place]
 
 
 class FaithfulTypes(LoadedTypes):
@@ -56,7 +54,7 @@ class FaithfulTypes(LoadedTypes):
         # The tensor that was made last, which is the one that traits may follow, and its source.
         self._last: tuple[Any, Tag, Array | None] | None = None
         self._first: dict[int, tuple[Any, Array | None]] = {}
-        self._views: dict[tuple[KeepsTraits, int], list[_View]] = collections.defaultdict(list)
+        self._views: dict[tuple[KeepsTraits, int], list[View]] = collections.defaultdict(list)
 
     def tensor(self, tag: Tag, array: Array, like: Any) -> Any:
         is_moved = self._map_location is not None
@@ -209,8 +207,11 @@ class FaithfulTypes(LoadedTypes):
     def finish(self) -> None:
         for (adapter, _), views in self._views.items():
             # Views of a mapped file are not copied merely to lie side by side again.
-            for group in _touching([view for view in views if _fits(*view)], self._are_mapped):
-                _share(adapter, group)
+            for group in touching(views, self._are_mapped):
+                try:
+                    _share(adapter, group)
+                except OverLimit as error:
+                    raise OverLimit(f"{error}. Give like=, or framework='numpy'") from None
 
 
 def _tuple_of(cls: Any, items: tuple[Any, ...]) -> Any:
@@ -236,10 +237,7 @@ def _in_dtype(array: Array, dtype: np.dtype[Any]) -> Array:
     """Return the array as it is if it no longer fits, as after a recipe."""
     if dtype.kind not in "SUT":
         return array.astype(dtype) if dtype.newbyteorder("=") == array.dtype else array
-    is_affordable = dtype.itemsize * array.size <= max(
-        _ALWAYS_AFFORDABLE, _MAX_RATIO * array.nbytes
-    )
-    if is_affordable and array.dtype.kind in "OU":
+    if array.dtype.kind in "OU" and not padding_excess(array, dtype):
         converted = array.astype(dtype)
         return converted if converted.tolist() == array.tolist() else array
     return array
@@ -260,49 +258,9 @@ def _atom(value: Any, traits: Traits) -> Any:
     return value
 
 
-def _fits(tensor: Any, place: Place) -> bool:
-    """A recipe may have given the tensor another shape or dtype."""
-    numbers = list(map(operator.index, [place.offset, *place.strides]))
-    is_aligned = all(0 <= n < 1 << 60 and not n % tensor.itemsize for n in numbers)
-    return is_aligned and len(place.strides) == len(tensor.shape) and all(tensor.shape)
-
-
-def _end(tensor: Any, place: Place) -> int:
-    steps = zip(tensor.shape, place.strides, strict=True)
-    return int(place.offset + sum((size - 1) * stride for size, stride in steps) + tensor.itemsize)
-
-
-def _touching(views: Sequence[_View], must_overlap: bool) -> list[list[_View]]:
-    """Split the views of a block where a gap lies between them, which need not be allocated."""
-    groups: list[list[_View]] = []
-    end = -1
-    for view in sorted(views, key=lambda each: each[1].offset):
-        if view[1].offset + must_overlap > end:
-            groups.append([])
-        groups[-1].append(view)
-        end = max(end, _end(*view))
-    return groups
-
-
-def _share(adapter: KeepsTraits, views: Sequence[_View]) -> None:
+def _share(adapter: KeepsTraits, views: Sequence[View]) -> None:
     first, place = views[0]
     if len(views) == 1 and not place.flags and is_in_c_order(first, place.strides):
         return
-    start = place.offset // 16 * 16 if len(views) > 1 else place.offset  # Any dtype is aligned.
-    views = [(tensor, place._replace(offset=place.offset - start)) for tensor, place in views]
-    size, stored = max(_end(*view) for view in views), sum(tensor.nbytes for tensor, _ in views)
-    if size <= (max(_ALWAYS_AFFORDABLE, _MAX_RATIO * stored) if len(views) > 1 else stored):
-        adapter.share_memory(views, size)
-    elif len(views) > 1 and _have_common_elements(views):
-        raise Unloadable(
-            f"{stored:,} bytes of its tensors overlap in {size:,} bytes of memory, which is over "
-            "the limit. Give like=, or framework='numpy'"
-        )
-
-
-def _have_common_elements(views: Sequence[_View]) -> bool:
-    starts = []
-    for tensor, place in views:
-        axes = (np.arange(n) * s for n, s in zip(tensor.shape, place.strides, strict=True))
-        starts.append(np.unique(place.offset + sum(np.ix_(*axes))))
-    return len(np.unique(np.concatenate(starts))) < sum(map(len, starts))
+    if memory := memory_for(views):
+        adapter.share_memory(*memory)

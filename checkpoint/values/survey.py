@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import UnsavableError
-from checkpoint.support.phrases import is_text
+from checkpoint.errors import OverLimit, UnsavableError
+from checkpoint.support.phrases import is_text, some_of
 from checkpoint.values.config_types import atom_of, record_of
 from checkpoint.values.document import CONTAINERS, FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata
 from checkpoint.values.encoder import Classifier, inline
 from checkpoint.values.other_arrays import is_other_array
-from checkpoint.values.traits import KeepsTraits, Survey, Traits, class_name, is_in_c_order
+from checkpoint.values.traits import KeepsTraits, Place, Survey, Traits, class_name, is_in_c_order
+from checkpoint.values.unstored_memory import View, memory_for, padding_excess, touching
 from trackable.watchers import unwrap
 
 _NO_TRAITS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -70,8 +71,7 @@ class _Surveyor:
         except UnsavableError:
             raise
         except TypeError as error:
-            label = "/".join(map(str, path[:10])) or "(root)"
-            raise UnsavableError(f"{label}: {error}") from None
+            raise UnsavableError(f"{_label(path)}: {error}") from None
 
     def _note_repeat(self, value: Any) -> None:
         if self._can_change(value):
@@ -147,6 +147,8 @@ class _Surveyor:
             for place, item in enumerate(array.flat if array.dtype == object else ()):
                 self.visit(item, (*path, place))
         elif array.dtype.kind in "SUT" or not array.dtype.isnative:
+            if array.dtype.kind in "SU" and (excess := padding_excess(array, array.dtype)):
+                raise excess.unsavable(_label(path), "Save it in a narrower dtype, or as objects")
             traits["dtype"] = "T" if array.dtype.kind == "T" else array.dtype.str
         return traits | ({"order": "F"} if np.isfortran(array) else {})
 
@@ -210,12 +212,32 @@ class _Surveyor:
 
     def note_views(self) -> None:
         for number, views in enumerate(self._blocks.values()):
+            placed = []
             for tensor, adapter, is_ordinary in views:
                 if len(views) == 1 and is_ordinary:
                     continue
                 _, offset, strides, flags = adapter.place(tensor)
                 if len(views) > 1 or flags or not is_in_c_order(tensor, strides):
                     self.traits[id(tensor)]["view"] = [number, offset, list(strides), list(flags)]
+                    placed.append((tensor, Place(*self.traits[id(tensor)]["view"])))
+            if len(placed) > 1:
+                _check_views(placed)
+
+
+def _check_views(views: list[View]) -> None:
+    try:
+        for are_mapped in False, True:
+            for group in touching(views, are_mapped):
+                if len(group) > 1:
+                    memory_for(group)
+    except OverLimit as error:
+        shapes = some_of([str(tuple(tensor.shape)) for tensor, _ in views])
+        advice = f"Save copies of the views of shapes {shapes}, or their base too"
+        raise error.unsavable("the value", advice) from None
+
+
+def _label(path: Path) -> str:
+    return "/".join(map(str, path[:10])) or "(root)"
 
 
 def _of_atom(value: Any) -> Traits:

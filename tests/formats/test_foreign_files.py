@@ -120,20 +120,10 @@ print(data["a"], type(data["b"]).__name__, data["b"].weights, data["w"])
     assert os.listdir(tmp_path) == ["f.pkl"]
 
 
-def doubled(levels):
-    value = [np.ones(1), "x"]
-    for _ in range(levels):
-        value = {(0,): value, (1,): value}
-    return pickle.dumps(value, 2)
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"\x80\x02" + b"]" * 5000 + b"a" * 4999 + b".", "nested over 100 deep"),
-        (doubled(40), "expands to over a million values"),
         (b"\x80\x04\x8e" + (2**60).to_bytes(8, "little"), "ends early"),
-        (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "a key has over 100 items"),
         ((FOREIGN / "legacy.pth.tar").read_bytes()[:-9], "cut short"),
         ((FOREIGN / "run.pt").read_bytes()[:-99], "cut short"),
         ((FOREIGN / "flax.msgpack").read_bytes()[:-9], "cut short"),

@@ -92,7 +92,7 @@ def test_no_flipped_bit_in_an_npz_member_gives_other_values(tmp_path):
 @pytest.mark.parametrize(
     ("content", "method", "message"),
     [
-        (b"\x93NUMPY\2\0" + struct.pack("<I", 1 << 30), zipfile.ZIP_DEFLATED, "the limit is"),
+        (b"\x93NUMPY\2\0" + struct.pack("<I", 1 << 30), zipfile.ZIP_DEFLATED, "header claims"),
         (b"\x93NUMPY\1\0\x2f\0{'descr':(),'fortran_order':False,'shape':(1,)}", 0, "cannot read"),
         (None, zipfile.ZIP_BZIP2, "another method"),
     ],

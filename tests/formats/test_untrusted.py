@@ -105,7 +105,6 @@ ROWS = [((i, 1), (0, -1)) for i in range(2000)]
         ({"t": Entry(F32, (2**40,), size=8)}, {}, "cannot be the 8 bytes"),
         ({"t": Entry(dtypes.STRING, (2**40,), size=64)}, {}, "cannot be the 64 bytes"),
         ({"t": Entry(F32, (2**40, 0, 2**40))}, {}, "impossibly large"),
-        ({"t": Entry(F32, (1,) * 65, size=4)}, {}, "65 axes; the limit is 64"),
         ({"t": Entry(dtypes.by_number(99), (1,), size=4)}, {}, r"unknown\(99\)"),
         ({"t": Entry(F32, (2**40,), slices=(((0, 1),),))}, {}, "has a hole"),
         ({"t": Entry(F32, (4,), slices=(((0, 2),), ((1, 2),)))}, {}, "overlap"),
@@ -126,6 +125,12 @@ def test_claims_are_checked_before_memory_is_taken(tensors, pieces, message, pre
         assert tracemalloc.get_traced_memory()[1] < 10**7
     finally:
         tracemalloc.stop()
+
+
+def test_a_tensor_with_more_axes_than_numpy_has(prefix):
+    crafted(prefix, {"t": Entry(F32, (1,) * 65, size=4)}, {})
+    with pytest.raises(checkpoint.TooLargeError, match="index .* 65 axes; the limit is 64"):
+        checkpoint.load_variable(prefix, "t")
 
 
 def test_a_snappy_block_cannot_claim_any_size(tmp_path):

@@ -120,7 +120,6 @@ def test_data_that_contains_itself_is_refused():
     "document",
     [
         "{",
-        "[" * 100_000,
         *map(json.dumps, [{"version": 3}, {"version": 1, "value": {"os.system": 0}}]),
     ],
 )
@@ -129,6 +128,15 @@ def test_an_invalid_document_is_refused(document, prefix):
     tensors = checkpoint.restore_tensors(prefix) | {"x/.ATTRIBUTES/PYTHON_VALUE": document}
     root = Checkpoint(x=[2])
     with pytest.raises(checkpoint.CorruptCheckpointError, match="x/.ATTRIBUTES/PYTHON_VALUE"):
+        root.read(checkpoint.save_tensors(prefix, tensors))
+    assert root.x == [2]
+
+
+def test_a_document_that_is_too_deep_to_parse_is_too_large(prefix):
+    Checkpoint(x=[1]).write(prefix)
+    tensors = checkpoint.restore_tensors(prefix) | {"x/.ATTRIBUTES/PYTHON_VALUE": "[" * 100_000}
+    root = Checkpoint(x=[2])
+    with pytest.raises(checkpoint.TooLargeError, match="PYTHON_VALUE.*recursion limit"):
         root.read(checkpoint.save_tensors(prefix, tensors))
     assert root.x == [2]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from checkpoint._proto.files_pb2 import BundleEntryProto, BundleHeaderProto
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import CorruptCheckpointError, over_limit
 from checkpoint.formats.bundle.table import Record, Table, encode_table
 from checkpoint.formats.common import wire
 from checkpoint.storage import ReadFile, Storage
@@ -79,11 +79,9 @@ def _parse_header(value: bytes | None) -> BundleHeaderProto:
 
 
 def read_index(file: ReadFile) -> Index:
-    if file.size > MAX_INDEX_SIZE:
-        raise CorruptCheckpointError(
-            f"{file.path} has {file.size:,} bytes; the limit for an index is {MAX_INDEX_SIZE:,}"
-        )
     with wire.blaming(file.path):
+        if file.size > MAX_INDEX_SIZE:
+            raise over_limit("the index", file.size, MAX_INDEX_SIZE, "bytes")
         keys, values = Table(file).read_all()
     with wire.blaming(file.path), collector_paused():
         header = _parse_header(values[0] if keys[:1] == [b""] else None)
@@ -157,4 +155,8 @@ def encode_index(records: list[Record], shard_count: int, big_endian: bool = Fal
         endianness="BIG" if big_endian else "LITTLE",
         version=VersionDef(producer=_VERSION),
     )
-    return b"".join(encode_table([(b"", header.SerializeToString()), *records]))
+    index = b"".join(encode_table([(b"", header.SerializeToString()), *records]))
+    if len(index) > MAX_INDEX_SIZE:
+        excess = over_limit("the index", len(index), MAX_INDEX_SIZE, "bytes")
+        raise excess.unsavable(f"a checkpoint of {len(records):,} tensors")
+    return index

@@ -16,6 +16,7 @@ import bisect
 import struct
 from collections.abc import Iterable, Iterator
 
+from checkpoint.errors import over_limit
 from checkpoint.formats.common.checksum import crc32c, mask
 from checkpoint.formats.common.wire import (
     MAX_SNAPPY_RATIO,
@@ -199,7 +200,7 @@ def _decode_block(block: bytes, size: int) -> tuple[list[bytes], list[bytes]]:
             value_size, position = read_varint(block, position)
             allowance -= shared
             if allowance < 0:
-                raise Malformed(f"a block's keys are over {_MAX_KEY_GROWTH} times its size")
+                raise over_limit("a block", None, _MAX_KEY_GROWTH * size, "bytes of keys")
         if shared > len(key):
             raise Malformed("a key shares more bytes than the key before it has")
         start = position + unshared

@@ -7,12 +7,13 @@ import struct
 import zipfile
 from collections.abc import Callable
 
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import CorruptCheckpointError, over_limit
 from checkpoint.formats.common.streams import Window, stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
-from checkpoint.formats.leaves import MAX_DEFLATE_RATIO, Block
+from checkpoint.formats.leaves import Block
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
+from checkpoint.tensor.expansion import MAX_DEFLATE_RATIO
 
 # A member's local header has 30 bytes. The last four are the lengths of two fields that follow.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -51,10 +52,14 @@ class Archive:
             raise ValueError(f"{name!r} claims to be larger than the file can hold")
         return _Deflated(self.file, member.file_size, functools.partial(self._inflate, name))
 
+    def check_size(self, what: str, size: int, limit: int) -> None:
+        """`limit` bounds what compression adds. Data no larger than the file needs no bound."""
+        if size > max(limit, self.file.size):
+            raise over_limit(what, size, max(limit, self.file.size), "bytes once inflated")
+
     def read(self, name: str, limit: int) -> bytes:
         block = self.block(name)
-        if block.size > limit:
-            raise ValueError(f"{name!r} has {block.size:,} bytes; the limit is {limit:,}")
+        self.check_size(f"{name!r:.200}", block.size, limit)
         block.check(name)
         return block.read(0, block.size)
 

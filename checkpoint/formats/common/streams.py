@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from checkpoint.errors import CheckpointError, CorruptCheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError, OverLimit, past_the_stack
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import WriteFile
 
@@ -81,6 +81,10 @@ def blaming(path: str, part: str) -> Iterator[None]:
     """Report whatever another library's parser raises in the block as damage to the file."""
     try:
         yield
+    except OverLimit as error:
+        raise error.in_file(path) from None
+    except RecursionError:
+        raise past_the_stack().in_file(path) from None
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:

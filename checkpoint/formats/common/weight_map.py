@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from checkpoint.errors import CorruptCheckpointError, storage_errors
+from checkpoint.errors import CorruptCheckpointError, over_limit, storage_errors
 from checkpoint.storage import Storage, pathnames
 
 INDEX_SUFFIX = ".index.json"
@@ -42,6 +42,11 @@ def read_weight_map(storage: Storage, path: str) -> dict[str, str]:
         return {key: plain_file_name(name) for key, name in json.loads(data)["weight_map"].items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CorruptCheckpointError(f"{path} is not an index of shards: {error!r:.200}") from None
+
+
+def check_index_size(data: bytes, path: str) -> None:
+    if len(data) > _MAX_SIZE:
+        raise over_limit("it", len(data), _MAX_SIZE, "bytes").unsavable(path)
 
 
 def joined_shards(

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, TensorSliceProto
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import CorruptCheckpointError, OverLimit, over_limit
 from checkpoint.storage.interface import Bytes
 from checkpoint.tensor.regions import (
     MAX_ELEMENTS,
@@ -37,6 +37,8 @@ class Malformed(Exception):
 def blaming(subject: str) -> Iterator[None]:
     try:
         yield
+    except OverLimit as error:
+        raise error.in_file(subject) from None
     except (Malformed, DecodeError) as error:
         raise CorruptCheckpointError(f"{subject} is damaged: {error}") from None
 
@@ -98,7 +100,7 @@ def shape_proto(shape: Shape) -> TensorShapeProto:
 def parse_shape(proto: Any) -> Shape:
     shape = tuple(dim.size for dim in proto.dim[: MAX_RANK + 1])
     if len(shape) > MAX_RANK:
-        raise Malformed(f"a shape has {len(proto.dim)} axes; the limit is {MAX_RANK}")
+        raise over_limit("a shape", len(proto.dim), MAX_RANK, "axes")
     if proto.unknown_rank or min(shape, default=0) < 0:
         raise Malformed(f"a shape is not fully known: {shape}")
     if math.prod(size for size in shape if size) > MAX_ELEMENTS:

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from checkpoint.errors import over_limit
 from checkpoint.formats.common import checksum
 from checkpoint.formats.common.file_writer import SMALL, FileWriter, Span
 from checkpoint.storage import WriteFile
@@ -17,7 +18,7 @@ from checkpoint.tensor.tensors import Array, Lazy, size_of
 
 _ALIGNMENT = 64
 _LARGE = 0xFFFFFFFF  # A size or offset of this or more goes into a zip64 field.
-_MANY = 0xFFFF
+_MANY = _MAX_NAME = 0xFFFF
 # The name is UTF-8, and the checksum follows the data, so that a file can be written in order.
 _FLAGS = 0x800 | 0x8
 _FIRST_OF_1980 = 0x21  # Equal content gives equal files.
@@ -45,6 +46,8 @@ def write_zip(
     last: Callable[[dict[str, int]], Member] | None = None,
 ) -> None:
     """`last` is given the checksum of each member, by name, and returns one more."""
+    if (longest := max((len(member.name.encode()) for member in members), default=0)) > _MAX_NAME:
+        raise over_limit("a name", longest, _MAX_NAME, "bytes").unsavable("the zip")
     size = sum(member.size for member in members)
     workers.expect(size)
     if file.in_order:

@@ -7,18 +7,18 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from checkpoint.errors import MismatchError, UnsavableError, UsageError, warn
+from checkpoint.errors import MismatchError, OverLimit, UnsavableError, UsageError, warn
 from checkpoint.formats.format import Contents, Export
 from checkpoint.formats.huggingface import configuration, note
 from checkpoint.formats.huggingface.configuration import Files
 from checkpoint.formats.huggingface.folder_writer import ADAPTER, DIFFUSION, MODEL, Folder
 from checkpoint.formats.huggingface.note import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Part
+from checkpoint.graph.saved.name_count import NameCount
 from checkpoint.graph.saved.saved_graph import SavedGraph
 from checkpoint.storage import pathnames
 from checkpoint.support.phrases import some_of
 from checkpoint.tensor.tensors import Array, Lazy, layout_of, size_of
 
-_MAX_NAMES = 1_000_000
 _PEFT_PREFIX = "base_model.model."
 # In memory, the names of an adapter's weights have the adapter's own name in them.
 _IN_MEMORY = re.compile(
@@ -101,9 +101,8 @@ def _weights_under(contents: Contents, top: int) -> dict[str, int]:
     """Return every name of each weight, in the order of a state dict. Frozen ones are included."""
     graph, names = contents.graph, dict[str, int]()
     stack: list[tuple[str, int, tuple[int, ...]]] = [("", top, ())]
-    for _ in range(_MAX_NAMES):
-        if not stack:
-            return names
+    count = NameCount(graph)
+    while stack:
         name, node, above = stack.pop()
         if _is_weight(contents, node) or graph.is_frozen(node):
             if names.setdefault(name or "value", node) != node:
@@ -112,10 +111,14 @@ def _weights_under(contents: Contents, top: int) -> dict[str, int]:
             raise UnsavableError(
                 f"{name}: safetensors cannot hold tensors inside plain data; exclude it"
             )
+        try:
+            count.add(name, graph.children[node])
+        except OverLimit as error:
+            raise error.unsavable("the model") from None
         edges, above = graph.own_edges(node).items(), (*above, node)
         inner = [(f"{name}.{n}" if name else n, c, above) for n, c in edges if c not in above]
         stack += reversed(inner)
-    raise UnsavableError(f"its shared parts would give the model over {_MAX_NAMES:,} names")
+    return names
 
 
 def _without_note(names: Collection[str], files: Files, path: str) -> Part:

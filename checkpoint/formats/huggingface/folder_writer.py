@@ -11,7 +11,7 @@ from typing import NamedTuple
 from checkpoint.errors import CheckpointError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import committing_checkpoint_file, committing_file
 from checkpoint.formats.common import notes
-from checkpoint.formats.common.weight_map import INDEX_SUFFIX
+from checkpoint.formats.common.weight_map import INDEX_SUFFIX, check_index_size
 from checkpoint.formats.format import Export
 from checkpoint.formats.huggingface import configuration
 from checkpoint.formats.huggingface.configuration import WEIGHTS_FIELD, Files
@@ -172,7 +172,9 @@ class _Replacement:
         metadata = {"total_size": sum(map(size_of, self._folder.weights.tensors.values()))}
         if self._folder.parameters:
             metadata["total_parameters"] = self._folder.parameters
-        return configuration.text_of({"metadata": metadata, "weight_map": weight_map})
+        text = configuration.text_of({"metadata": metadata, "weight_map": weight_map})
+        check_index_size(text, self._at(self._index))
+        return text
 
     def _at(self, name: str) -> str:
         return pathnames.join(self._path, name)

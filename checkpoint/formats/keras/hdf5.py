@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint.errors import over_limit
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.leaves import (
-    ALWAYS_AFFORDABLE,
-    MAX_DEFLATE_RATIO,
     Block,
     Leaf,
     View,
@@ -20,9 +19,10 @@ from checkpoint.formats.leaves import (
 )
 from checkpoint.formats.tree import Budget
 from checkpoint.tensor import dtypes, regions
+from checkpoint.tensor.expansion import ALWAYS_AFFORDABLE, MAX_DEFLATE_RATIO
 from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
-from checkpoint.values.document import MAX_DEPTH
+from checkpoint.values.document import MAX_DEPTH, too_deep
 
 # deflate, shuffle, fletcher32 and lzf. For another filter, HDF5 would look for a plugin to load.
 _FILTERS = {1, 2, 3, 32000}
@@ -47,7 +47,7 @@ def read_groups(h5py: Any, file: Any, block: Block, budget: Budget) -> Group:
             budget.spend(1, len(name))
             holder, steps = ours, name.split("\\")  # Keras 2 on Windows wrote paths as names.
             if depth + len(steps) > MAX_DEPTH:
-                raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+                raise too_deep()
             for step in steps[:-1]:
                 holder = _subgroup(holder, step)
             if not isinstance(theirs.get(name, getlink=True), h5py.HardLink):
@@ -101,10 +101,9 @@ def _leaf(dataset: Any, block: Block) -> Leaf:
     if offset is not None and dtype.size and dataset.id.get_type().get_size() == dtype.size:
         return View(block, dtype, shape, offset, big_endian=stored.byteorder == ">")
     size = stored.itemsize * max(math.prod(shape), math.prod(dataset.chunks or ()))
-    if size > ALWAYS_AFFORDABLE + MAX_DEFLATE_RATIO * min(
-        dataset.id.get_storage_size(), block.size
-    ):
-        return unreadable_leaf(dtype.name, f"the file is too small for the shape {shape}")
+    limit = ALWAYS_AFFORDABLE + MAX_DEFLATE_RATIO * min(dataset.id.get_storage_size(), block.size)
+    if size > limit:
+        return unreadable_leaf(dtype.name, over_limit(f"the shape {shape}", size, limit, "bytes"))
 
     def load(box: Box) -> Array:
         array = np.asarray(dataset[regions.index_of(box)])

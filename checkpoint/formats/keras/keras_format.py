@@ -59,8 +59,7 @@ class KerasFile(Source):
 
 def _assets(archive: Archive) -> dict[str, bytes]:
     names = [n for n in archive.members if n.startswith(_ASSETS) and not n.endswith("/")]
-    if (size := sum(archive.block(name).size for name in names)) > _MAX_ASSETS:
-        raise ValueError(f"its assets have {size:,} bytes; the limit is {_MAX_ASSETS:,}")
+    archive.check_size(_ASSETS, sum(archive.block(name).size for name in names), _MAX_ASSETS)
     return {name.removeprefix(_ASSETS): archive.read(name, _MAX_ASSETS) for name in names}
 
 

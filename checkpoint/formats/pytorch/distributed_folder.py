@@ -15,7 +15,6 @@ from checkpoint.formats.common.streams import Window, blaming
 from checkpoint.formats.common.weight_map import plain_file_name
 from checkpoint.formats.format import Format
 from checkpoint.formats.leaves import (
-    ALWAYS_AFFORDABLE,
     Block,
     Chunked,
     Leaf,
@@ -28,6 +27,7 @@ from checkpoint.formats.source import Source
 from checkpoint.formats.tree import hold_tree, nested
 from checkpoint.storage import ReadFile, Storage, pathnames
 from checkpoint.tensor import regions
+from checkpoint.tensor.expansion import ALWAYS_AFFORDABLE
 
 _METADATA = ".metadata"
 

@@ -19,11 +19,12 @@ from checkpoint.formats.pytorch.pickled_tensors import (
     element_size,
     storage_kind,
 )
-from checkpoint.formats.pytorch.unpickler import MAX_PICKLE_SIZE, check_keys, unpickle
+from checkpoint.formats.pytorch.unpickler import check_keys, unpickle
 from checkpoint.formats.tree import Budget, TreeTraits
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
 
+_MAX_INFLATED_PICKLE = 1 << 30
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 PICKLE_NAME, NOTES_NAME = "data.pkl", "checkpoint.notes.json"
 
@@ -89,8 +90,10 @@ class TorchReader:
             block = archive.block(f"{folder}data/{key:.200s}")
             return TorchStorage(block, storage_kind(storage_class), location, big_endian)
 
-        data = archive.read(name, MAX_PICKLE_SIZE)
-        pickled = unpickle(io.BytesIO(data), len(data), self.budget).value
+        size = archive.block(name).size
+        stored_size = min(archive.members[name].compress_size, file.size)
+        with io.BytesIO(archive.read(name, _MAX_INFLATED_PICKLE)) as stream:
+            pickled = unpickle(stream, size, self.budget, stored_size).value
         return self._interpreter(file, resolve).tree(pickled)
 
     def _legacy(
@@ -115,7 +118,7 @@ class TorchReader:
             return first, resolve
         _, _, data, keys = (unpickle(stream, file.size, budget) for _ in range(4))
         stored = data.persistent_ids
-        check_keys([*(each[2] for each in stored), *keys.value])
+        check_keys([*(each[2] for each in stored), *keys.value], budget)
         kinds = {each[2]: storage_kind(each[1]) for each in stored}
         position = stream.tell()
         for key in keys.value:
@@ -131,7 +134,7 @@ class TorchReader:
 
         def pickled() -> Any:
             value = unpickle(stream, file.size, self.budget).value
-            check_keys([value] if isinstance(value, tuple) else ())
+            check_keys([value], self.budget)
             return value
 
         def integers(count: int) -> tuple[int, ...]:

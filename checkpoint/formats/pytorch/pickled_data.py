@@ -14,7 +14,7 @@ from checkpoint.formats.pytorch import pickled_arrays
 from checkpoint.formats.pytorch.unpickler import Call, check_keys
 from checkpoint.formats.tree import Budget, SavedObject, Tagged, TreeTraits
 from checkpoint.values.config_types import time_zone
-from checkpoint.values.document import FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata
+from checkpoint.values.document import FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata, too_deep
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 _OLD_MODULES = re.compile(r"^__builtin__(?=\.)")
@@ -76,7 +76,7 @@ class Interpreter:
             return pickled
         if id(pickled) not in self._done:
             if self._depth > 2 * MAX_DEPTH:
-                raise ValueError(f"it is nested over {MAX_DEPTH} deep")
+                raise too_deep()
             self._done[id(pickled)] = pickled, SavedObject("cycle", {})
             self._depth += 1
             self._done[id(pickled)] = pickled, self._new_value(pickled)
@@ -99,7 +99,8 @@ class Interpreter:
 
     def _values(self, items: Any) -> list[Any]:
         self.budget.spend(len(items))
-        return list(map(self.value, items))
+        is_flat = _AS_THEY_ARE.issuperset(map(type, items))
+        return list(items if is_flat else map(self.value, items))
 
     def _key(self, pickled: Any) -> Any:
         """A key must be hashable when it comes back, so an object's is its text."""
@@ -109,7 +110,8 @@ class Interpreter:
             arguments = key.fields.get("args", ())
             simple = [f"{each!s:.100}" for each in arguments[:9] if type(each) in _AS_THEY_ARE]
             return f"{key.name}({', '.join(simple)})" if simple else key
-        check_keys([key])
+        if type(key) is not str:
+            check_keys([key], self.budget)
         return key
 
     def _pairs(self, pairs: Iterable[Any]) -> dict[Any, Any]:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from checkpoint.formats.leaves import ALWAYS_AFFORDABLE
 from checkpoint.formats.pytorch.file_types import FileTensor
 from checkpoint.tensor import regions, tensors
+from checkpoint.tensor.expansion import ALWAYS_AFFORDABLE
 from checkpoint.tensor.tensors import CHUNK, Array, Lazy
 
 

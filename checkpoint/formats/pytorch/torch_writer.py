@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from checkpoint.errors import warn
+from checkpoint.errors import past_the_stack, warn
 from checkpoint.formats.bundle.commit import committing_checkpoint_file
 from checkpoint.formats.common import notes
 from checkpoint.formats.common.zip_writer import Member, write_zip
@@ -29,6 +30,13 @@ def members_of(pickle: bytes, storages: Sequence[Array | Lazy]) -> list[Member]:
     ]
 
 
+def _pickle_of(data: Any, path: str) -> bytes:
+    try:
+        return pickled(data)
+    except RecursionError:
+        raise past_the_stack().unsavable(path, "A .safetensors file has no such limit") from None
+
+
 def write(export: Export) -> None:
     assert export.nested_data is not None
     is_live = bool(export.objects and export.objects.is_live)
@@ -38,7 +46,7 @@ def write(export: Export) -> None:
         warn(f"{export.path} gets dicts for what {some_of(sorted(types.pickled_classes))} made")
     storages = assign_storages(types.tensors, is_live)
     with collector_paused():
-        members = members_of(pickled(data), storages)
+        members = members_of(_pickle_of(data, export.path), storages)
         places = {
             t.key: [t.dtype.name, t.shape, f"data/{t.storage}", t.start, t.strides]
             for t in types.tensors

@@ -6,15 +6,21 @@ what it is given. `pickled_data.py` then works out what those mean.
 
 from __future__ import annotations
 
+import itertools
 import pickle
+import struct
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple, NoReturn
 
+from checkpoint.errors import over_limit
 from checkpoint.formats.tree import Budget
+from checkpoint.values.document import MAX_DEPTH, too_deep
 
-MAX_PICKLE_SIZE = 1 << 30
-_MAX_OPERATIONS = 10_000_000
-_MAX_KEY_ITEMS = 100
+# An operation takes a byte, so only a compressed pickle can reach this and four for each byte.
+_FREE_OPERATIONS = 10_000_000
+_KEY_HOLDERS = (tuple, frozenset)
+_SMALL_READ = 1 << 16
+_FLOAT = struct.Struct(">d")
 PERSISTENT = "persistent id"  # No class has this name.
 
 # The unpickler that is written in C takes gigabytes for a memo of ten bytes, and crashes on a
@@ -48,49 +54,19 @@ class Call:
     add = append
 
 
-def check_keys(keys: Iterable[Any]) -> None:
+def check_keys(keys: Iterable[Any], budget: Budget) -> None:
     """Hashing a tuple visits every path through it, and recurses with no limit."""
-    for key in keys:
-        parts = [key] if isinstance(key, tuple | frozenset) else []
-        for part in parts:
-            if isinstance(part, tuple | frozenset):
-                if len(parts) + len(part) > _MAX_KEY_ITEMS:
-                    raise ValueError(f"a key has over {_MAX_KEY_ITEMS} items")
-                parts += part
+    for _ in range(MAX_DEPTH + 1):
+        holders = [key for key in keys if isinstance(key, _KEY_HOLDERS)]
+        if not holders:
+            return
+        budget.spend(sum(map(len, holders)))
+        keys = itertools.chain.from_iterable(holders)
+    raise too_deep()
 
 
-class _Limited:
-    """A stream that never reserves memory for more than is left of it."""
-
-    def __init__(self, stream: IO[bytes], size: int) -> None:
-        self._stream, self._size = stream, size
-        self.left = min(size, MAX_PICKLE_SIZE)
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= self.left:
-            self._refuse()
-        self.left -= size
-        return self._stream.read(size)
-
-    def readline(self) -> bytes:
-        line = self._stream.readline(self.left)
-        self.left -= len(line)
-        return line if line.endswith(b"\n") else self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        if self._size > MAX_PICKLE_SIZE:
-            raise ValueError(f"it is damaged, or over the limit of {MAX_PICKLE_SIZE:,} bytes")
-        raise ValueError("it ends early: it is damaged or was cut short")
-
-
-class _Operations(dict[int, Callable[[Any], None]]):
-    count = 0
-
-    def __getitem__(self, code: int) -> Callable[[Any], None]:
-        self.count += 1
-        if self.count > _MAX_OPERATIONS:
-            raise ValueError(f"it has over {_MAX_OPERATIONS:,} operations, the limit")
-        return self.get(code) or _unknown_operation
+def _ends_early(_: Any = None) -> NoReturn:
+    raise ValueError("it ends early: it is damaged or was cut short")
 
 
 def _unknown_operation(_: Any) -> None:
@@ -98,11 +74,40 @@ def _unknown_operation(_: Any) -> None:
 
 
 class _Unpickler(_Standard):  # type: ignore[misc]
-    def __init__(self, stream: _Limited) -> None:
+    def __init__(self, stream: IO[bytes], end: int, stored_size: int) -> None:
         # Python 2 wrote text and bytes alike. This decoding can be undone exactly.
         super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.dispatch = _Operations(_Standard.dispatch | _REPLACED)
+        self._stream, self._end = stream, end
+        self._max_operations = _FREE_OPERATIONS + 4 * stored_size
+        self.key_budget = Budget(stored_size)
         self.persistent_ids: list[Any] = []
+        self.metastack: list[list[Any]] = []
+        self.stack: list[Any] = []
+        self.append = self.stack.append
+
+    def read(self, size: int) -> bytes:
+        """No memory is reserved for much more than is left of the stream."""
+        if size > _SMALL_READ and size > self._end - self._stream.tell():
+            _ends_early()
+        data = self._stream.read(max(size, 0))
+        return data if len(data) == size else _ends_early()
+
+    def readline(self) -> bytes:
+        line = self._stream.readline()
+        return line if line.endswith(b"\n") else _ends_early()
+
+    def load(self) -> Any:
+        read, operation_of, to_float = self._stream.read, _OPERATIONS.get, _FLOAT.unpack
+        for _ in range(self._max_operations):
+            code = read(1)
+            if code == pickle.BINFLOAT:  # Most of a large pickle is these.
+                data = read(8)
+                self.append(to_float(data)[0] if len(data) == 8 else _ends_early())
+            elif code == pickle.STOP:
+                return self.stack.pop()
+            else:
+                operation_of(code, _unknown_operation)(self)
+        raise over_limit("its compressed pickle", None, self._max_operations, "operations")
 
     def find_class(self, module: str, name: str) -> Call:
         return Call(f"{module:.200}.{name:.200}")
@@ -139,19 +144,22 @@ def _checking_keys(code: bytes, keys: slice) -> Callable[[Any], None]:
     """`keys` says where they are on the stack, which begins at the last mark."""
 
     def operation(unpickler: Any) -> None:
-        check_keys(unpickler.stack[keys])
+        check_keys(unpickler.stack[keys], unpickler.key_budget)
         _Standard.dispatch[code[0]](unpickler)
 
     return operation
 
 
-_REPLACED: dict[int, Callable[[Any], None]] = {
-    pickle.REDUCE[0]: _call,
-    pickle.NEWOBJ[0]: _call,
-    pickle.NEWOBJ_EX[0]: _call_with_keywords,
-    pickle.BYTEARRAY8[0]: _bytearray,
+_OPERATIONS: dict[bytes, Callable[[Any], object]] = {
+    **{bytes([code]): operation for code, operation in _Standard.dispatch.items()},
+    b"": _ends_early,
+    pickle.FRAME: lambda unpickler: unpickler.read(8),  # It only says how much to read ahead.
+    pickle.REDUCE: _call,
+    pickle.NEWOBJ: _call,
+    pickle.NEWOBJ_EX: _call_with_keywords,
+    pickle.BYTEARRAY8: _bytearray,
     **{
-        code[0]: _checking_keys(code, keys)
+        code: _checking_keys(code, keys)
         for code, keys in {
             pickle.SETITEM: slice(-2, -1),
             pickle.SETITEMS: slice(None, None, 2),
@@ -168,10 +176,15 @@ class Unpickled(NamedTuple):
     persistent_ids: list[Any]
 
 
-def unpickle(stream: IO[bytes], end: int, budget: Budget) -> Unpickled:
-    """Read the pickle that begins at the stream's position, and ends before byte `end`."""
+def unpickle(
+    stream: IO[bytes], end: int, budget: Budget, stored_size: int | None = None
+) -> Unpickled:
+    """Read the pickle that begins at the position of a stream, which has `end` bytes.
+
+    `stored_size` is what the pickle takes in the file, if it may be compressed there.
+    """
     start = stream.tell()
-    unpickler = _Unpickler(_Limited(stream, end - start))
+    unpickler = _Unpickler(stream, end, end - start if stored_size is None else stored_size)
     value = unpickler.load()
     budget.earn(stream.tell() - start)
     return Unpickled(value, unpickler.persistent_ids)

@@ -6,7 +6,7 @@ import itertools
 import json
 from typing import NamedTuple
 
-from checkpoint.errors import CheckpointError, CorruptCheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError, OverLimit, over_limit
 from checkpoint.formats.common import checksum, diagnosis, notes
 from checkpoint.formats.common.weight_map import is_index, joined_shards
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
@@ -55,6 +55,9 @@ class Safetensors(Source):
 
 def _read_header(file: ReadFile) -> _Header:
     size = int.from_bytes(file.read(0, min(8, file.size)), "little")
+    # A length that was damaged is unlikely to lead to the end of a header.
+    if seal.MAX_HEADER < size <= file.size - 8 and _ends_a_header(file, 8 + size):
+        raise over_limit("its header", size, seal.MAX_HEADER, "bytes").in_file(file.path)
     if size > min(file.size - 8, seal.MAX_HEADER):
         what = diagnosis.identify(file)
         cause = (
@@ -87,6 +90,8 @@ def _read_header(file: ReadFile) -> _Header:
         for (_, stop, name), (start, _, other) in itertools.pairwise(sorted(ranges)):
             if start < stop:
                 raise ValueError(f"the bytes of tensors {name!r} and {other!r} overlap")
+    except OverLimit as error:
+        raise error.in_file(file.path) from None
     except CheckpointError:
         raise
     except _INVALID as error:
@@ -95,6 +100,11 @@ def _read_header(file: ReadFile) -> _Header:
         ) from None
     theirs = {k: v for k, v in metadata.items() if isinstance(v, str) and k not in seal.OUR_KEYS}
     return _Header(found, theirs, our_notes)
+
+
+def _ends_a_header(file: ReadFile, position: int) -> bool:
+    """Its last entry closes just before the whole does, with only spaces between and after."""
+    return file.read(position - 128, 128).replace(b" ", b"").endswith(b"}}")
 
 
 def _leaf(block: Block, code: str, layout: Info | None) -> Leaf:

@@ -13,11 +13,17 @@ from checkpoint.errors import (
     CorruptCheckpointError,
     UnsavableError,
     UsageError,
+    over_limit,
 )
 from checkpoint.formats.bundle.commit import committing_checkpoint_file
 from checkpoint.formats.common import checksum, notes
 from checkpoint.formats.common.file_writer import FileWriter
-from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
+from checkpoint.formats.common.weight_map import (
+    INDEX_SUFFIX,
+    beside,
+    check_index_size,
+    read_weight_map,
+)
 from checkpoint.formats.format import Export
 from checkpoint.formats.safetensors import seal
 from checkpoint.formats.safetensors.element_types import entry_of
@@ -100,6 +106,7 @@ def _write_shards(export: Export, named: Named, our_notes: notes.Notes) -> None:
             break
     weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    check_index_size(text := json.dumps(index, indent=2).encode(), path)
     unwanted = set(names)
     try:
         for name, shard in zip(names, shards, strict=True):
@@ -108,7 +115,7 @@ def _write_shards(export: Export, named: Named, our_notes: notes.Notes) -> None:
         if storage.puts_can_arrive_late:  # An index that arrives after all needs its shards.
             unwanted.clear()
         with committing_checkpoint_file(storage, path) as file:
-            file.write(0, json.dumps(index, indent=2).encode())
+            file.write(0, text)
     finally:
         with contextlib.suppress(CheckpointError, OSError):
             live = set(read_weight_map(storage, path).values()) if storage.is_file(path) else set()
@@ -135,10 +142,8 @@ def write_file(
 
     first = header([0] * len(named))
     if len(first) > seal.MAX_HEADER:
-        raise UnsavableError(
-            f"{export.path}: {len(named):,} tensors need a header of {len(first):,} bytes, and "
-            f'safetensors allows {seal.MAX_HEADER:,}; the format "objects" has no such limit'
-        )
+        excess = over_limit("its header", len(first), seal.MAX_HEADER, "bytes")
+        raise excess.unsavable(export.path, 'The format "objects" has no such limit')
     if not file.in_order:
         return file.write(0, header(_write_tensors(file, first, named, workers)))
     # The header has the checksums, and cannot be written last here. So they are taken beforehand.

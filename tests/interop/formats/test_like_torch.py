@@ -180,8 +180,33 @@ def test_views_far_apart_take_no_more_memory_than_they_need(tmp_path):
     wide = torch.zeros(3, 1 << 22)
     loaded = through_us([wide[:, 0], wide[:, 1]], tmp_path)
     assert [each.untyped_storage().nbytes() for each in loaded] == [12, 12]
-    with pytest.raises(MismatchError, match="over the limit"):
-        through_us([wide[:, 0], wide[:, :2]], tmp_path)
+    with pytest.raises(UnsavableError, match="too large .* views span has 33,554,440 bytes"):
+        checkpoint.save([wide[:, 0], wide[:, :2]], tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    torch.save([wide[:, 0], wide[:, :2]], tmp_path / "theirs")
+    with pytest.raises(checkpoint.TooLargeError, match="theirs .* views span has 33,554,440 bytes"):
+        checkpoint.load(tmp_path / "theirs")
+
+
+def test_a_tensor_that_repeats_its_elements_past_the_limit_blocks_only_itself(tmp_path):
+    torch.save({"wide": t(1).expand(1 << 23), "w": t(2)}, path := tmp_path / "f.pt")
+    with pytest.raises(checkpoint.TooLargeError, match="f.pt: 'wide' .* 33,554,432 bytes"):
+        checkpoint.load(path)
+    assert checkpoint.load(path, exclude="wide")["w"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["f.pt", "f.safetensors"])
+def test_a_module_with_more_names_than_load_gives_is_not_saved(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("checkpoint.graph.saved.name_count._FURTHER_NAMES", 20)
+    monkeypatch.setattr("checkpoint.saving.single_file._MAX_FURTHER_PATHS", 2)
+    wide = nn.Sequential(*(nn.Linear(1, 1) for _ in range(30)))
+    assert list(through_us(wide, tmp_path)) == list(wide.state_dict())
+    shared = nn.Linear(1, 1)
+    for _ in range(7):
+        shared = nn.Sequential(shared, shared)
+    with pytest.raises(UnsavableError, match=f"{name} would be too large .* names"):
+        checkpoint.save(shared, tmp_path / name)
+    assert not (tmp_path / name).exists()
 
 
 def test_views_of_another_dtype_share_memory(tmp_path):
