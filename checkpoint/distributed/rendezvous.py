@@ -18,6 +18,7 @@ from checkpoint.support.phrases import Lines, printable
 _ERROR_TYPES = (
     errors.CheckpointNotFoundError,
     errors.CorruptCheckpointError,
+    errors.TooLargeError,
     errors.MismatchError,
     errors.UnsavableError,
     errors.UsageError,

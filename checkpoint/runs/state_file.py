@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from checkpoint._proto.files_pb2 import CheckpointState
-from checkpoint.errors import CorruptCheckpointError, UsageError, storage_errors
+from checkpoint.errors import CorruptCheckpointError, TooLargeError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import STATE_FILE
 from checkpoint.storage import Storage, pathnames
@@ -26,8 +26,11 @@ def read_state(storage: Storage, folder: str, name: str = STATE_FILE) -> Checkpo
 
 
 def read_if_there(storage: Storage, path: str) -> bytes | None:
-    with storage_errors(f"read {path}"), contextlib.suppress(FileNotFoundError):
-        return storage.read_bytes(path, MAX_STATE_SIZE) if storage.is_file(path) else None
+    try:
+        with storage_errors(f"read {path}"), contextlib.suppress(FileNotFoundError):
+            return storage.read_bytes(path, MAX_STATE_SIZE) if storage.is_file(path) else None
+    except TooLargeError as error:  # It is another file of that name, such as a model.
+        raise CorruptCheckpointError(str(error)) from None
     return None
 
 

@@ -112,7 +112,7 @@ def export_of_objects(
         further = {}
         if not writer.takes_nested_data:
             python_values.update((scalars := _numpy_scalars(catalog)).values())
-            further = _further_names(graph, scalars, writer.separator, taken, every_path=is_live)
+            further = _further_names(catalog, scalars, writer.separator, taken, every_path=is_live)
         objects = Objects(python_values, further, is_live, _is_flat(graph, named))
 
     def as_data(types: Types) -> Any:
@@ -141,9 +141,10 @@ def _numpy_scalars(catalog: Catalog) -> dict[int, str]:
 
 
 def _further_names(
-    graph: SavedGraph, scalars: Mapping[int, str], separator: str, taken: set[str], every_path: bool
+    catalog: Catalog, scalars: Mapping[int, str], separator: str, taken: set[str], every_path: bool
 ) -> dict[str, str]:
     """A state dict has a tied weight under each of its names, and a strict load needs them all."""
+    graph = catalog.graph
     paths = [(graph.path(node), node) for node in scalars if node in graph.origins]
     is_tree = sum(map(len, graph.children)) < len(graph.origins)
     stack: list[tuple[str, int, tuple[int, ...]]] = [("", graph.root, ())]
@@ -152,6 +153,8 @@ def _further_names(
         paths.append((path, node))
         edges, above = reversed(graph.children[node].items()), (*above, node)
         stack += ((keys.join_path(path, n), c, above) for n, c in edges if c not in above)
+    if every_path and not is_tree and stack:
+        data_graph(catalog, [], "modules", is_for_writing=True)  # `load` must name them all.
     further = {}
     for path, node in paths:
         key, name = graph.tensor_key(node) or scalars.get(node), spelled(path, separator)
@@ -189,7 +192,7 @@ def unread_data(
             "refuses, because the order of the parameters is not known. A Checkpoint restores "
             "them. For a state dict, restore the run into its objects and save those"
         )
-    graph = data_graph(result, unnamed, flatten)
+    graph = data_graph(result, unnamed, flatten, is_for_writing=True)
     python_values = {graph.tensor_key(n) for n in graph.attributes if n not in graph.forms}
 
     def value(key: str) -> Array | Unread:

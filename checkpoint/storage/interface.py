@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError
+from checkpoint.errors import over_limit
 
 # Tables and archives are read in many small pieces, so up to this size one request is cheaper.
 FETCH_WHOLE = 1 << 22
@@ -85,9 +85,7 @@ class ReadFile(abc.ABC):
 
 def check_size(file: ReadFile, limit: int) -> None:
     if file.size > limit:
-        raise CorruptCheckpointError(
-            f"{file.path} has {file.size:,} bytes; the limit for such a file is {limit:,}"
-        )
+        raise over_limit("it", file.size, limit, "bytes").in_file(file.path)
 
 
 class BytesFile(ReadFile):
