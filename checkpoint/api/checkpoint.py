@@ -20,6 +20,7 @@ from checkpoint.api.session import (
     view_of,
 )
 from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.formats.bundle.series import OwnSeries
 from checkpoint.graph.keys import SAVE_COUNTER
 from checkpoint.graph.live.builtin import Refusal, TrackableAdapter
 from checkpoint.graph.live.children import Handed, Lister
@@ -122,7 +123,7 @@ class Checkpoint(Trackable):
                 yield
                 write_state(storage_for(folder, chosen), folder, [name])
 
-            return Destination(prefix, recording, increment=1)
+            return Destination(prefix, recording, increment=1, series=OwnSeries.numbered)
 
         return _save(self, chosen, choose, counts=True)
 

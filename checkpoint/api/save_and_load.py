@@ -18,6 +18,7 @@ from checkpoint.catalog.catalog import Catalog
 from checkpoint.catalog.data_graph import Flatten, data_graph, mark_modules
 from checkpoint.catalog.nested_data import nested_data
 from checkpoint.errors import UnsavableError, UsageError
+from checkpoint.formats.bundle.series import of_function
 from checkpoint.formats.common.weight_map import is_index
 from checkpoint.formats.format import Graph, Writer, library
 from checkpoint.formats.source import Source
@@ -105,7 +106,8 @@ def save(
 
     def choose() -> Destination:
         if writer.graph is Graph.ALWAYS:
-            return prefix_destination(target, chosen)
+            destination = prefix_destination(target, chosen)
+            return destination._replace(series=lambda _, prefix: of_function(prefix))
         return Destination(target, writer=writer)
 
     def write() -> None:

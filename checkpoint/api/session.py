@@ -18,6 +18,7 @@ from checkpoint.distributed.process_groups import group_of, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError
 from checkpoint.formats.bundle.commit import Bookkeeping
+from checkpoint.formats.bundle.series import Member, OwnSeries
 from checkpoint.formats.format import Writer
 from checkpoint.graph.live.children import Lister, RememberingLister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
@@ -64,6 +65,8 @@ class Destination(NamedTuple):
     undo: Callable[[], None] | None = None
     step: int | None = None  # Ranks that save together must agree on it.
     writer: Writer | None = None  # The container, unless that is a bundle.
+    # Gives an incremental save its place in a series, from the session's series and the prefix.
+    series: Callable[[OwnSeries, str], Member] = OwnSeries.named
 
 
 def set_given(checkpoint: Any, given: Given) -> None:
@@ -110,6 +113,7 @@ class Session:
         self._checkpoint = weakref.ref(checkpoint)
         self._proto_cache: dict[Any, Any] = {}
         self.queue = SaveQueue()
+        self.own_series = OwnSeries()
         self._turns = Turns()
         # The last restore that left values in its file. A manager must not delete that file.
         self.partly_restored: SavedSide | None = None
@@ -167,11 +171,16 @@ class Session:
                 graph = serialize_live_graph(live, None, self._proto_cache, options)
                 prefix, step, writer = destination.prefix, destination.step, destination.writer
                 plan = plan_save(graph, prefix, options, rendezvous, step, owners, writer)
-                run_save(plan, destination.bookkeeping)
+                run_save(plan, destination.bookkeeping, self._member(destination, options))
             on_failure.pop_all()
         if not in_background:
             run_write_callbacks(options, destination.prefix)
         return destination
+
+    def _member(self, destination: Destination, options: CheckpointOptions) -> Member | None:
+        if not options.incremental:
+            return None
+        return destination.series(self.own_series, destination.prefix)
 
     def _start_background(
         self,
@@ -185,6 +194,7 @@ class Session:
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         prefix, started = absolute(destination.prefix), list[Task]()
         step, writer = destination.step, destination.writer
+        member = self._member(destination, options)
         plan = outlasting(
             lambda: plan_save(graph, prefix, options, rendezvous, step, owners, writer),
             is_handed_over=lambda: any(task.thread.is_started for task in started),
@@ -195,7 +205,7 @@ class Session:
             rendezvous.agree("calls", lambda: b"background save")
 
         def write() -> None:
-            run_save(plan, destination.bookkeeping)
+            run_save(plan, destination.bookkeeping, member)
             run_write_callbacks(options, destination.prefix)
 
         started.append(
@@ -223,6 +233,8 @@ class Session:
             if not request.dry_run:
                 rendezvous = call.enter_context(self.rendezvous(request.options, live))
             ledger = restore(path, checkpoint, live, request, rendezvous)
+        if not request.dry_run:
+            self.own_series.note_resume(ledger.path)
         if not request.dry_run and (base := ledger.graph.frozen_by_path()):
             self._proto_cache[BASE_DIGESTS] = base
         if not request.dry_run and ledger.is_partial():

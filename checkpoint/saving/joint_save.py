@@ -19,6 +19,7 @@ from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
+from checkpoint.formats.bundle.series import Member
 from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.sharing import Shard, plan_shards, store_shard
@@ -57,6 +58,7 @@ def write_together(
     options: CheckpointOptions,
     bookkeeping: Bookkeeping,
     step: int | None,
+    member: Member | None,
 ) -> None:
     rank, size = rendezvous.group.rank, rendezvous.group.size
     commits: list[BundleCommit] = []
@@ -66,7 +68,7 @@ def write_together(
     def offer() -> bytes:
         """How many data files this rank has. Only sharing makes it several."""
         items = flatten(own | share_of(common, rank, size))
-        shards.extend(plan_shards(storage, prefix, [items], options, earlier))
+        shards.extend(plan_shards(storage, member, [items], options, earlier))
         return b"%d" % len(shards)
 
     def begin(offers: list[bytes]) -> bytes:
@@ -82,7 +84,7 @@ def write_together(
             if not storage.can_reach(pathnames.dirname(paths[first])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             for number, shard in enumerate(shards, first):
-                store_shard(storage, prefix, paths[number], number, shard, index, workers)
+                store_shard(storage, paths[number], number, shard, index, workers)
         return encode_index(encode_records(index.tensors, index.pieces), len(paths))
 
     def commit(indexes: list[bytes]) -> bytes:
@@ -93,6 +95,8 @@ def write_together(
     with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:
         starts, paths = json.loads(rendezvous.round(offer, begin))
         rendezvous.round(lambda: write(starts[rank], paths), commit)
+    if member:
+        member.join(storage, prefix)
 
 
 def _compare(

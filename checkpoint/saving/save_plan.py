@@ -15,6 +15,7 @@ from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.series import Member
 from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.formats.format import Writer
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
@@ -76,18 +77,19 @@ def plan_save(
         )
 
 
-def run_save(plan: SavePlan, bookkeeping: Bookkeeping) -> None:
+def run_save(plan: SavePlan, bookkeeping: Bookkeeping, member: Member | None = None) -> None:
+    """`member` is the place of an incremental save in its series."""
     target = plan.storage, plan.prefix, plan.tensors, plan.options
     with plan.scratch:
         if plan.rendezvous:
-            write_together(plan.rendezvous, *target, bookkeeping, plan.step)
+            write_together(plan.rendezvous, *target, bookkeeping, plan.step, member)
         elif plan.writer:
             from checkpoint.saving.value_file import write_value  # Bundles start faster without it.
 
             write_value(*target, plan.writer)
         else:
             with bookkeeping():
-                write_bundle(*target, plan.saver_bundles, plan.owners)
+                write_bundle(*target, plan.saver_bundles, plan.owners, member)
 
 
 def owners_in(live: LiveGraph, options: CheckpointOptions) -> dict[str, Any]:

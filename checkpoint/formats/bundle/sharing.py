@@ -1,7 +1,8 @@
 """Incremental saves, which reuse data files of an earlier save instead of writing them again.
 
 The new index names only the unchanged tensors in such a file. The changed ones remain there as dead
-bytes, and are written to a new file. docs/runs.md describes what users can rely on.
+bytes, and are written to a new file. A file with dead bytes is shared only if those are known to be
+this run's. docs/runs.md describes what users can rely on.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ import attrs
 import numpy as np
 
 from checkpoint.errors import CheckpointError, UsageError
-from checkpoint.formats.bundle.earlier_save import earlier_save, note_save
 from checkpoint.formats.bundle.index import Entry, Index
 from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.series import Member, Series
 from checkpoint.formats.bundle.shard_writer import known_size, list_slice, record_entry, write_shard
 from checkpoint.formats.bundle.shards import Item, split_into_shards
 from checkpoint.formats.bundle.stored_digests import (
@@ -29,7 +30,7 @@ from checkpoint.formats.bundle.stored_digests import (
     remember,
 )
 from checkpoint.formats.common.checksum import crc32c
-from checkpoint.storage import ReadFile, Storage, absolute, pathnames
+from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, tensors
 from checkpoint.tensor.tensors import Array, Lazy
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 _WORTH_A_FILE = 1 << 12
 _WORTH_SAMPLING = 1 << 20
 _MOST_SHARED_FILES = 32
-_folders_without_links: set[str] = set()
+_LARGE = 1 << 18
 
 
 @attrs.define
@@ -49,6 +50,7 @@ class Shared:
 
     file: ReadFile
     known: StoredDigests
+    series: Series
     entries: dict[int, Entry] = attrs.field(factory=dict)  # By the item's position in the save.
 
     @property
@@ -65,52 +67,58 @@ class Shard(NamedTuple):
 
 def plan_shards(
     storage: Storage,
-    prefix: str,
+    member: Member | None,
     whole: list[list[Item]],
     options: CheckpointOptions,
     held: contextlib.ExitStack,
 ) -> list[Shard]:
     """Plan the data files of a save, sharing those of an earlier one where that pays.
 
-    `whole` has the shards to write if nothing is shared. `held` keeps the earlier save open.
+    `member` is given if the save is incremental. `whole` has the shards to write if it is not.
+    `held` keeps the earlier save open.
     """
-    items = [item for shard in whole for item in shard] if options.incremental else []
-    if not items or not storage.can_share or _folder(prefix) in _folders_without_links:
+    if member is None or not any(whole) or not storage.can_share:
         return list(map(Shard, whole))
+    items, series = [item for shard in whole for item in shard], member.series
     callback, limit = options.experimental_sharding_callback, options.max_shard_size
     if callback is not None:
         raise UsageError("incremental chooses the data files, so it takes no sharding callback")
+    shared: list[Shared] = []
+    steady = set(range(len(items)))  # With nothing to compare with, any item may prove unchanged.
     try:
-        earlier = earlier_save(storage, prefix)
-        bundle = held.enter_context(Bundle(storage, earlier)) if earlier else None
+        earlier = series.earlier(storage) if series.is_worth_trying() else None
+        bundle = held.enter_context(Bundle(storage, earlier.prefix)) if earlier else None
+        files = _matching_entries(bundle, items, series) if bundle else []
     except (CheckpointError, OSError):  # The new save does not depend on the earlier one.
-        bundle = None
-    note_save(prefix)
-    if bundle is None or bundle.index.big_endian:
-        return list(map(Shard, whole))
-    workers = Workers(attrs.evolve(options, progress=None), storage.tuning.threads)
-    shared, steady = _compare(bundle, items, limit, workers)
+        earlier = bundle = None
+    if earlier and bundle and not bundle.index.big_endian:
+        workers = Workers(attrs.evolve(options, progress=None), storage.tuning.threads)
+        shared, steady = _compare(bundle, files, items, limit, earlier.is_of_this_run, workers)
     taken = {position for each in shared for position in each.entries}
-    # What did not change gets a file of its own, which the next save can then share.
+    # What did not change gets files of its own, which the next save can then share.
     cold = [items[position] for position in sorted(steady - taken)]
     if known_size(cold) < _WORTH_A_FILE:
         cold, steady = [], taken
     hot = [item for position, item in enumerate(items) if position not in steady]
+    # A small value that changes now and then must not cost the large ones their file.
+    large = [item for item in cold if known_size([item]) > _LARGE]
+    small = [item for item in cold if known_size([item]) <= _LARGE]
+    new = filter(None, (large, small, hot))
     return [
         *(Shard([items[position] for position in each.entries], each) for each in shared),
-        *(Shard(each) for new in (cold, hot) if new for each in split_into_shards(new, limit)),
+        *(Shard(each) for group in new for each in split_into_shards(group, limit)),
     ]
 
 
-def _folder(prefix: str) -> str:
-    return pathnames.dirname(absolute(prefix))
-
-
 def _compare(
-    bundle: Bundle, items: Sequence[Item], limit: int | None, workers: Workers
+    bundle: Bundle,
+    files: list[Shared],
+    items: Sequence[Item],
+    limit: int | None,
+    allows_dead_bytes: bool,
+    workers: Workers,
 ) -> tuple[list[Shared], set[int]]:
     """Return the files to share, and the positions of all items that seem not to have changed."""
-    files = _matching_entries(bundle, items)
     hashed: dict[int, bytes] = {}
 
     def keep_unchanged(chosen: Sequence[Shared]) -> None:
@@ -138,11 +146,15 @@ def _compare(
             del each.entries[position]
     steady = {position for each in files for position in each.entries}
     total = known_size(items)
-    chosen = [each for each in files if _is_worth_sharing(each, total, limit)]
+
+    def is_allowed(each: Shared) -> bool:
+        return bool(each.entries) and (allows_dead_bytes or each.live_size == each.file.size)
+
+    chosen = [each for each in files if is_allowed(each) and _is_worth_sharing(each, total, limit)]
     chosen = sorted(chosen, key=lambda each: -each.live_size)[:_MOST_SHARED_FILES]
     chosen = [each for each in chosen if _is_sound(each, bundle, workers)]
     keep_unchanged(chosen)
-    return [each for each in chosen if each.entries], steady
+    return list(filter(is_allowed, chosen)), steady
 
 
 def _begins_differently(value: Array | Lazy, entry: Entry, file: ReadFile) -> bool:
@@ -162,9 +174,9 @@ def _crc_and_size(data: Array) -> tuple[int, int]:
     return crc32c(data.data), data.size
 
 
-def _matching_entries(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
+def _matching_entries(bundle: Bundle, items: Sequence[Item], series: Series) -> list[Shared]:
     """Find the entries that have the name, the dtype and the shape of an item."""
-    index = bundle.index
+    index, most_shares = bundle.index, series.shares_between_checks(bundle.storage)
     files: dict[int, Shared | None] = {}
     for position, (name, value, part) in enumerate(items):
         entry = index.pieces.get((name, part.extents)) if part else index.tensors.get(name)
@@ -174,7 +186,7 @@ def _matching_entries(bundle: Bundle, items: Sequence[Item]) -> list[Shared]:
             files[entry.shard] = None
             with contextlib.suppress(CheckpointError):
                 file = bundle.shard_file(entry.shard, name)
-                files[entry.shard] = Shared(file, digests_in(file))
+                files[entry.shard] = Shared(file, digests_in(file, most_shares), series)
         shared, size = files[entry.shard], entry.dtype.size * math.prod(entry.shape)
         if shared and 0 < size == entry.size and 0 <= entry.offset <= shared.file.size - size:
             shared.entries[position] = entry
@@ -212,7 +224,6 @@ def _is_sound(shared: Shared, bundle: Bundle, workers: Workers) -> bool:
 
 def store_shard(
     storage: Storage,
-    prefix: str,
     path: str,
     number: int,
     shard: Shard,
@@ -221,7 +232,7 @@ def store_shard(
 ) -> None:
     """Make `path` the data file of this number, and add its entries to `index`."""
     shared = shard.shared
-    if shared is None or not _share(storage, prefix, shared, path):
+    if shared is None or not _share(storage, shared, path):
         return write_shard(storage, path, number, shard.items, index, workers)
     for (name, _, part), entry in zip(shard.items, shared.entries.values(), strict=True):
         list_slice(index, name, part, entry)
@@ -229,11 +240,16 @@ def store_shard(
     workers.advance(shared.live_size)
 
 
-def _share(storage: Storage, prefix: str, shared: Shared, path: str) -> bool:
+def _share(storage: Storage, shared: Shared, path: str) -> bool:
     with contextlib.suppress(FileNotFoundError):  # Another process may be deleting old saves.
-        if not storage.share(shared.file.path, path):
-            _folders_without_links.add(_folder(prefix))
-        elif not shared.file.replaced():
+        is_linked = storage.share(shared.file.path, path)
+        if shared.series.note_link(is_linked):
+            logging.getLogger("checkpoint").warning(
+                "a link to %s was refused, so this save writes its tensors afresh. Later saves "
+                "try again",
+                shared.file.path,
+            )
+        if is_linked and not shared.file.replaced():
             shared.known.shares += 1
             with contextlib.closing(storage.open(path, fetch_whole=0)) as file:
                 remember(file, shared.known)

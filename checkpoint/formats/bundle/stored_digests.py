@@ -1,8 +1,8 @@
 """An in-memory cache of the digests of the tensors in data files.
 
 No digest is stored on disk. Each is computed from the file's own bytes, after they pass their
-checksum. So a file is checked before it is first shared, after every restart, and whenever its
-modification time has changed.
+checksum. So a file is checked before it is first shared, after every restart, whenever its
+modification time has changed, and when its series says that a check is due.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from checkpoint.storage.interface import Tuning
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, regions
 
-SHARES_BETWEEN_CHECKS = 10
 _MOST_FILES = 256
 
 
@@ -41,11 +40,10 @@ def _place(entry: Entry) -> tuple[int, int, int]:
     return entry.offset, entry.size, entry.crc
 
 
-def digests_in(file: ReadFile) -> StoredDigests:
+def digests_in(file: ReadFile, most_shares: int) -> StoredDigests:
     """Return the digests known for a file, or none if the file is due to be checked again."""
     found = _known.pop(file.version, None) or StoredDigests()
-    if found.shares >= SHARES_BETWEEN_CHECKS:
-        file.drop_from_cache()  # The page cache would hide damage on the disk.
+    if found.shares >= most_shares:
         found = StoredDigests()
     remember(file, found)
     return found
@@ -61,6 +59,8 @@ def read_back(
     file: ReadFile, entries: Sequence[Entry], known: StoredDigests, tuning: Tuning, workers: Workers
 ) -> bool:
     """Add the digests of `entries` to `known`. Returns False if any fails its checksum."""
+    if entries:
+        file.drop_from_cache()  # The page cache would hide damage on the disk.
     slabs = {entry: list(_slabs(entry)) for entry in entries}
     batches: list[list[tuple[int, int]]] = []
     for offset, size in sorted({slab for each in slabs.values() for slab in each}):

@@ -11,6 +11,7 @@ from checkpoint.errors import MismatchError
 from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
 from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.series import Member, of_function
 from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.sharding_callbacks import shards_of
 from checkpoint.formats.bundle.shards import flatten
@@ -35,6 +36,7 @@ def write_bundle(
     options: CheckpointOptions,
     merged: Sequence[Bundle] = (),
     owners: Mapping[str, Any] | None = None,
+    member: Member | None = None,
 ) -> None:
     """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
     items = flatten(tensors)
@@ -47,16 +49,19 @@ def write_bundle(
     if not adopted and not shards:
         shards = [[]]
     own = Index(0, False, {}, {})
+    member = (member or of_function(prefix)) if options.incremental else None
     with contextlib.ExitStack() as held:
-        planned = plan_shards(storage, prefix, shards, options, held)
+        planned = plan_shards(storage, member, shards, options, held)
         commit = held.enter_context(committing_bundle(storage, prefix, len(adopted) + len(planned)))
         for number, path in enumerate(adopted):
             commit.adopt(number, path)
         for number, shard in enumerate(planned, len(adopted)):
-            store_shard(storage, prefix, commit.data_paths[number], number, shard, own, workers)
+            store_shard(storage, commit.data_paths[number], number, shard, own, workers)
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)
+    if member:
+        member.join(storage, prefix)
 
 
 def publish(commit: BundleCommit, index: Index) -> None:
