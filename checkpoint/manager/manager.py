@@ -21,6 +21,7 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.bundle.series import OwnSeries
 from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.live.children import Handed, Lister
 from checkpoint.graph.live.frozen import frozen_nodes
@@ -235,6 +236,7 @@ class CheckpointManager(HoldsNoState):
                 recording,
                 increment=1 + free - wanted if number is None else 1,
                 undo=undo,
+                series=OwnSeries.numbered,
                 step=self._counted_step() if step is None and running_group() else step,
             )
 
