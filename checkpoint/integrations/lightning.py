@@ -180,7 +180,9 @@ class CheckpointIO:
         given = path_text(path)
         if (folder := SaveFolder.at(path, self._options)).is_unfinished():
             given = self._stand_in(folder)
-        return for_a_resume(given, self._options)
+        loaded = for_a_resume(given, self._options)
+        self._writer.start_run(SaveFolder.at(given, self._options))
+        return loaded
 
     def _stand_in(self, unfinished: SaveFolder) -> str:
         for save in committed(_saves_beside(unfinished)):
@@ -214,6 +216,7 @@ class CheckpointIO:
     def teardown(self) -> None:
         """Wait, and free the snapshots. Lightning calls this when `fit` ends."""
         self._latest.clear()
+        self._writer.start_run()
         with self._until_teardown:
             self._writer.queue.close()
 

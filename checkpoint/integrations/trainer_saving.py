@@ -147,7 +147,8 @@ def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptio
         if staged:
             run.writer.save_into(staged, state, options)
         elif trainer_objects.is_joint(trainer, options):
-            run.writer.save(state, SaveFolder.at(files.place, options).prefix, options)
+            prefix = SaveFolder.at(files.place, options).prefix
+            run.writer.save(state, prefix, options, files.target.prefix)
     elif staged:
 
         def write() -> None:
@@ -186,6 +187,7 @@ class _TakenFiles:
         self, run: Run, target: SaveFolder, place: str, options: CheckpointOptions
     ) -> None:
         self.place, self._storage, self._options = place, target.storage, options
+        self.target = target
         self._waits = bool(options.enable_async and run.staged and not options.incremental)
         self.stock = StockFiles(run.writer.queue, options, self._waits)
         self._contents: dict[str, Content] = {}

@@ -64,6 +64,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         self.__run.began = time.time()
         if resume_from_checkpoint:
             resume_from_checkpoint = self.__agreed(resume_from_checkpoint)
+        is_path = isinstance(resume_from_checkpoint, str)
+        self.__run.writer.start_run(self.__folder(resume_from_checkpoint) if is_path else None)
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
