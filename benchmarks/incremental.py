@@ -10,9 +10,10 @@ from checkpoint import CheckpointOptions
 
 
 class Run:
-    """A series of saves, of which the last one is kept. `changing` picks the arrays that train."""
+    """A series of saves, of which the last few are kept. `changing` picks the arrays that train."""
 
-    def __init__(self, layers, changing, **options):
+    def __init__(self, layers, changing, kept=1, **options):
+        self.kept = kept
         self.ours, self.options = contenders.Ours(layers), CheckpointOptions(**options)
         self.changing, self.size = changing(self.ours.values()), workloads.size(layers)
         self.folder, self.count, self.added = Path(tempfile.mkdtemp()), 0, 0
@@ -28,7 +29,7 @@ class Run:
         )
         new = [path.stat() for path in self.folder.glob(f"{prefix.name}.data-*")]
         self.added = sum(each.st_size for each in new if each.st_nlink == 1)
-        for path in self.folder.glob(f"c-{self.count - 1}.*"):
+        for path in self.folder.glob(f"c-{self.count - self.kept}.*"):
             path.unlink()
         return duration
 
@@ -45,7 +46,8 @@ def incremental(results, rounds):
         with tempfile.TemporaryDirectory() as folder:
             return measure.timed_save(peer.save_synced, folder, workloads.size(layers))
 
-    runs = {"little": Run(layers, one_percent, incremental=True)}
+    runs = {"little": Run(layers, one_percent, kept=3, incremental=True)}
+    runs["only one"] = Run(layers, one_percent, incremental=True)
     for durable in True, False:
         runs["all", durable] = Run(layers, list, incremental=True, durable=durable)
         runs["plain", durable] = Run(layers, list, durable=durable)
@@ -55,12 +57,12 @@ def incremental(results, rounds):
     for run in runs.values():
         shutil.rmtree(run.folder)
     times, little = measure.medians(samples), runs["little"]
-    label = "An incremental save with 1% changed / safetensors' save with fsync"
+    label = "An incremental save with 1% changed and three kept / safetensors' save with fsync"
     results.at_most(label, times["little"] / times["peer"], 0.25, shown=True)
     results.note("The same for the second save", times["little", "second"] / times["peer"])
     results.note(
-        "Every tenth such save, which reads the shared data back / the same",
-        max(samples["little"]) / times["peer"],
+        "One that reads the shared data back: every third, or each if one is kept / the same",
+        times["only one"] / times["peer"],
         shown=True,
     )
     changed = sum(each.nbytes for each in little.changing)

@@ -1,5 +1,7 @@
 """Saves that share the data files of unchanged tensors."""
 
+import errno
+import itertools
 import os
 import shutil
 import signal
@@ -14,8 +16,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
-from checkpoint.formats.bundle import earlier_save, sharing, stored_digests
+from checkpoint.formats.bundle import series, sharing, stored_digests
 from checkpoint.formats.common.checksum import crc32c
+from checkpoint.storage import system
 from checkpoint.storage.local import LocalStorage
 from tests.helpers import python
 from trackable import Variable
@@ -47,12 +50,9 @@ def assert_holds(prefix, expected):
 def forget():
     """Leave this process knowing as little as a new one."""
     stored_digests._known.clear()
-    earlier_save._last_written.clear()
 
 
-@pytest.mark.parametrize(
-    "names", [("a-1", "a-2"), ("a", "b"), ("step-9/m", "step-10/m"), ("a", "a")]
-)
+@pytest.mark.parametrize("names", [("a-1", "a-2"), ("step-9/m", "step-10/m"), ("a", "a")])
 @pytest.mark.parametrize("background", [False, True])
 def test_a_later_save_adds_only_what_changed_and_stands_alone(tmp_path, names, background):
     live, options = state(), CheckpointOptions(incremental=True, enable_async=background)
@@ -70,79 +70,145 @@ def test_a_later_save_adds_only_what_changed_and_stands_alone(tmp_path, names, b
     assert_holds(second, live)
 
 
-def test_a_new_process_shares_too(tmp_path):
-    program = """if True:
-        import sys, numpy as np, checkpoint
+@pytest.mark.parametrize(
+    "resume_and_save",
+    [
+        "saves = checkpoint.CheckpointManager(run, '.', 3); saves.restore_or_initialize(); "
+        "run.n += 1; saves.save(options=options)",
+        "run.restore(checkpoint.latest_checkpoint('.')); run.n += 1; run.save('ckpt', options)",
+        "run.read('ckpt-1' if os.listdir() else None); "
+        "run.n += 1; run.write(f'ckpt-{run.n}', options)",
+    ],
+    ids=["manager", "save", "write"],
+)
+def test_a_new_process_shares_with_the_save_that_it_resumed(tmp_path, resume_and_save):
+    program = f"""if True:
+        import os, numpy as np, checkpoint
         options = checkpoint.CheckpointOptions(incremental=True)
-        value = {"base": np.arange(1e5), "n": int(sys.argv[1])}
-        checkpoint.save(value, "c" + sys.argv[1], options, format="objects")
+        run = checkpoint.Checkpoint(base=np.arange(1e5), n=0)
+        {resume_and_save}
     """
-    for number in 1, 2:
-        python("-c", program, number, cwd=tmp_path)
-    assert largest(tmp_path / "c2").samefile(largest(tmp_path / "c1"))
-    assert checkpoint.load(tmp_path / "c2")["n"] == 2
+    for _ in range(2):
+        python("-c", program, cwd=tmp_path)
+    assert largest(tmp_path / "ckpt-2").samefile(largest(tmp_path / "ckpt-1"))
+    assert checkpoint.load(tmp_path / "ckpt-2")["n"] == 2
 
 
 @pytest.mark.parametrize("earlier_saves", [1, 2])
 def test_a_change_that_keeps_the_checksum_is_seen(tmp_path, earlier_saves):
-    live = state()
+    saver = Checkpoint(**(live := state()))
     for number in range(earlier_saves):
-        Checkpoint(**live).write(tmp_path / f"c{number}", INCREMENTAL)
+        saver.write(tmp_path / f"c{number}", INCREMENTAL)
     raw = live["base"].view(np.uint8)
     before = crc32c(raw.data)
     raw[5000:5005] ^= np.frombuffer(
         bytes.fromhex("f176ec0501"), np.uint8
     )  # The CRC's own polynomial.
     assert crc32c(raw.data) == before
-    assert_holds(Checkpoint(**live).write(tmp_path / "c9", INCREMENTAL), live)
+    assert_holds(saver.write(tmp_path / "c9", INCREMENTAL), live)
 
 
 def test_a_file_that_is_mostly_dead_is_left_behind(tmp_path):
     live = state(100_000) | {"moments": np.zeros(500_000)}
-    for number in range(3):
+    saver = Checkpoint(**live)
+    for _ in range(3):
         live["moments"] += 1
-        last = Checkpoint(**live).write(tmp_path / f"c{number}", INCREMENTAL)
-    files = list(tmp_path.glob("c2.data-*"))
-    assert sorted(file.stat().st_nlink for file in files) == [1, 2]
+        last = saver.save(tmp_path / "ckpt", INCREMENTAL)
+    files = list(tmp_path.glob("ckpt-3.data-*"))
+    assert sorted(file.stat().st_nlink for file in files) == [1, 2, 3]
     assert sum(map(os.path.getsize, files)) < 1.01 * sum(each.nbytes for each in live.values())
     assert_holds(last, live)
 
 
-@pytest.mark.parametrize("keeps_its_time", [False, True])
-def test_a_damaged_shared_file_is_noticed_and_written_afresh(tmp_path, caplog, keeps_its_time):
-    live = state()
-    manager = CheckpointManager(Checkpoint(**live), tmp_path, 3, options=INCREMENTAL)
-    manager.save()
-    file = largest(manager.save())
+def damage(file, keeps_its_time=True):
     status = file.stat()
     with open(file, "r+b") as opened:
         opened.seek(5000)
         opened.write(b"damage")
     os.utime(file, ns=(0, status.st_mtime_ns + (not keeps_its_time)))
-    for _ in range(stored_digests.SHARES_BETWEEN_CHECKS if keeps_its_time else 1):
+
+
+@pytest.mark.parametrize("keeps_its_time", [False, True])
+def test_a_damaged_shared_file_is_noticed_and_written_afresh(tmp_path, caplog, keeps_its_time):
+    live = state()
+    manager = CheckpointManager(Checkpoint(**live), tmp_path, None, options=INCREMENTAL)
+    manager.save()
+    damage(largest(manager.save()), keeps_its_time)
+    for _ in range(series.MOST_SHARES_BETWEEN_CHECKS if keeps_its_time else 1):
         last = manager.save()
     assert_holds(last, live)
     assert caplog.text.count("is damaged") == 1
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("kept", [1, 2, 3])
+@pytest.mark.parametrize("saves_before", range(1, 6))
+def test_damage_does_not_outlast_the_kept_saves(tmp_path, by_hand, kept, saves_before):
+    saver, saves = Checkpoint(**(live := state(50_000))), []
+    manager = CheckpointManager(saver, tmp_path, kept, options=INCREMENTAL)
+    for number in range(saves_before + kept):
+        if number == saves_before:
+            damage(largest(saves[-1]))
+        live["head"] += 1
+        saves.append(
+            saver.write(tmp_path / f"c{number}", INCREMENTAL) if by_hand else manager.save()
+        )
+        if by_hand and number >= kept:
+            checkpoint.remove_checkpoint(saves[number - kept])
+    assert_holds(saves[-1], live)
+
+
+@pytest.mark.parametrize(
+    "kept, checking", [(1, list(range(2, 14))), (3, [2, 5, 8, 11]), (None, [2, 12])]
+)
+def test_a_shared_file_is_read_from_the_disk_no_more_often_than_that_takes(
+    tmp_path, monkeypatch, kept, checking
+):
+    saver, found = Checkpoint(base=np.arange(1e5)), []
+    monkeypatch.setattr(system, "drop_from_cache", lambda _: found.append(int(saver.save_counter)))
+    manager = CheckpointManager(saver, tmp_path, kept, options=INCREMENTAL)
+    for _ in range(13):
+        manager.save()
+    assert found == checking
+
+
+@pytest.mark.parametrize("refusals, next_link", [(1, 3), (2, 13), (3, 23)])
+def test_sharing_goes_on_after_a_refused_link(tmp_path, monkeypatch, caplog, refusals, next_link):
+    saver, link, refused = Checkpoint(**(live := state(50_000))), os.link, set()
+
+    def refuse(source, target):
+        if len(refused) < refusals or int(saver.save_counter) in refused:
+            refused.add(int(saver.save_counter))
+            raise OSError(errno.EIO, "a passing fault")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", refuse)
+    saves = [saver.save(tmp_path / "ckpt", INCREMENTAL) for _ in range(next_link + 1)]
+    pairs = enumerate(itertools.pairwise(map(largest, saves)), 2)
+    assert [n for n, (old, new) in pairs if old.samefile(new)] == [next_link, next_link + 1]
+    assert caplog.text.count("was refused") == 1
+    assert_holds(saves[-1], live)
 
 
 def test_without_links_or_with_a_broken_earlier_save_everything_is_written(tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError
 
-    live = state()
-    Checkpoint(**live).write(tmp_path / "c0", INCREMENTAL)
+    saver = Checkpoint(**(live := state()))
+    saver.read(Checkpoint(**live).write(tmp_path / "c0", INCREMENTAL))
     (tmp_path / "c0.index").write_bytes(b"no index")
-    assert_holds(Checkpoint(**live).write(tmp_path / "c1", INCREMENTAL), live)
+    assert_holds(saver.write(tmp_path / "c1", INCREMENTAL), live)
     monkeypatch.setattr(os, "link", refuse)
     for name in "c2", "c3":
-        assert_holds(Checkpoint(**live).write(tmp_path / name, INCREMENTAL), live)
+        assert_holds(saver.write(tmp_path / name, INCREMENTAL), live)
         assert largest(tmp_path / name).stat().st_nlink == 1
 
 
 @pytest.mark.parametrize("event", ["deleted", "replaced"])
 def test_the_earlier_save_may_go_while_it_is_compared(tmp_path, monkeypatch, event):
     live, share = state(), LocalStorage.share
-    first = Checkpoint(**live).write(tmp_path / "c0", INCREMENTAL)
+    saver = Checkpoint(**live)
+    first = saver.write(tmp_path / "c0", INCREMENTAL)
 
     def interfere(storage, source, target):
         checkpoint.remove_checkpoint(first)
@@ -151,16 +217,19 @@ def test_the_earlier_save_may_go_while_it_is_compared(tmp_path, monkeypatch, eve
         return share(storage, source, target)
 
     monkeypatch.setattr(LocalStorage, "share", interfere)
-    assert_holds(Checkpoint(**live).write(tmp_path / "c1", INCREMENTAL), live)
-    if event == "replaced":
+    assert_holds(saver.write(tmp_path / "c1", INCREMENTAL), live)
+    if event == "deleted":
+        assert not list(tmp_path.glob("c0.*"))
+    else:
         assert not checkpoint.load(first)["base"].any()
 
 
 def test_slices_are_shared_within_the_limit_on_a_files_size(tmp_path):
     live, options = state(), CheckpointOptions(incremental=True, max_shard_size=1 << 21)
-    Checkpoint(**live).write(tmp_path / "c0", options)
+    saver = Checkpoint(**live)
+    saver.write(tmp_path / "c0", options)
     live["base"][-1] = 5
-    assert_holds(Checkpoint(**live).write(tmp_path / "c1", options), live)
+    assert_holds(saver.write(tmp_path / "c1", options), live)
     files = [each.stat() for each in tmp_path.glob("c1.data-*")]
     assert max(f.st_size for f in files) <= 1 << 21 and sum(f.st_nlink == 2 for f in files) >= 3
 

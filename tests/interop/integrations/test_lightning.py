@@ -26,6 +26,7 @@ from checkpoint.integrations.lightning import CheckpointIO, load_from_checkpoint
 from checkpoint.integrations.listeners import listens
 from tests.helpers import QUICK, damage_file, python
 from tests.interop.launching import launch, start_torch
+from tests.saving.test_incremental import largest
 
 ASYNC = CheckpointOptions(enable_async=True)
 FOLDERS = CheckpointOptions(enable_async=True, incremental=True)
@@ -391,6 +392,24 @@ def test_the_examples_resume_bit_for_bit_after_kills(name):
     kills = 1 if QUICK else 3
     outcomes = python("-m", "tests.interop.integrations.trainer_kills", name, kills).stdout
     assert outcomes == f"{{'identical': {kills}}}\n"
+
+
+def test_incremental_saves_share_only_within_a_run_and_across_its_resume(tmp_path):
+    pl = importlib.import_module("lightning.pytorch")
+    plugin = CheckpointIO(CheckpointOptions(incremental=True))
+
+    def fit(name, epochs, resumed=None):
+        module = module_class(pl)()
+        module.register_buffer("table", torch.arange(1e5))
+        keeping = pl.callbacks.ModelCheckpoint(tmp_path, name + "{epoch}", save_top_k=-1)
+        pl.Trainer(
+            plugins=[plugin], callbacks=[keeping], max_epochs=epochs, accelerator="cpu", **QUIET
+        ).fit(module, DATA, ckpt_path=resumed)
+        return keeping.best_model_path
+
+    first, other = fit("a", 1), fit("b", 1)
+    saves = first, other, fit("a", 2, first)
+    assert [largest(f"{save}/state").stat().st_nlink for save in saves] == [2, 1, 2]
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -22,6 +22,7 @@ from checkpoint.integrations.transformers import CheckpointMixin
 from tests.helpers import VALUE, damage, damage_file
 from tests.interop.integrations.test_lightning import members
 from tests.interop.launching import launch, start_torch
+from tests.saving.test_incremental import largest
 
 STOCK = transformers.Trainer
 
@@ -439,6 +440,22 @@ def test_two_ranks(tmp_path):
     ours, theirs = content(tmp_path / "Background"), content(tmp_path / "whole")
     assert ours.keys() == theirs.keys() and "checkpoint-6/rng_state_1.pth" in ours
     assert ours["checkpoint-6/model.safetensors"] == theirs["checkpoint-6/model.safetensors"]
+
+
+@pytest.mark.parametrize("resume", [None, True])
+def test_incremental_saves_share_with_a_folders_saves_only_after_a_resume(resume, tmp_path):
+    class Sharing(Blocking):
+        checkpoint_options = CheckpointOptions(incremental=True)
+
+    def model():
+        made = tiny()
+        made.register_buffer("table", torch.arange(1e5))
+        return made
+
+    train(Sharing, tmp_path, stop=3, model=model())
+    (witness := tmp_path / "witness").hardlink_to(largest(max(tmp_path.glob("*-?")) / "state"))
+    train(Sharing, tmp_path, resume=resume, model=model())
+    assert largest(tmp_path / "checkpoint-6/state").samefile(witness) == bool(resume)
 
 
 @pytest.mark.parametrize("background", [False, True])

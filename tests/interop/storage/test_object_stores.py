@@ -311,3 +311,30 @@ def test_an_incremental_save_copies_inside_the_store(kind, request, monkeypatch)
     assert 0 < sum(sent) < 3000 and manager.checkpoints == [last]
     found = checkpoint.load(last, options=server.options)
     assert found["base"][-1] == 1e5 - 1 and found["head"][0] == 3
+
+
+@pytest.mark.parametrize("kind", ["s3", "gs"])
+def test_an_incremental_save_in_a_store_shares_only_with_its_series(kind, request, monkeypatch):
+    server, sent = request.getfixturevalue(kind), []
+    options, store = attrs.evolve(server.options, incremental=True), WriteFile.store
+    monkeypatch.setattr(
+        WriteFile, "store", lambda f, at, p: sent.extend(map(len, p)) or store(f, at, p)
+    )
+
+    def uploads_the_base(save):
+        sent.clear()
+        save()
+        return sum(sent) >= 800_000
+
+    def manager():
+        run = Checkpoint(base=np.arange(1e5), head=np.zeros(9))
+        return checkpoint.CheckpointManager(run, f"{kind}://bucket/series", 3, options=options)
+
+    assert uploads_the_base(manager().save)
+    assert uploads_the_base(lambda: manager().save(7))
+    (resumed := manager()).restore_or_initialize()
+    assert not uploads_the_base(resumed.save)
+    one, other = (manager().checkpoint for _ in range(2))
+    assert uploads_the_base(lambda: one.write(f"{kind}://bucket/step-1/m", options))
+    assert uploads_the_base(lambda: other.write(f"{kind}://bucket/step-2/m", options))
+    assert not uploads_the_base(lambda: one.write(f"{kind}://bucket/step-3/m", options))
