@@ -13,6 +13,7 @@ from checkpoint.api.session import Destination, session_of
 from checkpoint.distributed.process_groups import ProcessGroup, running_group
 from checkpoint.distributed.rendezvous import Rendezvous
 from checkpoint.errors import UsageError, warn
+from checkpoint.formats.bundle.series import OwnSeries
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.hidden_state import HoldsNoState
 from checkpoint.manager import sole_copies
@@ -253,6 +254,7 @@ class CheckpointManager(HoldsNoState):
                 undo=undo,
                 step=schedule.counted_step() if step is None and running_group() else step,
                 review=review,
+                series=OwnSeries.numbered,
             )
 
         session.save(chosen, choose)

@@ -29,7 +29,7 @@ def as_number(given: Any) -> int | None:
         return None
     with contextlib.suppress(TypeError):
         return operator.index(given)
-    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Keras's variables need this.
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Some variables need this.
         return operator.index(np.asarray(given))
     raise UsageError(
         f"checkpoint_number: expected an integer, found {given!r}. A loss or a score goes into "
