@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
-import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -18,94 +16,29 @@ import checkpoint
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.cli import findings, graph_export, listing, tensor_view
 from checkpoint.cli import tree as trees
-from checkpoint.cli.output import echo, echo_json, progress_bar
+from checkpoint.cli.arguments import (
+    check_free,
+    edit_options,
+    examples,
+    force_flag,
+    format_option,
+    json_flag,
+    path_argument,
+    rank_option,
+    storage_option,
+    with_progress,
+    write_output,
+)
+from checkpoint.cli.output import echo, echo_json
 from checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     CorruptCheckpointError,
-    UsageError,
-    storage_errors,
 )
-from checkpoint.formats import registry
-from checkpoint.formats.bundle.commit import committing_file
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
 from checkpoint.opening.opener import open_source
 from checkpoint.options import CheckpointOptions
-from checkpoint.storage import path_text, storage_for
+from checkpoint.storage import path_text
 from checkpoint.tools import verification
-
-path_argument = click.argument("path", type=path_text)
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-force_flag = click.option("--force", is_flag=True, help="Replace an output that exists.")
-format_option = click.option(
-    "--format",
-    type=click.Choice(list(registry.writers())),
-    help="By default, from the output's name.",
-)
-
-
-def _add_storage_options(context: click.Context, _: object, given: Sequence[str]) -> None:
-    settings = dict(context.obj.storage_options) if context.obj else {}
-    for name, equals, value in (option.partition("=") for option in given):
-        if not equals:
-            # The message leaves out what was given, because that may be a secret.
-            raise click.BadParameter("expected NAME=VALUE")
-        settings[name] = value
-        if value.lower() in ("true", "false"):
-            settings[name] = value.lower() == "true"
-        elif value.startswith("{"):
-            with contextlib.suppress(ValueError):
-                settings[name] = json.loads(value)
-    context.obj = attrs.evolve(context.obj or CheckpointOptions(), storage_options=settings)
-
-
-storage_option = click.option(
-    "--storage-option",
-    multiple=True,
-    metavar="NAME=VALUE",
-    expose_value=False,
-    callback=_add_storage_options,
-    help="For fsspec; a VALUE may be true, false or a JSON object. Repeatable.",
-)
-
-
-def _pick_rank(context: click.Context, _: object, rank: int | None) -> None:
-    context.obj = attrs.evolve(context.obj, saved_rank=rank)
-
-
-rank_option = click.option(
-    "--rank",
-    type=click.IntRange(0),
-    expose_value=False,
-    callback=_pick_rank,
-    help="Take this rank's values where the ranks of the save had different ones.",
-)
-
-
-def _rules(_: object, __: object, given: Sequence[str]) -> dict[str, str]:
-    if bad := [rule for rule in given if "=" not in rule]:
-        raise UsageError(f"--rename: expected OLD=NEW, found {bad[0]!r}")
-    return dict(rule.split("=", 1) for rule in given)
-
-
-def _or_none(_: object, __: object, given: Sequence[str]) -> Sequence[str] | None:
-    return given or None
-
-
-def edit_options(command: Any) -> Any:
-    for name, metavar, text, callback in (
-        ("--exclude", "PATTERN", "Leave this out.", _or_none),
-        ("--include", "PATTERN", "Keep only this.", _or_none),
-        ("--rename", "OLD=NEW", "Move a subtree.", _rules),
-    ):
-        command = click.option(
-            name, multiple=True, metavar=metavar, callback=callback, help=f"{text} Repeatable."
-        )(command)
-    return command
-
-
-def examples(*lines: str) -> str:
-    return "\b\nExamples:\n" + "\n".join(f"  ckpt {line}" for line in lines)
 
 
 @click.group(
@@ -210,9 +143,8 @@ def graph(
         text = graph_export.export(Catalog(source), format)
     if output is None:
         return click.echo(text.encode(), nl=False)
-    _check_free(output, force, options)
-    with committing_file(storage_for(output, options), output) as file:
-        file.write(0, text.encode())
+    check_free(output, force, options)
+    write_output(output, text, options)
 
 
 @ckpt.command(epilog=examples("verify run/ckpt-7", "verify run/ckpt-7 --salvage rescued/ckpt"))
@@ -229,10 +161,10 @@ def verify(
 ) -> None:
     """Check every checksum, and list all damage."""
     if salvage is not None:
-        _check_free(salvage, force, options)
+        check_free(salvage, force, options)
     verdict = findings.Verdict(path)
     try:
-        with open_source(path, options) as source, _with_progress(options, "Verifying") as options:
+        with open_source(path, options) as source, with_progress(options, "Verifying") as options:
             verdict = findings.Verdict(source.path, len(source.tensors), source.has_checksums)
             damage = verification.find_damage(source, options)
             verdict = verdict._replace(damage=damage)
@@ -257,7 +189,7 @@ def verify(
 @click.pass_obj
 def diff(options: CheckpointOptions, /, a: str, b: str, as_json: bool, **edits: Any) -> None:
     """Compare two checkpoints, tensor by tensor. Renames apply to A."""
-    with _with_progress(options, "Comparing") as options:
+    with with_progress(options, "Comparing") as options:
         found = checkpoint.diff(a, b, options, **edits)
     if as_json:
         echo_json({"differences": found})
@@ -304,8 +236,8 @@ def convert(
     DST is a checkpoint prefix, or ends in .safetensors, .safetensors.index.json, .pt or .npz. With
     --format huggingface it is a folder.
     """
-    _check_free(dst, force or how["dry_run"], options, how["format"])
-    with _with_progress(
+    check_free(dst, force or how["dry_run"], options, how["format"])
+    with with_progress(
         attrs.evolve(options, max_shard_size=max_shard_size), "Converting"
     ) as options:
         written = checkpoint.convert(src, dst, options=options, **how)
@@ -336,31 +268,10 @@ def average(
     force: bool,
 ) -> None:
     """Average checkpoints. Counters come from the newest."""
-    _check_free(output, force, options, format)
-    with _with_progress(options, "Averaging") as options:
+    check_free(output, force, options, format)
+    with with_progress(options, "Averaging") as options:
         written = checkpoint.average(src, output, weight or None, format, options)
     findings.echo_written(output, written, False, as_json)
-
-
-def _check_free(
-    path: str, force: bool, options: CheckpointOptions, format: str | None = None
-) -> None:
-    storage = storage_for(path, options)
-    with storage_errors(f"write {path}"):
-        if format and registry.writers()[format][1].arrange:
-            if not force and storage.is_folder(path) and storage.names_in(path):
-                raise UsageError(f"{path} is not empty; pass --force to replace any model in it")
-            return
-        if storage.is_folder(path):
-            raise UsageError(f"{path} is a folder; name a prefix or a file in it")
-        if not force and (storage.is_file(path) or storage.is_file(path + INDEX_SUFFIX)):
-            raise UsageError(f"{path} exists; pass --force to replace it")
-
-
-@contextlib.contextmanager
-def _with_progress(options: CheckpointOptions, label: str) -> Iterator[CheckpointOptions]:
-    with progress_bar(label) as report:
-        yield attrs.evolve(options, progress=report)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

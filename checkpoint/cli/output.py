@@ -29,19 +29,19 @@ def echo(lines: Iterable[str]) -> None:
 
 
 def echo_json(document: object) -> None:
-    click.echo(json.dumps(_for_json(document), indent=1))
+    click.echo(json.dumps(for_json(document), indent=1))
 
 
-def _for_json(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     """Turn records into dicts, and what JSON lacks (NaN, infinity, bytes, complex) into strings."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return {str(key): _for_json(item) for key, item in value.items()}
+        return {str(key): for_json(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
-        return _for_json(value.tolist())
+        return for_json(value.tolist())
     if isinstance(value, list | tuple | set):
-        return list(map(_for_json, value))
+        return list(map(for_json, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     is_plain = value is None or isinstance(value, int | str)
