@@ -12,7 +12,7 @@ import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
-from tests.helpers import VALUE
+from tests.helpers import VALUE, continuing
 
 OPERATIONS = ["open", "write", "pwritev", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"]
 OLD, NEW = 1, 2
@@ -103,7 +103,9 @@ def numbered(folder, version):
 
 
 def managed(folder, version):
-    CheckpointManager(model(version), folder, max_to_keep=1).save(version, metric=-version)
+    continuing(CheckpointManager(model(version), folder, max_to_keep=1)).save(
+        version, metric=-version
+    )
 
 
 SCENARIOS = [

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from checkpoint.api.session import session_of
 from checkpoint.tensor import dtypes
 from trackable import Optimizer, Trackable, Variable
 
@@ -128,3 +129,10 @@ def digest(value):
         strings = np.asarray(value, object).reshape(-1)
         content = b"".join(len(s).to_bytes(8, "little") + s for s in strings)
     return hashlib.sha256(content).hexdigest()
+
+
+def continuing(manager):
+    """Make a manager the heir of its folder's saves, as a resume would, but change no value."""
+    first = f"{manager._run.rotation.folder}/{manager._run.series}-0"
+    session_of(manager.checkpoint).restored_paths.add(first)
+    return manager

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from checkpoint import Checkpoint, CheckpointError, CheckpointManager, CheckpointOptions, save
+from tests.helpers import continuing
 
 
 def model(version):
@@ -34,7 +35,7 @@ def overwrite(folder, version):
 
 
 def manage(folder, version):
-    manager = CheckpointManager(model(version), folder, max_to_keep=2)
+    manager = continuing(CheckpointManager(model(version), folder, max_to_keep=2))
     manager.save(version, options=CheckpointOptions(enable_async=version % 2 == 1))
     manager.sync()
 

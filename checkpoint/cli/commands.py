@@ -14,7 +14,7 @@ import click
 
 import checkpoint
 from checkpoint.catalog.catalog import Catalog
-from checkpoint.cli import findings, graph_export, listing, tensor_view
+from checkpoint.cli import findings, graph_export, listing, run_commands, tensor_view
 from checkpoint.cli import tree as trees
 from checkpoint.cli.arguments import (
     check_free,
@@ -272,6 +272,10 @@ def average(
     with with_progress(options, "Averaging") as options:
         written = checkpoint.average(src, output, weight or None, format, options)
     findings.echo_written(output, written, False, as_json)
+
+
+ckpt.add_command(run_commands.history)
+ckpt.add_command(run_commands.prune)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -21,7 +21,7 @@ from checkpoint.support.phrases import natural
 from checkpoint.tensor.finite import finite_test
 from checkpoint.tensor.tensors import stored_bytes
 
-_NAMES_KEPT = 3
+NAMES_KEPT = 3
 _MOST_UNCHECKED = 100  # Saves to look back through, of those that an older release or TF made.
 
 
@@ -118,5 +118,5 @@ def _is_finite(bundle: Bundle, key: str) -> bool:
 
 def _names(keys: set[str]) -> tuple[str, ...]:
     """Weights say more than the moments that follow them, and have the shorter keys."""
-    first = sorted(keys, key=lambda key: (key.count("/."), natural(key)))[:_NAMES_KEPT]
+    first = sorted(keys, key=lambda key: (key.count("/."), natural(key)))[:NAMES_KEPT]
     return tuple(key.removesuffix(VARIABLE_SUFFIX) for key in first)

@@ -8,14 +8,21 @@ import functools
 import json
 from typing import Any, NamedTuple
 
-from checkpoint.errors import CorruptCheckpointError, UsageError
+from checkpoint.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UsageError,
+    storage_errors,
+    warn,
+)
 from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX
+from checkpoint.options import CheckpointOptions
 from checkpoint.runs.listing import Listing, committed
 from checkpoint.runs.notes import NOTES_FILE
 from checkpoint.runs.records import Records
 from checkpoint.runs.rotation import spared
 from checkpoint.runs.saves import Save
-from checkpoint.storage import Storage, pathnames
+from checkpoint.storage import Storage, pathnames, storage_for
 from checkpoint.values.decoder import decode_inline
 from checkpoint.values.encoder import Classifier, inline
 from checkpoint.values.loaded_types import LoadedTypes
@@ -47,6 +54,20 @@ def encoded_notes(notes: Any, classifier: Classifier) -> str | None:
             "larger data to the Checkpoint itself"
         )
     return text
+
+
+def history_in(folder: str, options: CheckpointOptions) -> list[tuple[Save, SaveRecord]]:
+    """Like `history_of`, for a folder that must be a run's."""
+    storage = storage_for(folder, options)
+    with storage_errors(f"read {folder}"):
+        records = Records(storage, folder)
+        if not (history := history_of(records, folder)):
+            storage.confirm_absence(folder)
+            found = "no save in it" if storage.is_folder(folder) else "no such folder"
+            raise CheckpointNotFoundError(f"{folder}: expected the folder of a run, found {found}")
+    if damage := records.notes_damage or records.state_damage:
+        warn(f"{damage}; what it says of the saves is missing here")
+    return history
 
 
 def history_of(records: Records, directory: str) -> list[tuple[Save, SaveRecord]]:

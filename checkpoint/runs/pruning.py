@@ -15,7 +15,7 @@ from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs import retention
 from checkpoint.runs.finiteness import checked
-from checkpoint.runs.history import SaveRecord, history_of
+from checkpoint.runs.history import SaveRecord, history_in, history_of
 from checkpoint.runs.records import Records
 from checkpoint.runs.saves import Kept
 from checkpoint.storage import storage_for
@@ -34,10 +34,8 @@ def prune(
     """
     storage = storage_for(folder, options)
     with storage_errors(f"prune {folder}"):
-        if not storage.is_folder(folder):
-            raise UsageError(f"{folder}: expected the folder of a run")
         # This may read tensors, for which a live run should not have to wait.
-        before = [save for save, _ in reversed(history_of(Records(storage, folder), folder))]
+        before = [save for save, _ in reversed(history_in(folder, options))]
         examined = checked(before, options)
         with contextlib.nullcontext() if dry_run else storage.lock(folder):
             records = Records(storage, folder)

@@ -40,7 +40,7 @@ def test_rotation_continues_across_restarts(tmp_path):
     second = manager_of(tmp_path, init_fn=lambda: calls.append(2))
     assert second.restore_or_initialize() == f"{tmp_path}/ckpt-3"
     assert run(second, None).checkpoints == [f"{tmp_path}/ckpt-3", f"{tmp_path}/ckpt-4"]
-    assert (second.checkpoint.v, calls, len(os.listdir(tmp_path))) == (4, [1], 5)
+    assert (second.checkpoint.v, calls, len(os.listdir(tmp_path))) == (4, [1], 6)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -75,6 +75,7 @@ def test_preserving_every_n_hours_beside_the_best(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now[0])
     for number, metric in enumerate([1, 5, 5, 5, 5, 0, 5], 1):
         manager = manager_of(tmp_path, 1, keep_checkpoint_every_n_hours=1, keep_best=1)
+        manager.restore_or_initialize()
         now[0] += 1500
         manager.save(number, metric=metric)
     assert kept(tmp_path) == [3, 6, 7]
@@ -245,9 +246,10 @@ def test_automatic_numbers_never_overwrite_a_ranked_save(tmp_path):
 def test_the_folder_remembers_how_the_best_are_kept(tmp_path):
     run(manager_of(tmp_path, 1, keep_best=1, best_mode="max"), 0.9, 0.5)
     forgetful = manager_of(tmp_path, 1)
+    forgetful.restore_or_initialize()
     forgetful.save(3, metric=0.2)
     assert kept(tmp_path) == [1, 3] and forgetful.best_checkpoint.endswith("ckpt-1")
-    manager_of(tmp_path, 1, keep_best=0).save(4)
+    CheckpointManager(forgetful.checkpoint, tmp_path, 1, keep_best=0).save(4)
     assert kept(tmp_path) == [4]
 
 

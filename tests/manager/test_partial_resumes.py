@@ -46,7 +46,7 @@ def test_it_is_kept_if_the_process_dies_before_the_rotation(tmp_path, monkeypatc
     full_run(tmp_path)
     manager = CheckpointManager(Checkpoint(m=dense(0)), tmp_path, 1)
     manager.restore_or_initialize()
-    monkeypatch.setattr(manager._rotation, "rotate", lambda *_: None)
+    monkeypatch.setattr(manager._run.rotation, "rotate", lambda *_: None)
     with pytest.warns(CheckpointWarning, match=KEPT):
         manager.save()
     later = CheckpointManager(Checkpoint(m=dense(0)), tmp_path, 1)

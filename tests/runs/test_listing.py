@@ -133,8 +133,8 @@ def test_a_reader_does_without_notes_that_it_cannot_read(notes, tmp_path):
 
 
 def test_a_manager_refuses_the_notes_of_a_later_release(tmp_path):
-    (tmp_path / "checkpoint.notes.json").write_text('{"version": 2}')
-    with pytest.raises(checkpoint.CorruptCheckpointError, match="expected version 1, found 2"):
+    (tmp_path / "checkpoint.notes.json").write_text('{"version": 3}')
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="expected version 2, found 3"):
         CheckpointManager(Checkpoint(n=1), tmp_path, 2).save()
     assert os.listdir(tmp_path) == ["checkpoint.notes.json"]
 

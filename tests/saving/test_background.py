@@ -94,10 +94,54 @@ open("file", "w").close()
 Checkpoint(a=1).write("file/c", slow)
 atexit.register(Checkpoint(a=numpy.ones(10**6)).write, "late", slow)
 """
-    assert "A background save failed: cannot write" in python("-c", program, cwd=tmp_path).stderr
+    ended = python("-c", program, cwd=tmp_path, check=False)
+    assert "A background save failed: cannot write" in ended.stderr and ended.returncode == 1
     assert all(
         checkpoint.load_variable(tmp_path / n, "a" + VALUE).all() for n in ("dropped", "late")
     )
+
+
+FAILING = """
+import atexit, contextlib, multiprocessing, sys
+from checkpoint import *
+def save(then=lambda root: None):
+    root = Checkpoint(a=1)
+    root.write("file/c", CheckpointOptions(enable_async=True))
+    then(root)
+def handle(root):
+    with contextlib.suppress(StorageError):
+        root.sync()
+def in_child(method, *arguments):
+    child = multiprocessing.get_context(method).Process(target=save, args=arguments)
+    child.start()
+    child.join()
+    sys.exit(40 + child.exitcode)
+if __name__ == "__main__":
+    atexit.register(print, "the exit hook ran")
+    log = open("log", "w")
+    log.write("never flushed by the program")
+    %s
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("save()", 1),
+        ("save(); sys.exit(0)", 1),
+        ("save(handle)", 0),
+        ("in_child('fork')", 41),
+        ("in_child('spawn')", 41),
+        ("in_child('fork', handle)", 40),
+    ],
+)
+def test_a_failure_that_no_call_raised_fails_the_program(ending, status, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "train.py").write_text(FAILING % ending)
+    ended = python("train.py", cwd=tmp_path, check=False)
+    assert (ended.returncode, ended.stdout) == (status, "the exit hook ran\n"), ended.stderr
+    assert ("save of file/c failed" in ended.stderr) == (status in (1, 41))
+    assert (tmp_path / "log").read_text() == "never flushed by the program"
 
 
 def test_retention_waits_for_the_commit(tmp_path):
@@ -108,7 +152,7 @@ def test_retention_waits_for_the_commit(tmp_path):
     assert manager.checkpoints == [first] and os.path.exists(first + ".index")
     release.set()
     manager.sync()
-    assert manager.checkpoints == [second] and len(os.listdir(tmp_path)) == 3
+    assert manager.checkpoints == [second] and len(os.listdir(tmp_path)) == 4
 
 
 def test_sync_still_waits_after_ctrl_c(prefix):

@@ -13,7 +13,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.support import workers
-from tests.helpers import QUICK, open_files
+from tests.helpers import QUICK, continuing, open_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's descriptors")
 LIBRARY = os.path.dirname(checkpoint.__file__)
@@ -181,7 +181,9 @@ def test_a_second_save_at_each_line(options, caller, tmp_path):
     def save_now():
         other = Checkpoint(w=run.root.w, n=run.root.n)
         manager = (
-            run.manager if caller == "the same manager" else CheckpointManager(other, tmp_path, 1)
+            run.manager
+            if caller == "the same manager"
+            else continuing(CheckpointManager(other, tmp_path, 1))
         )
         try:
             manager.save(1, options=BLOCKING)

@@ -21,7 +21,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, Storage
 from checkpoint.storage import LocalStorage, local, pathnames, system
 from tests import crashes
 from tests.api.test_costs import calls_made_by
-from tests.helpers import QUICK, python
+from tests.helpers import QUICK, continuing, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="models Linux's file operations")
 READS = ["stat", "lstat", "fstat", "listdir", "pread", "preadv", "read", "readlink", "chmod"]
@@ -30,7 +30,7 @@ FAST = CheckpointOptions(durable=False)
 
 def manager_of(folder, version=0, options=None):
     root = Checkpoint(w=np.full(3, version))
-    return CheckpointManager(root, folder, 1, keep_best=1, options=options)
+    return continuing(CheckpointManager(root, folder, 1, keep_best=1, options=options))
 
 
 def check_faults(failing_at, new_folder, options=None, stride=1, code=None):
@@ -128,7 +128,7 @@ def test_a_dangling_link_is_named(tmp_path):
 
 def test_a_manager_finishes_a_rotation_before_it_needs_the_room(tmp_path):
     def new():
-        return CheckpointManager(Checkpoint(w=np.ones(3)), tmp_path, 1)
+        return continuing(CheckpointManager(Checkpoint(w=np.ones(3)), tmp_path, 1))
 
     def no_room_for_the_state(name, *paths):
         if name == "replace" and paths[1].endswith("/checkpoint"):
