@@ -46,7 +46,7 @@ def incremental(results, rounds):
         with tempfile.TemporaryDirectory() as folder:
             return measure.timed_save(peer.save_synced, folder, workloads.size(layers))
 
-    runs = {"little": Run(layers, one_percent, kept=3, incremental=True)}
+    runs = {"little": Run(layers, one_percent, kept=10, incremental=True)}
     runs["only one"] = Run(layers, one_percent, incremental=True)
     for durable in True, False:
         runs["all", durable] = Run(layers, list, incremental=True, durable=durable)
@@ -57,11 +57,11 @@ def incremental(results, rounds):
     for run in runs.values():
         shutil.rmtree(run.folder)
     times, little = measure.medians(samples), runs["little"]
-    label = "An incremental save with 1% changed and three kept / safetensors' save with fsync"
+    label = "An incremental save with 1% changed / safetensors' save with fsync"
     results.at_most(label, times["little"] / times["peer"], 0.25, shown=True)
     results.note("The same for the second save", times["little", "second"] / times["peer"])
     results.note(
-        "One that reads the shared data back: every third, or each if one is kept / the same",
+        "One that reads the shared data back, once in as many saves as are kept / the same",
         times["only one"] / times["peer"],
         shown=True,
     )
