@@ -13,6 +13,7 @@ os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", TF_CPP_
 from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
 from benchmarks.incremental import incremental
+from benchmarks.managed import finiteness
 from benchmarks.other_formats import other_formats
 from benchmarks.store import store
 from benchmarks.trainers import trainers
@@ -201,6 +202,7 @@ PARTS = {
         single_files,
         incremental,
         background,
+        finiteness,
         store,
         in_torch,
         growth,
@@ -216,7 +218,7 @@ PARTS = {
 
 FOR_THE_DOCS = [
     *("large", "many", "single_files", "incremental", "background", "trainers", "store"),
-    *("distributed", "memory", "start_up"),
+    *("finiteness", "distributed", "memory", "start_up"),
 ]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

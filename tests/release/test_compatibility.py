@@ -125,3 +125,8 @@ def test_its_run_folder_goes_on(version, tmp_path):
     assert (manager.checkpoint.step, manager.checkpoint.w.tolist()) == (5, [15, 15])
     assert manager.checkpoints == [f"{folder}/ckpt-{n}" for n in (2, 4, 5)]
     assert manager.best_checkpoint == f"{folder}/ckpt-2"
+    assert [(each.metric, each.finite) for each in manager.history] == [
+        (1, None),
+        (4, None),
+        (2, True),
+    ]
