@@ -17,7 +17,6 @@ from checkpoint.values.config_types import time_zone
 from checkpoint.values.document import FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, bytearray})
-_OLD_MODULES = re.compile(r"^__builtin__(?=\.)")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _OF_AN_OPTIMIZER = ("defaults", "state", "param_groups")
 _CONTAINERS: dict[str, Any] = {
@@ -87,7 +86,7 @@ class Interpreter:
 
     def _new_value(self, pickled: Any) -> Any:
         if isinstance(pickled, Call):
-            name = _OLD_MODULES.sub("builtins", pickled.name)
+            name = pickled.name
             return self.name(name) if pickled.arguments is None else self.call(name, pickled)
         if isinstance(pickled, dict):
             return self._pairs(pickled.items())
@@ -157,7 +156,7 @@ class Interpreter:
             return _CONTAINERS[name](map(self._key, items) if is_set else self._values(items))
         if name == "collections.deque":
             return collections.deque(self._values([*first, *call.items]), *arguments[1:2])
-        if name in ("builtins.complex", "builtins.range", "builtins.xrange"):
+        if name in ("builtins.complex", "builtins.range"):
             return complex(*arguments) if "complex" in name else range(*arguments)
         if name in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
             return self._bytes(name, first)

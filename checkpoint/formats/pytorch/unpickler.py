@@ -6,6 +6,7 @@ what it is given. `pickled_data.py` then works out what those mean.
 
 from __future__ import annotations
 
+import _compat_pickle
 import pickle
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple, NoReturn
@@ -105,6 +106,9 @@ class _Unpickler(_Standard):  # type: ignore[misc]
         self.persistent_ids: list[Any] = []
 
     def find_class(self, module: str, name: str) -> Call:
+        if self.proto < 3:  # These protocols have Python 2's names, such as `long` for `int`.
+            moved = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+            module, name = _compat_pickle.NAME_MAPPING.get((module, name), moved)
         return Call(f"{module:.200}.{name:.200}")
 
     def persistent_load(self, identity: Any) -> Call:
