@@ -10,27 +10,15 @@ import typing
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from checkpoint.catalog.lookup import items_of
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
-from checkpoint.tensor.tag import Tag
-from checkpoint.values.faithful_types import FaithfulTypes
+from checkpoint.protocol.adapter import Adapted
 from checkpoint.values.loaded_types import SavedRecord, saved_record
-
-
-class LightningTypes(FaithfulTypes):
-    """Tensors stay on the CPU, and whatever lost its class is a record, so that it can be found."""
-
-    def __init__(self, tags: list[Tag]) -> None:
-        super().__init__("torch", False, tags, "cpu")
-
-    def member(self, enum_name: str, value: Any) -> Any:
-        return saved_record(enum_name, {"args": (value,)})  # As a pickle has it.
-
-    def record(self, name: str, fields: dict[Any, Any]) -> Any:
-        return as_config(fields) if name == "DictConfig" else super().record(name, fields)
 
 
 def as_config(fields: Any) -> Any:
@@ -43,9 +31,17 @@ def _is_data(value: Any) -> bool:
     if Lister().is_plain((value,)):
         return True
     with contextlib.suppress(UnsavableError):
-        LiveGraph(ObjectGraphView([value])).walk()
-        return Lister().has_only_data(value)
+        objects = LiveGraph(ObjectGraphView([value])).walk().objects
+        return Lister().has_only_data(value) and all(map(_has_elements, objects))
     return False
+
+
+def _has_elements(value: Any) -> bool:
+    """Tell whether it is no tensor, or one whose elements a folder can hold."""
+    value = value.obj if isinstance(value, Adapted) else value
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return all(isinstance(item, str | bytes) for item in value.flat)
+    return getattr(value, "is_meta", None) is not True
 
 
 def without_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

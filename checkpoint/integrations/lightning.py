@@ -6,9 +6,10 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import attrs
@@ -23,9 +24,9 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats.bundle.commit import committing_checkpoint_file, remove_bundle
-from checkpoint.integrations import hyperparameters, stock_files
+from checkpoint.integrations import hyperparameters, patches, stock_files
 from checkpoint.integrations.data_writer import DataWriter
-from checkpoint.integrations.lightning_callers import unwatched_callback
+from checkpoint.integrations.lightning_callers import Caller, unwatched_caller
 from checkpoint.integrations.lightning_loading import HYPERPARAMETERS, built_module, for_a_resume
 from checkpoint.opening.opener import opened
 from checkpoint.options import (
@@ -35,8 +36,8 @@ from checkpoint.options import (
     run_write_callbacks,
 )
 from checkpoint.runs.listing import Listing, committed
-from checkpoint.runs.save_folder import SaveFolder, Staged
-from checkpoint.runs.saves import Save, State
+from checkpoint.runs.save_folder import SaveFolder, Staged, is_of_the_prefix
+from checkpoint.runs.saves import Save
 from checkpoint.saving.background import can_run_in_background
 from checkpoint.storage import PathArg, path_text, pathnames
 from checkpoint.storage.interface import RenamingStorage
@@ -67,6 +68,8 @@ class CheckpointIO:
         self._latest: dict[str, SaveFolder] = {}  # By the folder that it is in.
         self._named: set[str] = set()  # The hyperparameters that a warning has named.
         self._tried: set[str] = set()  # The classes of the saves that are known to resume.
+        self._has_tried_a_folder = False
+        self._watched: list[Any] = []  # Those of Lightning's objects that have been made to wait.
         self._until_teardown = contextlib.ExitStack()
         _register(_imported() or [n for n in _PACKAGES if importlib.util.find_spec(n)])
 
@@ -81,25 +84,47 @@ class CheckpointIO:
         options, queue = self._options, self._writer.queue
         if storage_options is not None:
             options = attrs.evolve(options, storage_options=storage_options)
-        target = SaveFolder.at(path, options)
+        target = _folder_at(path, options)
+        self._refuse_other_folder(target)
         pickled = None if options.incremental else stock_files.pickled(checkpoint, target.path)
-        classes = pickled.names if pickled else {"those of a folder"}
-        is_tried = classes <= self._tried
-        can_wait = options.enable_async and is_tried and can_run_in_background()
-        if callback := can_wait and unwatched_callback():
-            self._show_pending_saves_to(callback)
+        is_tried = pickled.names <= self._tried if pickled else self._has_tried_a_folder
+        in_background = options.enable_async and is_tried and can_run_in_background()
+        if caller := unwatched_caller() if in_background else None:
+            self._wait_where_saves_are_read(caller)
             queue.make_room()
         else:
             queue.wait()
-        options = attrs.evolve(options, enable_async=bool(callback))
+        options = attrs.evolve(options, enable_async=bool(caller))
         if pickled:
             self._save_file(pickled, target, options)
         else:
             self._save_folder(checkpoint, target, options)
         if not is_tried and _VERSION in checkpoint:
             self._try_to_resume(target)
-            self._tried |= classes
-        self._note_latest(target)
+            if pickled:
+                self._tried |= pickled.names
+            else:
+                self._has_tried_a_folder = True
+        self._latest[target.parent] = target
+
+    def _refuse_other_folder(self, target: SaveFolder) -> None:
+        """A save takes the place of whatever has its name, so that must be a checkpoint."""
+        if not (isinstance(target.storage, RenamingStorage) and target.is_folder()):
+            return
+        self._writer.queue.wait_for(target.path)
+        if not target.is_folder():
+            return
+        with storage_errors(f"read {target.path}"):
+            names = sorted(target.storage.names_in(target.path))
+        # What a killed writer leaves beside the prefix is hidden.
+        is_ours = target.is_incremental() or target.is_unfinished()
+        others = [n for n in names if not (is_ours and (is_of_the_prefix(n) or n[0] == "."))]
+        if others or not (is_ours or self._options.incremental):
+            held = f" with {some_of(others)}" if others else ""
+            raise UsageError(
+                f"{target.path} is a folder{held}, which a checkpoint must not replace. Give the "
+                f"checkpoint a name of its own, such as {pathnames.join(target.path, 'a.ckpt')}"
+            )
 
     def _save_file(self, pickled: Pickled, target: SaveFolder, options: CheckpointOptions) -> None:
         files = stock_files.StockFiles(self._writer.queue, options, options.enable_async)
@@ -134,27 +159,29 @@ class CheckpointIO:
                 f"the save was written, but could not be resumed: {error}"
             ) from None
 
-    def _show_pending_saves_to(self, callback: Any) -> None:
-        """`ModelCheckpoint` picks a free name by asking for files, which may not be there yet."""
+    def _wait_where_saves_are_read(self, caller: Caller) -> None:
         _plugins.add(self)
-        if "file_exists" not in vars(callback):
-            stock = callback.file_exists
+        queue = self._writer.queue
+        # `ModelCheckpoint` picks a free name by asking for files, which may not be there yet.
+        self._call_before(
+            caller.callback,
+            "file_exists",
+            lambda filepath, trainer: queue.wait_for(_folder_at(filepath, self._options).path),
+        )
+        # This method calls every `on_train_end`, and Lightning's teardown comes only after those.
+        self._call_before(caller.trainer.fit_loop, "on_run_end", queue.wait)
 
-            def file_exists(path: PathArg, trainer: Any) -> Any:
-                self._writer.queue.wait_for(SaveFolder.at(path, self._options).path)
-                return stock(path, trainer)
+    def _call_before(self, owner: Any, name: str, wait: Callable[..., None]) -> None:
+        if any(each is owner for each in self._watched):
+            return
+        stock = getattr(owner, name)
 
-            callback.file_exists = file_exists
-            self._until_teardown.callback(vars(callback).pop, "file_exists")
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            wait(*arguments, **keywords)
+            return stock(*arguments, **keywords)
 
-    def _note_latest(self, target: SaveFolder) -> None:
-        """The first save in a folder also clears away those that a killed run had only begun."""
-        is_first = target.parent not in self._latest
-        self._latest[target.parent] = target
-        for save in _saves_beside(target) if is_first else ():
-            if save.state is State.UNFINISHED:
-                _move_links(other := target.sibling(save.name), target)
-                other.remove_if_abandoned()
+        self._watched.append(owner)
+        self._until_teardown.enter_context(patches.on_instance(owner, name, method))
 
     def _savable(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         data = dict(checkpoint) if _VERSION in checkpoint else checkpoint
@@ -177,12 +204,16 @@ class CheckpointIO:
     ) -> dict[str, Any]:
         """Tensors are on the CPU. No code is run, whatever `weights_only` says."""
         self._writer.queue.wait()
-        given = path_text(path)
-        if (folder := SaveFolder.at(path, self._options)).is_unfinished():
+        given = _text_of(path)
+        if (folder := _folder_at(path, self._options)).is_unfinished():
             given = self._stand_in(folder)
         return for_a_resume(given, self._options)
 
     def _stand_in(self, unfinished: SaveFolder) -> str:
+        """Lightning takes the newest name for the last save, even if a kill left it unfinished.
+
+        That can be an incremental save in a store, or a folder that an earlier release began.
+        """
         for save in committed(_saves_beside(unfinished)):
             with opened(save.path, self._options) as source:
                 graph = source.graph()
@@ -197,7 +228,7 @@ class CheckpointIO:
 
     def remove_checkpoint(self, path: PathArg) -> None:
         """Remove a checkpoint once every save so far has been committed."""
-        folder = SaveFolder.at(path, self._options)
+        folder = _folder_at(path, self._options)
         successor = self._latest.get(folder.parent)
 
         def remove() -> None:
@@ -213,9 +244,19 @@ class CheckpointIO:
 
     def teardown(self) -> None:
         """Wait, and free the snapshots. Lightning calls this when `fit` ends."""
+        self._watched.clear()
         self._latest.clear()
         with self._until_teardown:
             self._writer.queue.close()
+
+
+def _text_of(path: PathArg) -> str:
+    """Lightning normalizes a `file://` URL as if it were a path, which leaves one slash."""
+    return path_text(re.sub("^(file|local):/(?!/)", "/", path) if isinstance(path, str) else path)
+
+
+def _folder_at(path: PathArg, options: CheckpointOptions) -> SaveFolder:
+    return SaveFolder.at(_text_of(path), options)
 
 
 def _saves_beside(folder: SaveFolder) -> list[Save]:
@@ -243,7 +284,7 @@ def load_from_checkpoint(
     """Like `cls.load_from_checkpoint`, whose keywords it takes. It also reads our folders."""
     for plugin in list(_plugins):
         plugin.wait()
-    built: T = built_module(cls, path_text(path), options, keywords)
+    built: T = built_module(cls, _text_of(path), options, keywords)
     return built
 
 

@@ -24,9 +24,9 @@ def has_added_adapter(model: Any) -> bool:
 
 def state_of(model: Any) -> dict[str, Any]:
     get = sys.modules["peft"].get_peft_model_state_dict
-    first, *others = adapters = [get(model, adapter_name=name) for name in model.peft_config]
-    by_name = dict(zip(list(model.peft_config)[1:], others, strict=True))
-    parts = first, by_name, _not_among(adapters, model)
+    adapters = {name: get(model, adapter_name=name) for name in model.peft_config}
+    (_, first), *others = adapters.items()
+    parts = first, dict(others), _not_among(adapters, model)
     return {name: part for name, part in zip(PARTS, parts, strict=True) if part}
 
 
@@ -37,13 +37,18 @@ def outside_adapters(model: Any) -> dict[str, Any]:
     names = model.peft_config if is_peft_model(model) else model.active_adapters()[:1]
     get = sys.modules["peft"].get_peft_model_state_dict
     # Left to itself, PEFT asks the Hub whether the embeddings have changed.
-    adapters = [get(model, adapter_name=name, save_embedding_layers=False) for name in names]
+    adapters = {n: get(model, adapter_name=n, save_embedding_layers=False) for n in names}
     return _not_among(adapters, model)
 
 
-def _not_among(adapters: list[dict[str, Any]], model: Any) -> dict[str, Any]:
+def _not_among(adapters: dict[str, dict[str, Any]], model: Any) -> dict[str, Any]:
     """These are the statistics of a norm, and base weights that the user has set free."""
-    saved = {tensor.data_ptr() for adapter in adapters for tensor in adapter.values()}
+    saved = {tensor.data_ptr() for adapter in adapters.values() for tensor in adapter.values()}
+    for name, adapter in adapters.items():
+        # PEFT saves a prompt encoder's output, and loads that into the encoder's embedding.
+        if (prompt := adapter.get("prompt_embeddings")) is not None:
+            embedding = model.prompt_encoder[name].embedding.weight
+            saved |= {embedding.data_ptr()} if prompt.cpu().equal(embedding.cpu()) else set()
     frozen = {each.data_ptr() for each in model.parameters() if not each.requires_grad}
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     trained = {name for name, _ in model.named_parameters()} | buffers

@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 
 from checkpoint.errors import CheckpointNotFoundError, CorruptCheckpointError, storage_errors
+from checkpoint.integrations.trainer_files import (
+    ADAPTER,
+    ANY_SHARD,
+    ANY_WEIGHTS,
+    OPTIMIZER,
+    OTHER_STATE,
+    SCHEDULER,
+    matches,
+)
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs import retention
 from checkpoint.runs.listing import Listing
-from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder
+from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder, is_of_the_prefix
 from checkpoint.runs.saves import Save, State
 from checkpoint.storage import storage_for
 from checkpoint.tools.verification import find_damage
 
-STATE_FILE = TRAINERS_STATE_FILE
-_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
-_WEIGHTS = ("*.safetensors", "*/adapter_model.safetensors", "*.safetensors.index.json")
-_OTHER_STATE = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+_WEIGHTS = (ANY_WEIGHTS, f"*/{ADAPTER}", ANY_WEIGHTS + ".index.json")
 
 
 def saves_in(run: str, options: CheckpointOptions) -> list[Save]:
-    """Return them with the highest step first."""
+    """Return them with the highest step first. Each has the path of its folder."""
     with storage_errors(f"read {run}"):
         saves = Listing(storage_for(run, options), run).step_folders("checkpoint-")
-        return [save for save in saves if save.state is not State.MISSING]
+        there = (save for save in saves if save.state is not State.MISSING)
+        return [save._replace(path=os.path.join(run, save.name)) for save in there]
 
 
 def verify(folder: SaveFolder, options: CheckpointOptions, weights_only: bool = False) -> None:
     """Read all of a checkpoint, ours or the stock Trainer's, and raise if it is damaged."""
     with storage_errors(f"read {folder.path}"):
-        has_objects = glob.glob(glob.escape(folder.prefix) + ".*")
+        has_objects = any(map(is_of_the_prefix, folder.storage.names_in(folder.path)))
         paths = [folder.prefix] if has_objects else _stock_files(Path(folder.path), weights_only)
     for path in paths:
         with opened(path, options) as source:
@@ -45,20 +50,23 @@ def verify(folder: SaveFolder, options: CheckpointOptions, weights_only: bool = 
 
 def _stock_files(folder: Path, weights_only: bool) -> list[str]:
     try:  # The stock Trainer writes this file last.
-        json.loads((folder / STATE_FILE).read_bytes())
+        json.loads((folder / TRAINERS_STATE_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
         raise CorruptCheckpointError(
-            f"{folder} is half-written: it has no whole {STATE_FILE}"
+            f"{folder} is half-written: it has no whole {TRAINERS_STATE_FILE}"
         ) from None
     # The Trainer would go on with a new optimizer, and not say so.
     has_optimizer = any(folder.glob("optimizer*"))
-    if (folder / "scheduler.pt").exists() != has_optimizer and not weights_only:
-        lost = "scheduler.pt" if has_optimizer else "optimizer.pt"
-        raise CheckpointNotFoundError(f"{folder / lost} is missing")
-    patterns = _WEIGHTS if weights_only else _WEIGHTS + _OTHER_STATE
+    if (folder / SCHEDULER).exists() != has_optimizer and not weights_only:
+        lost, left = (SCHEDULER, OPTIMIZER) if has_optimizer else (OPTIMIZER, SCHEDULER)
+        raise CheckpointNotFoundError(
+            f"{folder / lost} is missing. To go on from this folder with a new optimizer and "
+            f"scheduler, remove {left} too"
+        )
+    patterns = _WEIGHTS if weights_only else _WEIGHTS + OTHER_STATE
     found = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
     # A shard is read through its index, which also tells if one is missing.
-    return [str(path) for path in found if not _SHARD.search(path.name)]
+    return [str(path) for path in found if not matches(path.name, ANY_SHARD)]
 
 
 def rotate(
@@ -77,9 +85,9 @@ def rotate(
     protected = {new.name, os.path.basename(os.path.normpath(best or new.name))}
     saves = saves_in(new.parent, options)
     with storage_errors(f"read {new.parent}"):  # The Trainer goes by the folders' times.
-        saves.sort(key=lambda save: -os.path.getmtime(new.sibling(save.name).path))
+        saves.sort(key=lambda save: -os.path.getmtime(save.path))
     kept, others = retention.split(saves, retention.named(protected))
-    not_whole = {save.name for save in others if new.sibling(save.name).path in passed_over}
+    not_whole = {save.name for save in others if save.path in passed_over}
     broken, others = retention.split(others, retention.named(not_whole))
     # Any other unfinished folder may be the next save, which has just been begun.
     whole = [save for save in others if save.state is not State.UNFINISHED]

@@ -19,12 +19,11 @@ from checkpoint.api.save_and_load import load
 from checkpoint.errors import storage_errors, warn
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.integrations import peft_state
-from checkpoint.integrations.trainer_folders import STATE_FILE
 from checkpoint.integrations.trainer_ranks import from_all_ranks
 from checkpoint.integrations.trainer_weights import unwrapped
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs.save_folder import SaveFolder
+from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder
 
 
 def is_joint(trainer: Any, options: CheckpointOptions) -> bool:
@@ -112,7 +111,7 @@ def _parts_of(folder: SaveFolder, options: CheckpointOptions | None) -> set[str]
 def renew_state_file(folder: SaveFolder, options: CheckpointOptions) -> None:
     """The Trainer reads this file itself. It is only a copy of what was committed."""
     text = load_variable(folder.prefix, "trainer_state", options) + b"\n"
-    path = os.path.join(folder.path, STATE_FILE)
+    path = os.path.join(folder.path, TRAINERS_STATE_FILE)
     with storage_errors(f"read {path}"), contextlib.suppress(FileNotFoundError):
         if Path(path).read_bytes() == text:
             return

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
+import inspect
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,22 +14,27 @@ import attrs
 import torch
 
 from checkpoint.errors import storage_errors
-from checkpoint.integrations import peft_state, stock_files, trainer_folders, trainer_objects
+from checkpoint.integrations import (
+    patches,
+    peft_state,
+    stock_files,
+    trainer_files,
+    trainer_folders,
+    trainer_objects,
+)
 from checkpoint.integrations.data_writer import DataWriter
 from checkpoint.integrations.listeners import is_stock, listens
 from checkpoint.integrations.stock_files import Content, StockFiles
 from checkpoint.integrations.trainer_ranks import from_all_ranks
-from checkpoint.integrations.trainer_weights import BESIDE_ADAPTERS, unwrapped
+from checkpoint.integrations.trainer_weights import unwrapped
 from checkpoint.options import CheckpointOptions, run_write_callbacks
-from checkpoint.runs.save_folder import SaveFolder, Staged
+from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder, Staged, is_of_the_prefix
 from checkpoint.saving.background import can_run_in_background
 
 # Each of these modules has safetensors' `save_file` under a name of its own.
 _SAVE_FILE_USERS = ("safetensors.torch", "transformers.modeling_utils", "peft.peft_model")
 # A class that overrides one of these may use the files as soon as the stock method has returned.
 _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler")
-_LARGE_FILES = ("*.safetensors", "optimizer.pt")
-_STATE_FILES = (*_LARGE_FILES, "*.index.json", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 _NOT_PUSHED = "_saving"  # A push to the Hub leaves out the folders that begin with an underscore.
 
 
@@ -47,25 +51,46 @@ class Run:
         try:
             self.writer.queue.wait()
         except Exception:
-            self._drop_staged()
+            self.drop_staged()
             raise
-        self._drop_staged()
+        self.drop_staged()
 
-    def _drop_staged(self) -> None:
+    def drop_staged(self) -> None:
         """After a commit there is nothing left to drop."""
         if self.staged:
             self.staged.close()
         self.staged = None
 
 
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is None else setattr(owner, name, before)
+class _StagedFolder(Staged):
+    """It takes along what a callback or a subclass has put into `checkpoint-N` during this run."""
+
+    def __init__(
+        self, target: SaveFolder, beside: str | None, began: float, adapters: list[str]
+    ) -> None:
+        super().__init__(target, target.name, beside)
+        self._began, self._adapters = began, adapters
+
+    def commit(self) -> None:
+        top = self.target.path
+        # The state of an earlier save must go even if the disk's clock is ahead of ours.
+        has_a_save = os.path.exists(os.path.join(top, TRAINERS_STATE_FILE))
+        for folder, _, names in os.walk(top):
+            for name in (os.path.relpath(os.path.join(folder, each), top) for each in names):
+                is_stale = has_a_save and trainer_files.is_own(name, self._adapters)
+                if not (is_stale or is_of_the_prefix(name)):
+                    with storage_errors(f"write {top}"), contextlib.suppress(FileNotFoundError):
+                        self._keep_if_new(os.path.join(top, name), os.path.join(self.path, name))
+        super().commit()
+
+    def _keep_if_new(self, old: str, new: str) -> None:
+        status = os.stat(old)  # A copy may have the modification time of its original.
+        if max(status.st_mtime, status.st_ctime) >= self._began and not os.path.lexists(new):
+            self.target.storage.make_folder(os.path.dirname(new))
+            try:
+                os.link(old, new)  # Unlike a copy, it also gets what is still being written.
+            except OSError:
+                self.target.storage.copy(old, new)
 
 
 def save(
@@ -74,29 +99,30 @@ def save(
     """Every rank calls this in the place of the stock `_save_checkpoint`, which is `stock_save`."""
     arguments, output = trainer.args, trainer._get_output_dir(trial=trial)
     target = SaveFolder.at(os.path.join(output, f"checkpoint-{trainer.state.global_step}"), options)
+    adapters = list(getattr(unwrapped(trainer), "peft_config", None) or ())
     run.wait()
     if arguments.should_save:
         hidden = os.path.join(target.parent, _NOT_PUSHED) if arguments.push_to_hub else None
-        run.staged = Staged(target, target.name, hidden)
+        run.staged = _StagedFolder(target, hidden, run.began, adapters)
     told = from_all_ranks((run.staged and run.staged.path, _has_listener(trainer)))
     places = [run.staged and run.staged.path, *(path for path, _ in told)]
     # A rank that shares no disk with a rank that saves writes where it would without us.
     place = next((p for p in places if p and os.path.isdir(os.path.dirname(p))), target.path)
     must_wait = any(has_listener for _, has_listener in told) or not can_run_in_background()
     options = attrs.evolve(options, enable_async=options.enable_async and not must_wait)
-    files = _TakenFiles(run, target, place, options)
+    files = _TakenFiles(run, target, place, options, adapters)
     with (
         files.taking(),
-        replaced(trainer, "_get_output_dir", lambda *_, **__: os.path.dirname(place)),
-        replaced(trainer, "_push_from_checkpoint", lambda *_: None),
+        patches.on_instance(trainer, "_get_output_dir", lambda *_, **__: os.path.dirname(place)),
+        patches.on_instance(trainer, "_push_from_checkpoint", lambda *_: None),
     ):
         stock_save()
-    _note_best(trainer, output, place)
-    writes_files = run.staged and not options.incremental
-    if outside := writes_files and peft_state.outside_adapters(unwrapped(trainer)):
-        files.take_tensors(outside, os.path.join(place, BESIDE_ADAPTERS))
-    from_all_ranks(None)  # Each rank has written its generators' state.
-    _commit(trainer, run, files, options)
+    # Once all ranks have told this, each has written its generators' state.
+    if any(from_all_ranks(run.staged and os.path.isdir(place))):
+        _note_best(trainer, output, place)
+        _commit(trainer, run, files, options)
+    else:  # The program has replaced the Trainer's method by one that saves elsewhere.
+        run.drop_staged()
     if must_wait:
         from_all_ranks(None)
     if arguments.push_to_hub:
@@ -112,7 +138,11 @@ def save(
 
 def _has_listener(trainer: Any) -> bool:
     def is_overridden(obj: Any, name: str) -> bool:
-        modules = (cls.__module__ for cls in type(obj).__mro__ if name in vars(cls))
+        classes = [cls for cls in type(obj).__mro__ if name in vars(cls)]
+        modules = [cls.__module__ for cls in classes]
+        # A program may also have wrapped the method in the stock class itself.
+        layers = (layer for cls in classes for layer in _layers(vars(cls)[name]))
+        modules += (getattr(layer, "__globals__", {}).get("__name__", "") for layer in layers)
         is_own = any(not (is_stock(m) or m.startswith("checkpoint.")) for m in modules)
         return is_own or name in vars(obj)
 
@@ -126,6 +156,12 @@ def _has_listener(trainer: Any) -> bool:
     )
 
 
+def _layers(function: Any) -> Iterator[Any]:
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
 def _note_best(trainer: Any, output: str, place: str) -> None:
     """The Trainer has looked for its best save among the staged ones."""
     state = trainer.state
@@ -135,13 +171,11 @@ def _note_best(trainer: Any, output: str, place: str) -> None:
     if is_staged or (state.best_model_checkpoint != best and os.path.isdir(best)):
         state.best_model_checkpoint = best
         if trainer.args.should_save:
-            state.save_to_json(os.path.join(place, trainer_folders.STATE_FILE))
+            state.save_to_json(os.path.join(place, TRAINERS_STATE_FILE))
 
 
 def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptions) -> None:
     staged = run.staged
-    if staged:
-        _keep_files_of_this_run(staged, run.began)
     if options.incremental:
         state = trainer_objects.state_of(trainer, options)
         if staged:
@@ -149,6 +183,8 @@ def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptio
         elif trainer_objects.is_joint(trainer, options):
             run.writer.save(state, SaveFolder.at(files.place, options).prefix, options)
     elif staged:
+        if outside := peft_state.outside_adapters(unwrapped(trainer)):
+            files.take_tensors(outside, os.path.join(files.place, trainer_files.BESIDE_ADAPTERS))
 
         def write() -> None:
             files.write_the_rest()
@@ -158,24 +194,6 @@ def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptio
         files.stock.finish(write, staged.target.path)
 
 
-def _keep_files_of_this_run(staged: Staged, began: float) -> None:
-    """A callback or a subclass may have put files in the folder before its save."""
-    target = staged.target
-    with storage_errors(f"write {target.path}"):
-        for folder, _, names in os.walk(target.path):
-            for name in names:
-                old = os.path.join(folder, name)
-                new = os.path.join(staged.path, os.path.relpath(old, target.path))
-                is_state = _matches(name, _STATE_FILES) or old.startswith(target.prefix + ".")
-                if not (is_state or os.path.lexists(new)) and os.path.getmtime(old) >= began:
-                    target.storage.make_folder(os.path.dirname(new))
-                    target.storage.copy(old, new)
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-
-
 class _TakenFiles:
     """Stands in for `torch.save` and `save_file` while the Trainer writes into `place`.
 
@@ -183,46 +201,55 @@ class _TakenFiles:
     """
 
     def __init__(
-        self, run: Run, target: SaveFolder, place: str, options: CheckpointOptions
+        self,
+        run: Run,
+        target: SaveFolder,
+        place: str,
+        options: CheckpointOptions,
+        adapters: list[str],
     ) -> None:
         self.place, self._storage, self._options = place, target.storage, options
-        self._waits = bool(options.enable_async and run.staged and not options.incremental)
-        self.stock = StockFiles(run.writer.queue, options, self._waits)
+        self._in_background = bool(options.enable_async and run.staged and not options.incremental)
+        self.stock = StockFiles(run.writer.queue, options, self._in_background)
         self._contents: dict[str, Content] = {}
-        self._thread = threading.get_ident()
+        self._adapters = adapters
 
     def _takes(self, path: Any) -> bool:
-        if threading.get_ident() != self._thread or not isinstance(path, str | os.PathLike):
+        if not isinstance(path, str | os.PathLike):
             return False
-        patterns = _STATE_FILES if self._options.incremental else _LARGE_FILES
-        is_inside = os.path.abspath(path).startswith(os.path.join(self.place, ""))
-        return is_inside and _matches(os.path.basename(path), patterns)
+        if (name := self._name(os.fspath(path))).startswith(os.pardir + os.sep):
+            return False
+        if self._options.incremental:  # The prefix holds only the Trainer's own state.
+            return trainer_files.is_own(name, self._adapters)
+        large = trainer_files.ANY_WEIGHTS, trainer_files.OPTIMIZER
+        return trainer_files.matches(os.path.basename(name), *large)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
-        torch_save, save_file = torch.save, sys.modules["safetensors.torch"].save_file
-
-        def our_torch_save(obj: Any, f: Any, *more: Any, **keywords: Any) -> None:
+        def our_torch_save(stock: Any, obj: Any, f: Any, *more: Any, **keywords: Any) -> None:
             if more or keywords or not self._takes(f):
-                torch_save(obj, f, *more, **keywords)
+                stock(obj, f, *more, **keywords)
             elif not self._options.incremental:  # Otherwise the prefix has it.
                 pickled = stock_files.pickled(obj, path := os.fspath(f))
                 self._take(path, self.stock.torch_file(self._name(path), pickled))
 
-        def our_save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
+        def our_save_file(stock: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
             if not self._takes(filename):
-                save_file(tensors, filename, metadata)
+                stock(tensors, filename, metadata)
             elif not self._options.incremental:
                 self.take_tensors(tensors, os.fspath(filename), metadata)
 
-        with contextlib.ExitStack() as patches:
-            patches.enter_context(replaced(torch, "save", our_torch_save))
+        # Another thread may have patched it already.
+        save_file = inspect.unwrap(sys.modules["safetensors.torch"].save_file)
+        with contextlib.ExitStack() as held:
+            held.enter_context(patches.in_this_thread(torch, "save", our_torch_save))
             for module in filter(None, map(sys.modules.get, _SAVE_FILE_USERS)):
-                for name in [name for name, held in vars(module).items() if held is save_file]:
-                    patches.enter_context(replaced(module, name, our_save_file))
+                for name, value in list(vars(module).items()):
+                    if inspect.isfunction(value) and inspect.unwrap(value) is save_file:
+                        held.enter_context(patches.in_this_thread(module, name, our_save_file))
             yield
         if self._options.incremental:  # It would list shards that are not there.
-            self._storage.remove(os.path.join(self.place, "model.safetensors.index.json"))
+            self._storage.remove(os.path.join(self.place, trainer_files.INDEX))
 
     def _name(self, path: str) -> str:
         """Return what is the same in every save, so that a snapshot's memory is used again."""
@@ -233,7 +260,7 @@ class _TakenFiles:
 
     def _take(self, path: str, content: Content) -> None:
         self._contents[path] = content
-        if not self._waits:
+        if not self._in_background:
             self.write_the_rest()
 
     def write_the_rest(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+from types import CodeType
 from typing import Any
 
 from checkpoint.errors import UsageError
@@ -17,6 +17,7 @@ _HOOKS = {
     "_finalize_training": [],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
     "_load_best_model": [],
+    "_issue_warnings_after_load": ["load_result"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
 }
@@ -27,16 +28,26 @@ def stock_trainer() -> Any:
     return library("transformers", "transformers", "CheckpointMixin").Trainer
 
 
+def _installed_methods() -> dict[str, CodeType]:
+    """Read them from the module's own code, because a program may have wrapped any of them."""
+
+    def defined_in(code: CodeType) -> dict[str, CodeType]:
+        return {each.co_name: each for each in code.co_consts if isinstance(each, CodeType)}
+
+    module = library("transformers.trainer", "transformers", "CheckpointMixin")
+    trainer = defined_in(module.__loader__.get_code(module.__name__)).get("Trainer")
+    return defined_in(trainer) if trainer else {}
+
+
 def check_version() -> None:
     """A method that is gone, or that nothing calls any more, would lose state without a word."""
-    methods = {
-        n: inspect.unwrap(m) for n, m in vars(stock_trainer()).items() if inspect.isfunction(m)
-    }
-    used = {name for method in methods.values() for name in method.__code__.co_names}
-    saving = methods["_save_checkpoint"].__code__.co_names if "_save_checkpoint" in methods else ()
+    methods = _installed_methods()
+    used = {name for method in methods.values() for name in method.co_names}
+    saving = methods["_save_checkpoint"].co_names if "_save_checkpoint" in methods else ()
     used -= set(_WITHIN_A_SAVE) - set(saving)
     for name, parameters in _HOOKS.items():
-        found = list(inspect.signature(methods[name]).parameters)[1:] if name in methods else None
+        code = methods.get(name)
+        found = list(code.co_varnames[1 : code.co_argcount]) if code else None
         if found is None or found[: len(parameters)] != parameters or name not in used:
             version = library("transformers", "transformers", "CheckpointMixin").__version__
             raise UsageError(

@@ -7,18 +7,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from checkpoint.api.save_and_load import load
 from checkpoint.errors import MismatchError
 from checkpoint.formats.format import library
 from checkpoint.integrations import peft_state
+from checkpoint.integrations.trainer_files import ADAPTER, BESIDE_ADAPTERS, INDEX, WHOLE
 from checkpoint.opening.opener import opened
 from checkpoint.support.phrases import some_of
-
-# An adapter's file lacks what else training changes, such as the statistics of a norm.
-BESIDE_ADAPTERS = "outside_the_adapters.safetensors"
-_ADAPTER, _WHOLE = "adapter_model.safetensors", "model.safetensors"
 
 
 def unwrapped(trainer: Any) -> Any:
@@ -28,38 +23,69 @@ def unwrapped(trainer: Any) -> Any:
 def load_weights(trainer: Any, folder: str, load_as_stock: Callable[[], None]) -> None:
     model = unwrapped(trainer)
 
-    def holds(name: str) -> bool:
-        return os.path.isfile(os.path.join(folder, name))
+    def found(name: str) -> str | None:
+        return path if os.path.isfile(path := os.path.join(folder, name)) else None
 
-    if holds(_ADAPTER) and peft_state.has_added_adapter(model):  # The Trainer cannot load it.
-        adapter = load(os.path.join(folder, _ADAPTER), framework="torch")
-        peft_state.set_added_adapter(model, adapter, folder)
-    elif any(map(holds, [_WHOLE, _WHOLE + ".index.json"])) and _has_other_names(model, folder):
-        _load_converted(model, folder)
+    whole = None if trainer.is_fsdp_enabled else found(WHOLE) or found(INDEX)
+    if (path := found(ADAPTER)) and peft_state.has_added_adapter(model):
+        # The Trainer cannot load it.
+        peft_state.set_added_adapter(model, load(path, framework="torch"), folder)
+    elif whole and _needs_converting(model, whole):
+        outcome = model.load_state_dict(_converted(model, whole), strict=False)
+        trainer._issue_warnings_after_load(outcome)  # noqa: SLF001
     else:
         load_as_stock()
-    if holds(BESIDE_ADAPTERS):
-        outside = load(os.path.join(folder, BESIDE_ADAPTERS), framework="torch")
-        peft_state.set_outside(model, outside, folder)
+    if path := found(BESIDE_ADAPTERS):
+        peft_state.set_outside(model, load(path, framework="torch"), folder)
 
 
-def _has_other_names(model: Any, folder: str) -> bool:
+def _module(name: str) -> Any:
+    return library(f"transformers.{name}", "transformers", "CheckpointMixin")
+
+
+def _conversions(model: Any) -> list[Any]:
+    """Return what `save_pretrained` undoes. They are copies, because using one changes it."""
+    used = getattr(model, "_weight_conversions", None)  # `from_pretrained` leaves these.
+    return copy.deepcopy(used or _module("conversion_mapping").get_model_conversion_mapping(model))
+
+
+def _needs_converting(model: Any, path: str) -> bool:
     """`save_pretrained` renames or splits some weights, and the Trainer's resume skips those."""
-    if not isinstance(model, library("transformers", "transformers", folder).PreTrainedModel):
+    if not isinstance(model, _module("modeling_utils").PreTrainedModel):
         return False
-    with opened(folder) as source:
-        return bool(source.tensors.keys() - model.state_dict().keys())
+    with opened(path) as source:
+        names = list(source.tensors)
+    patterns = (each.rename_source_key(name)[1] for each in _conversions(model) for name in names)
+    return any(pattern is not None for pattern in patterns)
 
 
-def _load_converted(model: Any, folder: str) -> None:
-    floats = (each.dtype for each in model.state_dict().values() if each.is_floating_point())
-    with torch.random.fork_rng(devices=[]):
-        saved, found = type(model).from_pretrained(
-            folder,
-            config=copy.deepcopy(model.config),
-            dtype=max(floats, key=lambda dtype: dtype.itemsize),
-            output_loading_info=True,
+def _converted(model: Any, path: str) -> dict[str, Any]:
+    """Return the saved weights as this model has them, with all that the program added to it."""
+    # The loader replaces parameters, and the optimizer may already hold the model's own.
+    twin = _twin(model)
+    settings = _module("modeling_utils").LoadStateDictConfig(weight_mapping=_conversions(model))
+    report, _ = _module("core_model_loading").convert_and_load_state_dict_in_model(
+        twin, dict(load(path, framework="torch")), settings
+    )
+    if misfits := sorted([*report.conversion_errors, *(key[0] for key in report.mismatched_keys)]):
+        raise MismatchError(f"{path} does not fit this model in the shapes of {some_of(misfits)}")
+    live = model.state_dict(keep_vars=True)
+    # The file has a tied weight under one of its names.
+    loaded = {id(live[name]) for name in live.keys() - report.missing_keys}
+    lacking = sorted(name for name in report.missing_keys if id(live[name]) not in loaded)
+    if lacking and report.unexpected_keys:  # They may be the same weights under other names.
+        raise MismatchError(
+            f"{path} does not fit this model: it lacks {some_of(lacking)}, and has "
+            f"{some_of(sorted(report.unexpected_keys))}. Build the model as the saved one was built"
         )
-    if missing := sorted(found["missing_keys"]):
-        raise MismatchError(f"{folder} does not fit this model: it lacks {some_of(missing)}")
-    model.load_state_dict(saved.state_dict())
+    state = {name: t for name, t in twin.state_dict().items() if name not in report.missing_keys}
+    return state | dict.fromkeys(report.unexpected_keys)  # The Trainer warns of these.
+
+
+def _twin(module: Any) -> Any:
+    """Return a tree of new modules that hold the same tensors. No `__init__` runs."""
+    twin = object.__new__(type(module))
+    children = {n: None if m is None else _twin(m) for n, m in vars(module)["_modules"].items()}
+    tensors = {name: dict(vars(module)[name]) for name in ("_parameters", "_buffers")}
+    vars(twin).update(vars(module), **tensors, _modules=children)
+    return twin

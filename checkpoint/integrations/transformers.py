@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoint.errors import CheckpointError, UsageError
 from checkpoint.integrations import (
+    patches,
     stock_files,
     trainer_folders,
     trainer_objects,
@@ -21,7 +22,6 @@ from checkpoint.integrations.trainer_ranks import from_all_ranks
 from checkpoint.options import DEFAULTS, CheckpointOptions
 from checkpoint.runs.resume import resume
 from checkpoint.runs.save_folder import SaveFolder
-from checkpoint.storage import absolute, path_text
 
 __all__ = ["CheckpointMixin"]
 
@@ -54,7 +54,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def __with_objects(self, path: Any) -> SaveFolder | None:
         """Return the folder if it has our own objects in the place of the Trainer's files."""
-        return folder if path and (folder := self.__folder(path)).is_committed() else None
+        return folder if path and (folder := self.__folder(path)).is_incremental() else None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Like the Trainer's. A resume passes over the checkpoints that are not whole."""
@@ -93,33 +93,34 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         options = self.__options
         given = None if wanted is True else self.__folder(wanted)
         if given is None or given.is_unfinished():
-            run = given.parent if given else absolute(path_text(self.args.output_dir))
+            run = given.parent if given else self.__folder(self.args.output_dir).path
             if not (saves := trainer_folders.saves_in(run, options)):
                 return wanted  # The Trainer has its own words for this.
-            folders = {save.name: self.__folder(os.path.join(run, save.name)) for save in saves}
-            whole = resume(saves, lambda s: trainer_folders.verify(folders[s.name], options), run)
+            whole = resume(
+                saves, lambda save: trainer_folders.verify(self.__folder(save.path), options), run
+            )
             passed = saves[: saves.index(whole)] if whole else saves
-            self.__run.passed_over = {folders[save.name].path for save in passed}
-            given = folders[whole.name] if whole else None
+            self.__run.passed_over = {save.path for save in passed}
+            given = self.__folder(whole.path) if whole else None
         elif os.path.isdir(given.path):
             trainer_folders.verify(given, options)
-        if given and given.is_committed():
+        if given and given.is_incremental():
             trainer_objects.renew_state_file(given, options)
         return given and given.path
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """Only the Trainer's own method is staged, so a subclass's code after it finds the save."""
-        stock_class = trainer_support.stock_trainer()
-        stock = stock_class._save_checkpoint
 
-        def staged(trainer: Any, model: Any, trial: Any, *more: Any, **named: Any) -> None:
+        def staged(
+            stock: Any, trainer: Any, model: Any, trial: Any, *more: Any, **named: Any
+        ) -> None:
             stock_save = functools.partial(stock, trainer, model, trial, *more, **named)
             if trainer is self:
                 trainer_saving.save(self, self.__run, self.__options, trial, stock_save)
             else:
                 stock_save()
 
-        with trainer_saving.replaced(stock_class, "_save_checkpoint", staged):
+        with patches.in_this_thread(trainer_support.stock_trainer(), "_save_checkpoint", staged):
             super()._save_checkpoint(*arguments, **keywords)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
@@ -142,7 +143,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         best = self.__folder(self.state.best_model_checkpoint)
-        if best.is_folder() and not best.is_committed():  # The Trainer checks no checksum.
+        if best.is_folder() and not best.is_incremental():  # The Trainer checks no checksum.
             trainer_folders.verify(best, self.__options, weights_only=True)
         self.__load_model(best.path, super()._load_best_model)
 

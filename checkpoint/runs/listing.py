@@ -170,7 +170,7 @@ class Listing:
 
     def _trainers_save(self, name: str) -> Save | None:
         folder = SaveFolder(self._storage, self._path(name))
-        if folder.is_committed():
+        if folder.is_incremental():
             return Save(name, path=self._path(name, TRAINERS_PREFIX))
         if folder.is_unfinished():
             return Save(name, path=self._path(name), state=State.UNFINISHED)

@@ -20,9 +20,15 @@ from checkpoint.support.cleanup import guarded, outlasting
 NAMED_SUFFIX = ".ckpt"  # The ending of the checkpoints that a trainer names freely.
 TRAINERS_STATE_FILE = "trainer_state.json"  # The last file that it writes into a step's folder.
 # An empty file. Where a folder cannot be staged, it tells a save that was begun from one that lost
-# its index.
+# its index. Earlier releases marked local folders too.
 _MARK = "unfinished"
 _ASIDE = "-replaced"
+_OF_THE_PREFIX = (TRAINERS_PREFIX + INDEX_SUFFIX, TRAINERS_PREFIX + ".data-")
+
+
+def is_of_the_prefix(name: str) -> bool:
+    """Tell whether an entry of a folder is one that an incremental save makes."""
+    return name == _MARK or name.startswith(_OF_THE_PREFIX)
 
 
 class SaveFolder:
@@ -46,11 +52,12 @@ class SaveFolder:
     def is_link(self, dangling: bool = False) -> bool:
         return os.path.islink(self.path) and not (dangling and os.path.exists(self.path))
 
-    def is_committed(self) -> bool:
+    def is_incremental(self) -> bool:
+        """Tell whether it is a folder with a committed prefix, and not the trainer's own files."""
         return self._has(self.prefix + INDEX_SUFFIX)
 
     def is_unfinished(self) -> bool:
-        return self._has(self.mark) and not self.is_committed()
+        return self._has(self.mark) and not self.is_incremental()
 
     def is_folder(self) -> bool:
         with storage_errors(f"read {self.path}"):
@@ -68,18 +75,6 @@ class SaveFolder:
         remove_bundle(storage, self.prefix)
         with storage_errors(f"delete {self.path}"):
             storage.remove(self.path if storage.is_file(self.path) else self.mark)
-
-    @guarded
-    def remove_if_abandoned(self) -> None:
-        """Remove an unfinished folder, unless its writer is still at work."""
-        if self.is_link() or not self.is_unfinished() or pathnames.is_url(self.path):
-            return
-        with scratch_folder(self.storage, self.prefix):
-            pass  # Making one clears away what dead writers left.
-        with storage_errors(f"read {self.path}"):
-            is_empty = self.storage.names_in(self.path) == [_MARK]
-        if is_empty:
-            self.remove()
 
 
 class Staged:
@@ -103,7 +98,7 @@ class Staged:
         else:  # A store has no folders, so there the index is what commits.
             self.path = target.path
             with storage_errors(f"write {target.path}"):
-                if not target.is_committed():
+                if not target.is_incremental():
                     storage.make_folder(target.path)
                     storage.write_bytes(target.mark, b"")
         self.prefix = pathnames.join(self.path, TRAINERS_PREFIX)
