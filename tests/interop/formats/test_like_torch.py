@@ -125,6 +125,12 @@ def test_what_a_torch_file_has_and_we_cannot_make_is_refused(tmp_path):
         assert "value" in checkpoint.load(tmp_path / "theirs.pt", framework="numpy")
 
 
+@pytest.mark.parametrize("factory", [int, str, float, list])
+def test_a_factory_that_torch_writes_under_its_python_2_name(factory, tmp_path):
+    torch.save({"x": collections.defaultdict(factory, a=1)}, tmp_path / "theirs.pt")
+    assert checkpoint.load(tmp_path / "theirs.pt")["x"].default_factory is factory
+
+
 def test_a_tensor_of_parts_needs_a_live_one(tmp_path):
     from torch.testing._internal.two_tensor import TwoTensor
 
