@@ -29,11 +29,14 @@ class LightningTypes(FaithfulTypes):
         pairs = (each if isinstance(each, tuple) else (each, _full_name(each)) for each in allowed)
         self._allowed = {name: cls for cls, name in pairs if isinstance(cls, type)}
 
-    def member(self, enum_name: str, value: Any) -> Any:
-        cls = _named(enum_name, self._allowed.values()) or _named(enum_name, _defined_enums())
-        for member in getattr(cls, "__members__", {}).values():
-            if type(member.value) is type(value) and member.value == value:
-                return member
+    def member(self, enum_name: str, name: str, value: Any) -> Any:
+        for classes in self._allowed.values(), _defined_enums():
+            named = (c for c in classes if c.__name__ == enum_name and issubclass(c, enum.Enum))
+            fitting = {
+                cls: each for cls in named if (each := _member_of(cls, name, value)) is not None
+            }
+            if cls := _named(enum_name, fitting):
+                return fitting[cls]
         return saved_record(enum_name, {"args": (value,)})  # As a pickle has it.
 
     def record(self, name: str, fields: dict[Any, Any]) -> Any:
@@ -48,7 +51,7 @@ class LightningTypes(FaithfulTypes):
             with contextlib.suppress(TypeError, AttributeError):  # It has no place for a field.
                 if pickled and _is_its_fields(pickled, fields):
                     return _unpickled(pickled, fields)
-                if dataclasses.is_dataclass(stored):
+                if stored and _has_these_fields(stored, fields):
                     return _with_attributes(stored, fields)
         return made
 
@@ -60,6 +63,20 @@ def _is_its_fields(cls: type, fields: dict[Any, Any]) -> bool:
     # A state of another type is the field "state". Slots are merged, and a module is rearranged.
     is_changed = "state" in fields or hasattr(cls, "__slots__") or hasattr(cls, "named_modules")
     return not hasattr(cls, "__setstate__") or bool(fields and not is_changed)
+
+
+def _member_of(cls: Any, name: str, value: Any) -> Any:
+    if issubclass(cls, enum.Flag) and type(value) is int:  # It may combine several members.
+        with contextlib.suppress(ValueError, TypeError):
+            return cls(value) if cls(value).name in (name, None) else None
+    member = cls.__members__.get(name)
+    fits = member is not None and type(member.value) is type(value) and member.value == value
+    return member if fits else None
+
+
+def _has_these_fields(cls: Any, fields: dict[Any, Any]) -> bool:
+    is_dataclass = dataclasses.is_dataclass(cls)
+    return is_dataclass and fields.keys() <= {each.name for each in dataclasses.fields(cls)}
 
 
 def _unpickled(cls: Any, fields: dict[Any, Any]) -> Any:
@@ -83,7 +100,7 @@ def _full_name(named: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def _named(name: str, classes: Iterable[type]) -> type | None:
+def _named(name: str, classes: Iterable[type]) -> Any:
     """A folder has a class's name without its module, so that must fit only one."""
     found = {_full_name(cls): cls for cls in classes if cls.__name__ == name}
     return found.popitem()[1] if len(found) == 1 else None

@@ -77,7 +77,7 @@ class Types:
         """Stand for an object whose class no live value has."""
         return fields
 
-    def member(self, enum_name: str, value: Any) -> Any:
+    def member(self, enum_name: str, name: str, value: Any) -> Any:
         """Stand for a member of an enum that no live value has."""
         return value
 
@@ -289,7 +289,7 @@ class _Decoder:
     def _member(self, enum_name: str, name: str, value: Any, like: Any) -> Any:
         like = like if isinstance(like, enum.Enum) else self._examples.get(enum_name)
         if not isinstance(like, enum.Enum):
-            return self._types.member(enum_name, value)
+            return self._types.member(enum_name, name, value)
         try:
             members = type(like).__members__
             return members[name] if name in members else type(like)(value)
