@@ -17,7 +17,6 @@ from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
 from checkpoint.graph.live.children import Lister
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
-from checkpoint.protocol.adapter import Adapted
 from checkpoint.values.loaded_types import SavedRecord, saved_record
 
 
@@ -38,7 +37,6 @@ def _is_data(value: Any) -> bool:
 
 def _has_elements(value: Any) -> bool:
     """Tell whether it is no tensor, or one whose elements a folder can hold."""
-    value = value.obj if isinstance(value, Adapted) else value
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return all(isinstance(item, str | bytes) for item in value.flat)
     return getattr(value, "is_meta", None) is not True

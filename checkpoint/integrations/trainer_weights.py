@@ -46,7 +46,8 @@ def _module(name: str) -> Any:
 def _conversions(model: Any) -> list[Any]:
     """Return what `save_pretrained` undoes. They are copies, because using one changes it."""
     used = getattr(model, "_weight_conversions", None)  # `from_pretrained` leaves these.
-    return copy.deepcopy(used or _module("conversion_mapping").get_model_conversion_mapping(model))
+    known = used or _module("conversion_mapping").get_model_conversion_mapping(model)
+    return copy.deepcopy(list(known))
 
 
 def _needs_converting(model: Any, path: str) -> bool:

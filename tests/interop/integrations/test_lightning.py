@@ -24,6 +24,7 @@ import checkpoint
 from checkpoint import CheckpointOptions, CheckpointWarning
 from checkpoint.integrations.lightning import CheckpointIO, load_from_checkpoint
 from checkpoint.integrations.listeners import listens
+from checkpoint.saving.background import SaveQueue
 from tests.helpers import QUICK, damage_file, python
 from tests.interop.launching import launch, start_torch
 
@@ -229,15 +230,77 @@ def test_lightnings_own_loggers_listen_only_if_they_log_the_model(setting):
     assert not listens(object.__new__(loggers.TensorBoardLogger), "after_save_checkpoint")
 
 
-def test_what_a_killed_run_of_the_last_release_had_begun_is_passed_over_and_cleared(tmp_path):
+def test_what_a_killed_run_of_the_last_release_had_begun_is_passed_over_and_replaced(tmp_path):
     plugin, data = CheckpointIO(), {"pytorch-lightning_version": "2", "optimizer_states": []}
     CheckpointIO(FOLDERS).save_checkpoint({**data, "n": 1}, tmp_path / "a.ckpt")
     (tmp_path / "b.ckpt").mkdir()
     (tmp_path / "b.ckpt" / "unfinished").touch()
     with pytest.warns(CheckpointWarning, match="b.ckpt did not finish; using .*a.ckpt"):
         assert plugin.load_checkpoint(tmp_path / "b.ckpt")["n"] == 1
-    plugin.save_checkpoint({**data, "n": 4}, tmp_path / "d.ckpt")
-    assert sorted(os.listdir(tmp_path)) == ["a.ckpt", "d.ckpt"]
+    plugin.save_checkpoint({**data, "n": 4}, tmp_path / "b.ckpt")
+    assert torch.load(tmp_path / "b.ckpt")["n"] == 4
+
+
+@each_mode
+@pytest.mark.parametrize("has_a_prefix", [False, True])
+def test_a_save_replaces_no_folder_but_a_checkpoint(has_a_prefix, options, tmp_path):
+    if has_a_prefix:
+        CheckpointIO(FOLDERS).save_checkpoint({"n": 1}, tmp_path / "run")
+    CheckpointIO().save_checkpoint({"n": 2}, tmp_path / "run" / "best.ckpt")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(checkpoint.UsageError, match="run is a folder with best.ckpt.*run/a.ckpt"):
+        CheckpointIO(options).save_checkpoint({"n": 3}, f"{tmp_path}/run/")
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("options", [ASYNC, FOLDERS], ids=["files", "folders"])
+def test_the_hooks_that_end_training_find_an_earlier_best_save(options, tmp_path, monkeypatch):
+    import lightning
+
+    found, gate, main = [], threading.Event(), threading.current_thread()
+    wait = SaveQueue.wait
+
+    def progress(*_):  # A write in the background lasts until someone waits for it.
+        assert threading.current_thread() is main or gate.wait(60)
+
+    def opening_the_gate(queue):
+        if found:
+            gate.set()
+        wait(queue)
+
+    class Look(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 2:
+                self.on_train_end(trainer, module)
+
+        def on_train_end(self, trainer, module):
+            found.append(os.path.exists(saver.best_model_path))
+
+    monkeypatch.setattr(SaveQueue, "wait", opening_the_gate)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="score")
+    plugins = [CheckpointIO(attrs.evolve(options, progress=progress))]
+    trainer = lightning.Trainer(
+        plugins=plugins, callbacks=[Look(), saver], max_epochs=3, accelerator="cpu", **QUIET
+    )
+    trainer.fit(module_class(lightning.pytorch)(), DATA)
+    assert found == [False, True] and "on_run_end" not in vars(trainer.fit_loop)
+
+
+@each_mode
+def test_a_root_folder_that_is_a_url(options, tmp_path, monkeypatch):
+    import lightning
+
+    monkeypatch.chdir(tmp_path)
+    for name, plugins in ("theirs", None), ("ours", [CheckpointIO(options)]):
+        settings = {"default_root_dir": f"file://{tmp_path}/{name}", "accelerator": "cpu", **QUIET}
+        path = None
+        for epochs in 3, 4:
+            trainer = lightning.Trainer(plugins=plugins, max_epochs=epochs, **settings)
+            trainer.fit(module_class(lightning.pytorch)(), DATA, ckpt_path=path)
+            path = trainer.checkpoint_callback.best_model_path
+    theirs = sorted(os.listdir(tmp_path / "theirs" / "checkpoints"))
+    assert sorted(os.listdir(tmp_path / "ours" / "checkpoints")) == theirs
+    assert "epoch=3-step=8.ckpt" in theirs
 
 
 class Tally:
@@ -261,6 +324,78 @@ def test_state_that_needs_code_is_refused_at_the_first_save_unless_torch_allows_
     plugin.save_checkpoint(state(known) | {"hyper_parameters": {"t": Tally(1)}}, tmp_path / "b")
     assert plugin.load_checkpoint(tmp_path / "b")["callbacks"]["mine"] == known
     assert torch.load(tmp_path / "b", weights_only=False)["hyper_parameters"]["t"].count == 1
+
+
+@dataclasses.dataclass
+class Progress:
+    place: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sealed:
+    count: int
+
+
+class Sides(enum.Flag):
+    LEFT, RIGHT = 1, 2
+
+
+class Halved(Tally):
+    def __getstate__(self):
+        return {"half": self.count / 2}
+
+    def __setstate__(self, state):
+        self.count = state["half"] * 2
+
+
+def resumed_state(value, path, options=None, **hyperparameters):
+    data = {"pytorch-lightning_version": "2", "callbacks": {"mine": value}}
+    plugin = CheckpointIO(options)
+    plugin.save_checkpoint(data | {"hyper_parameters": hyperparameters}, path)
+    return plugin.load_checkpoint(path)["callbacks"]["mine"]
+
+
+@pytest.mark.parametrize("options", [None, FOLDERS], ids=["file", "folder"])
+def test_enums_allowed_classes_and_data_come_back_side_by_side(options, tmp_path):
+    counts = collections.defaultdict(int, a=1)
+    state = [Progress([pathlib.Path("a"), Config(Kind.B)]), Kind.B, np.float64(2), counts]
+    state.append(Sides.LEFT | Sides.RIGHT)
+    with torch.serialization.safe_globals([Progress, Config]):
+        found = resumed_state([*state, np.arange(3)], tmp_path / "a", options, to=pathlib.Path("b"))
+    assert found[:5] == state and list(map(type, found)) == [*map(type, state), np.ndarray]
+    assert found[3].default_factory is int
+    with torch.serialization.safe_globals([Sealed]):
+        assert resumed_state(Sealed(2), tmp_path / "b", options) == Sealed(2)
+
+
+def test_a_folder_does_not_guess_between_enums_of_one_name(tmp_path):
+    one, other = (enum.Enum("Twin", "A B", module=name) for name in ("one", "other"))
+    with pytest.raises(checkpoint.UnsavableError, match="callbacks/mine.*enum.*add_safe_globals"):
+        resumed_state(one.B, tmp_path / "a", FOLDERS)
+    with torch.serialization.safe_globals([other]):
+        assert resumed_state(other.B, tmp_path / "a", FOLDERS) is other.B
+
+
+def test_a_class_that_pickles_itself_comes_back_or_the_obstacle_is_named(tmp_path):
+    with torch.serialization.safe_globals([Halved, Sealed]):
+        assert vars(resumed_state(Halved(6), tmp_path / "a", other=Tally(1))) == {"count": 6}
+        with pytest.raises(checkpoint.UnsavableError, match=r"It says: .*test_lightning\.Tally"):
+            resumed_state(Sealed(2), tmp_path / "a", other=Tally(1))
+        with torch.serialization.safe_globals([Tally]):
+            assert resumed_state(Sealed(2), tmp_path / "a", other=Tally(1)) == Sealed(2)
+
+
+def test_tensors_without_data_do_not_stop_a_resume(tmp_path):
+    meta, table = torch.empty(2, device="meta"), torch.full((9,), 1.5)
+    assert resumed_state([meta, table], tmp_path / "a")[0].is_meta
+    stored = (tmp_path / "a").read_bytes()
+    (tmp_path / "a").write_bytes(stored.replace(table.numpy().tobytes(), bytes(36)))
+    with pytest.raises(checkpoint.CorruptCheckpointError, match="data/0 is damaged"):
+        CheckpointIO().load_checkpoint(tmp_path / "a")
+    assert resumed_state(1, tmp_path / "b", like=meta, other=Tally(1)) == 1
+    with pytest.warns(CheckpointWarning, match="like.*mixed are objects"):
+        mixed = np.array([1, "a"], object)
+        assert resumed_state(1, tmp_path / "c", FOLDERS, like=meta, mixed=mixed) == 1
 
 
 def test_a_link_never_leads_to_what_was_removed(tmp_path):

@@ -4,16 +4,19 @@ import concurrent.futures
 import contextlib
 import errno
 import functools
+import importlib.machinery
 import json
 import os
+import pathlib
 import threading
 import types
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import checkpoint
 from checkpoint import CheckpointOptions, CheckpointWarning
@@ -85,6 +88,22 @@ def in_shards():
     return model
 
 
+def with_changed_experts():
+    class Scaled(transformers.MixtralForCausalLM):
+        def __init__(self, config, scale):
+            super().__init__(config)
+            self.register_buffer("scale", torch.tensor(scale))
+
+    model = Scaled(small_llama("Mixtral", num_local_experts=2, tie_word_embeddings=True).config, 2)
+    model.value_head = torch.nn.Linear(8, 1)
+    return model
+
+
+def with_a_prompt():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return peft.get_peft_model(tiny(), config)
+
+
 class Bare(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -103,10 +122,12 @@ MODELS = {
     "two adapters": with_two_adapters,
     "bare module": Bare,
     "experts": functools.partial(small_llama, "Mixtral", num_local_experts=2),
+    "changed experts": with_changed_experts,
+    "prompt": with_a_prompt,
     "add_adapter": with_added_adapter,
 }
-# The stock Trainer resumes the first without its experts, and cannot resume the second.
-ONLY_WE_RESUME = ("experts", "add_adapter")
+# The stock Trainer resumes a model without its experts, and cannot resume the last.
+ONLY_WE_RESUME = ("experts", "changed experts", "add_adapter")
 
 
 def train(kind, folder, resume=None, stop=None, model=None, callbacks=(), **settings):
@@ -365,6 +386,129 @@ def test_what_a_subclass_saves_is_still_saved(tmp_path):
     assert train(Ours, tmp_path, True).extra == 2
 
 
+@each_mode
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+def test_a_subclasss_own_tensor_files_are_kept(kind, lora, tmp_path):
+    class Theirs(STOCK):
+        def _save_checkpoint(self, model, trial):
+            folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
+            tiny(lora).save_pretrained(f"{folder}/before")
+            save_file({"w": torch.ones(2)}, f"{folder}/projector.safetensors")
+            torch.save(1, f"{folder}/state.pt")
+            super()._save_checkpoint(model, trial)
+
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            tiny(lora).save_pretrained(f"{output_dir}/ema")
+            safetensors.torch.save_file({"w": torch.ones(3)}, f"{output_dir}/head.safetensors")
+            torch.save(2, f"{output_dir}/ema/optimizer.pt")
+
+    def extras(folder):
+        names = "before", "ema", "projector.safetensors", "head.safetensors", "state.pt"
+        for name in "state.index", *(path.name for path in folder.glob("state.data-*")):
+            (folder / name).unlink(missing_ok=True)
+        return {name: held for name, held in content(folder).items() if name.startswith(names)}
+
+    ours = type("Ours", (kind, Theirs), {})
+    expected = weights(train(Theirs, tmp_path / "theirs", model=tiny(lora), max_steps=2))
+    train(ours, tmp_path / "ours", model=tiny(lora), max_steps=2)  # The next run replaces this one.
+    resumed = train(
+        ours, tmp_path / "ours", tmp_path / "ours/checkpoint-1", model=tiny(lora), max_steps=2
+    )
+    # The Trainer takes the adapters in the subfolders for more of this model's.
+    assert {name: weights(resumed)[name] for name in expected} == expected
+    found = extras(tmp_path / "ours" / "checkpoint-2")
+    assert found == extras(tmp_path / "theirs" / "checkpoint-2") and len(found) == 10
+
+
+def test_trainers_in_two_threads_whose_saves_overlap(tmp_path):
+    def functions():
+        return torch.save, safetensors.torch.save_file, STOCK._save_checkpoint
+
+    first_is_saving, second_is_saving, first_is_done = (threading.Event() for _ in range(3))
+    before = functions()
+
+    def run(name, began, awaited):
+        class Waiting(Blocking):
+            def save_model(self, *arguments, **keywords):
+                began.set()
+                assert awaited.wait(60)
+                super().save_model(*arguments, **keywords)
+
+        return train(Waiting, tmp_path / name, model=Bare(), max_steps=2)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first = pool.submit(run, "a", first_is_saving, second_is_saving)
+        first.add_done_callback(lambda _: first_is_done.set())
+        assert first_is_saving.wait(60)
+        second = pool.submit(run, "b", second_is_saving, first_is_done)
+    for name, trainer in ("a", first.result()), ("b", second.result()):
+        assert sorted(os.listdir(tmp_path / name)) == ["checkpoint-1", "checkpoint-2"]
+        saved = load_file(path := tmp_path / name / "checkpoint-2" / "model.safetensors")
+        assert saved["table.weight"].tolist() == weights(trainer)["table.weight"]
+        damage_file(path, "table.weight")
+        with pytest.raises(checkpoint.CorruptCheckpointError, match="table.weight"):
+            checkpoint.load(path)
+    assert functions() == before
+
+
+def test_the_best_of_a_changed_mixture_of_experts_is_loaded(tmp_path):
+    class Noting(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            saved[state.global_step] = weights(model)
+
+    saved, best = {}, {"eval_strategy": "steps", "eval_steps": 1, "greater_is_better": True}
+    model = with_changed_experts()
+    parameters = list(model.parameters())
+    trainer = train(
+        Blocking, tmp_path, model=model, callbacks=[Noting()], load_best_model_at_end=True, **best
+    )
+    assert weights(trainer) == saved[trainer.state.best_global_step] != saved[6]
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    with pytest.raises(checkpoint.MismatchError, match="in the shapes of .*experts"):
+        train(Blocking, tmp_path, True, model=small_llama("Mixtral", num_local_experts=3))
+
+
+@pytest.mark.parametrize("name", ["tied", "experts"])
+def test_a_weight_that_the_model_no_longer_has_is_passed_over(name, tmp_path):
+    (model := MODELS[name]()).register_buffer("dropped", torch.ones(1))
+    model.__class__ = type("Own", (type(model),), {"__init__": None})
+    train(Blocking, tmp_path / "run", stop=3, model=model)
+    (fresh := MODELS[name]()).__class__ = type(model)
+    expected = weights(train(STOCK, tmp_path / "whole", model=MODELS[name](), save_strategy="no"))
+    assert weights(train(Blocking, tmp_path / "run", True, model=fresh)) == expected
+
+
+def test_the_way_on_without_the_optimizer_is_the_stock_trainers(tmp_path):
+    train(Blocking, tmp_path, stop=2)
+    ((folder := tmp_path / "checkpoint-2") / "optimizer.pt").unlink()
+    expected = weights(train(STOCK, tmp_path / "theirs", str(folder)))
+    with pytest.raises(checkpoint.CheckpointNotFoundError, match="remove scheduler.pt too"):
+        train(Blocking, tmp_path, folder)
+    (folder / "scheduler.pt").unlink()
+    assert weights(train(Blocking, tmp_path, folder)) == expected
+
+
+@pytest.mark.parametrize("kind", [Background, Sharing])
+@pytest.mark.parametrize("calls_it", [True, False])
+def test_a_program_may_patch_the_trainers_own_method(calls_it, kind, tmp_path, monkeypatch):
+    expected, stock = weights(train(STOCK, tmp_path / "whole")), STOCK._save_checkpoint
+
+    def patched(self, model, trial):
+        if calls_it:
+            return stock(self, model, trial)
+        self.save_model(folder := f"{self.args.output_dir}/checkpoint-{self.state.global_step}")
+        self._save_optimizer_and_scheduler(folder)
+        self._save_rng_state(folder)
+        self.state.save_to_json(f"{folder}/trainer_state.json")
+
+    monkeypatch.setattr(STOCK, "_save_checkpoint", patched)
+    train(kind, tmp_path / "run", stop=2)
+    assert sorted(os.listdir(tmp_path / "run")) == ["checkpoint-1", "checkpoint-2"]
+    assert weights(train(kind, tmp_path / "run", True)) == expected
+    assert STOCK._save_checkpoint is patched
+
+
 def test_a_scaler_is_saved(tmp_path):
     def with_scaler(scale):
         def make(*arguments, **keywords):
@@ -378,7 +522,7 @@ def test_a_scaler_is_saved(tmp_path):
     assert train(with_scaler(8.0), tmp_path, True, stop=2).accelerator.scaler.get_scale() == 4
 
 
-def test_what_does_not_fit_is_refused_before_training(tmp_path, monkeypatch):
+def test_what_does_not_fit_is_refused_before_training(tmp_path, tmp_path_factory, monkeypatch):
     with pytest.raises(checkpoint.CheckpointError, match="must come before"):
         type("Wrong", (STOCK, CheckpointMixin), {})
     for flag, cause in ("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP1"):
@@ -393,7 +537,11 @@ def test_what_does_not_fit_is_refused_before_training(tmp_path, monkeypatch):
         checkpoint.UsageError, match="cannot follow trainable_only.*incremental=True"
     ):
         train(frozen, tmp_path)
-    monkeypatch.setattr(STOCK, "_save_checkpoint", lambda self, model, trial: None)
+    module, other = transformers.trainer, tmp_path_factory.mktemp("other") / "trainer.py"
+    source = pathlib.Path(module.__file__).read_text()
+    other.write_text(source.replace("self._get_output_dir(", "self._run_folder("))
+    loader = importlib.machinery.SourceFileLoader(module.__name__, str(other))
+    monkeypatch.setattr(module, "__loader__", loader)
     with pytest.raises(checkpoint.CheckpointError, match="does not fit transformers.*_get_output"):
         train(Blocking, tmp_path)
     assert not os.listdir(tmp_path)
