@@ -45,6 +45,9 @@ class LightningTypes(FaithfulTypes):
         made = super().record(name, fields)
         if not isinstance(made, SavedRecord):
             return made
+        if fields.keys() == {"args"} and (flags := self._class(name, enum.Flag)):
+            with contextlib.suppress(ValueError, TypeError):
+                return flags(*fields["args"][:1])  # It combines several members.
         # A pickle names a class with its module. A folder does not, and has a dataclass's fields.
         pickled, stored = self._allowed.get(name), _named(name, self._allowed.values())
         if (pickled or stored) and not any(records_in(fields, name, self._pickled_names)):
