@@ -207,7 +207,9 @@ class CheckpointIO:
         given = _text_of(path)
         if (folder := _folder_at(path, self._options)).is_unfinished():
             given = self._stand_in(folder)
-        return for_a_resume(given, self._options)
+        loaded = for_a_resume(given, self._options)
+        self._writer.start_run(SaveFolder.at(given, self._options))
+        return loaded
 
     def _stand_in(self, unfinished: SaveFolder) -> str:
         """Lightning takes the newest name for the last save, even if a kill left it unfinished.
@@ -246,6 +248,7 @@ class CheckpointIO:
         """Wait, and free the snapshots. Lightning calls this when `fit` ends."""
         self._watched.clear()
         self._latest.clear()
+        self._writer.start_run()
         with self._until_teardown:
             self._writer.queue.close()
 

@@ -181,7 +181,8 @@ def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptio
         if staged:
             run.writer.save_into(staged, state, options)
         elif trainer_objects.is_joint(trainer, options):
-            run.writer.save(state, SaveFolder.at(files.place, options).prefix, options)
+            prefix = SaveFolder.at(files.place, options).prefix
+            run.writer.save(state, prefix, options, files.target.prefix)
     elif staged:
         if outside := peft_state.outside_adapters(unwrapped(trainer)):
             files.take_tensors(outside, os.path.join(files.place, trainer_files.BESIDE_ADAPTERS))
@@ -211,6 +212,7 @@ class _TakenFiles:
         self.place, self._storage, self._options = place, target.storage, options
         self._in_background = bool(options.enable_async and run.staged and not options.incremental)
         self.stock = StockFiles(run.writer.queue, options, self._in_background)
+        self.target = target
         self._contents: dict[str, Content] = {}
         self._adapters = adapters
 

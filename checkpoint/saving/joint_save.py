@@ -20,6 +20,7 @@ from checkpoint.errors import MismatchError, UnsavableError, UsageError, storage
 from checkpoint.formats.bundle.commit import Bookkeeping, BundleCommit, committing_bundle
 from checkpoint.formats.bundle.finite_check import FiniteCheck, Review
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records, read_index
+from checkpoint.formats.bundle.series import Member
 from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.shards import flatten
 from checkpoint.formats.bundle.sharing import Shard, plan_shards, store_shard
@@ -59,6 +60,7 @@ def write_together(
     bookkeeping: Bookkeeping,
     review: Review | None,
     step: int | None,
+    member: Member | None,
 ) -> None:
     rank, size = rendezvous.group.rank, rendezvous.group.size
     commits: list[BundleCommit] = []
@@ -68,7 +70,7 @@ def write_together(
     def offer() -> bytes:
         """How many data files this rank has. Only sharing makes it several."""
         items = flatten(own | share_of(common, rank, size))
-        shards.extend(plan_shards(storage, prefix, [items], options, earlier))
+        shards.extend(plan_shards(storage, member, [items], options, earlier))
         return b"%d" % len(shards)
 
     def begin(offers: list[bytes]) -> bytes:
@@ -85,26 +87,25 @@ def write_together(
             if not storage.can_reach(pathnames.dirname(paths[first])):
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             for number, shard in enumerate(shards, first):
-                store_shard(storage, prefix, paths[number], number, shard, index, workers, check)
+                store_shard(storage, paths[number], number, shard, index, workers, check)
         nonfinite = json.dumps(sorted(check.nonfinite()) if check else []).encode()
-        return (
-            nonfinite
-            + b"\n"
-            + encode_index(encode_records(index.tensors, index.pieces), len(paths))
-        )
+        records = encode_records(index.tensors, index.pieces)
+        return nonfinite + b"\n" + encode_index(records, len(paths))
 
     def commit(results: list[bytes]) -> bytes:
         with held.pop_all():
             nonfinite, indexes = zip(*(each.split(b"\n", 1) for each in results), strict=True)
             index = join_ranks(indexes, common)
             if review:
-                review(index.tensors.keys(), set().union(*map(json.loads, nonfinite)))
+                review(set().union(*map(json.loads, nonfinite)))
             publish(commits[0], index)
         return b""
 
     with contextlib.ExitStack() as earlier, contextlib.ExitStack() as held:
         starts, paths = json.loads(rendezvous.round(offer, begin))
         rendezvous.round(lambda: write(starts[rank], paths), commit)
+    if member:
+        member.join(storage, prefix)
 
 
 def _compare(

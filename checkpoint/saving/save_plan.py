@@ -16,6 +16,7 @@ from checkpoint.errors import CheckpointError, UnsavableError, storage_errors
 from checkpoint.formats.bundle.commit import Bookkeeping, scratch_folder
 from checkpoint.formats.bundle.finite_check import Review
 from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.series import Member
 from checkpoint.formats.bundle.writer import write_bundle
 from checkpoint.formats.format import Writer
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
@@ -77,18 +78,21 @@ def plan_save(
         )
 
 
-def run_save(plan: SavePlan, bookkeeping: Bookkeeping, review: Review | None = None) -> None:
+def run_save(
+    plan: SavePlan, bookkeeping: Bookkeeping, review: Review | None, member: Member | None
+) -> None:
+    """`member` is the place of an incremental save in its series."""
     target = plan.storage, plan.prefix, plan.tensors, plan.options
     with plan.scratch:
         if plan.rendezvous:
-            write_together(plan.rendezvous, *target, bookkeeping, review, plan.step)
+            write_together(plan.rendezvous, *target, bookkeeping, review, plan.step, member)
         elif plan.writer:
             from checkpoint.saving.value_file import write_value  # Bundles start faster without it.
 
             write_value(*target, plan.writer)
         else:
             with bookkeeping():
-                write_bundle(*target, plan.saver_bundles, plan.owners, review)
+                write_bundle(*target, plan.saver_bundles, plan.owners, review, member)
 
 
 def owners_in(live: LiveGraph, options: CheckpointOptions) -> dict[str, Any]:

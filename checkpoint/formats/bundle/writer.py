@@ -12,6 +12,7 @@ from checkpoint.formats.bundle.commit import BundleCommit, committing_bundle
 from checkpoint.formats.bundle.finite_check import FiniteCheck, Review
 from checkpoint.formats.bundle.index import Entry, Index, encode_index, encode_records
 from checkpoint.formats.bundle.reader import Bundle
+from checkpoint.formats.bundle.series import Member, of_function
 from checkpoint.formats.bundle.shard_writer import known_size
 from checkpoint.formats.bundle.sharding_callbacks import shards_of
 from checkpoint.formats.bundle.shards import flatten
@@ -37,6 +38,7 @@ def write_bundle(
     merged: Sequence[Bundle] = (),
     owners: Mapping[str, Any] | None = None,
     review: Review | None = None,
+    member: Member | None = None,
 ) -> None:
     """Commit the data files of the `merged` bundles, unchanged, followed by `tensors`."""
     items = flatten(tensors)
@@ -49,20 +51,21 @@ def write_bundle(
     if not adopted and not shards:
         shards = [[]]
     own, check = Index(0, False, {}, {}), FiniteCheck() if review else None
+    member = (member or of_function(prefix)) if options.incremental else None
     with contextlib.ExitStack() as held:
-        planned = plan_shards(storage, prefix, shards, options, held)
+        planned = plan_shards(storage, member, shards, options, held)
         commit = held.enter_context(committing_bundle(storage, prefix, len(adopted) + len(planned)))
         for number, path in enumerate(adopted):
             commit.adopt(number, path)
         for number, shard in enumerate(planned, len(adopted)):
-            store_shard(
-                storage, prefix, commit.data_paths[number], number, shard, own, workers, check
-            )
+            store_shard(storage, commit.data_paths[number], number, shard, own, workers, check)
         if review and check:
-            review(own.tensors.keys(), check.nonfinite())
+            review(check.nonfinite())
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)
+    if member:
+        member.join(storage, prefix)
 
 
 def publish(commit: BundleCommit, index: Index) -> None:
