@@ -122,7 +122,7 @@ class Staged:
         """What had the name ends up in the scratch folder, and is removed with that."""
         target = self.target
         is_free = not os.path.lexists(target.path)
-        # Without an exchange, the old one has a name meanwhile that Lightning's search still finds.
+        # Without an exchange, the old one has a name meanwhile that a trainer's search still finds.
         aside = SaveFolder(storage, _ASIDE.join(os.path.splitext(target.path)))
         if is_free:
             storage.rename(self.path, target.path)
