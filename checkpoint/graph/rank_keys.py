@@ -35,6 +35,11 @@ def rank_key(key: str, role: Role, rank: int, size: int) -> str:
     return key if role is Role.BUFFER and not rank else f"{key}{RANK_MARK}{role}-{rank}-of-{size}"
 
 
+def without_rank(stored: str) -> str:
+    """Return the key that a value has for as long as the ranks agree on it."""
+    return stored.partition(RANK_MARK)[0]
+
+
 def copies_among(stored: Iterable[str]) -> dict[str, Copies]:
     """Group the ranks' own keys by the key that the object graph names."""
     found: dict[str, Copies] = {}

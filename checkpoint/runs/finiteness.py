@@ -13,6 +13,7 @@ from typing import NamedTuple
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.graph.keys import VARIABLE_SUFFIX
+from checkpoint.graph.rank_keys import without_rank
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs.resume import DAMAGE
 from checkpoint.runs.saves import Kept, Save
@@ -40,7 +41,7 @@ class Finiteness:
     def note(self, save: Save, nonfinite: Collection[str]) -> None:
         """Remember a finite save with a mask in it, so that the next need not read that back."""
         self._identity = save.identity
-        self._known = dict.fromkeys(nonfinite, False)
+        self._known = dict.fromkeys(map(without_rank, nonfinite), False)
 
     def judge(
         self,
@@ -50,7 +51,7 @@ class Finiteness:
         options: CheckpointOptions,
     ) -> Verdict:
         """`earlier` has the saves before it, newest first, with their paths."""
-        suspects, turned = set(nonfinite), set[str]()
+        suspects, turned = set(map(without_rank, nonfinite)), set[str]()
         unchecked: list[Save] = []
         also_turned: list[Save] = []
         last_finite = None
@@ -78,11 +79,11 @@ class Finiteness:
         known = self._known if save.identity == self._identity else {}
         if unknown := keys - known.keys():
             with Bundle(storage_for(save.path, options), save.path) as bundle:
-                for key in unknown:
-                    if key not in bundle.tensors:
-                        known[key] = None
-                    else:
-                        known[key] = save.nonfinite == 0 or _is_finite(bundle, key)
+                found = dict.fromkeys(unknown)
+                for stored in bundle.tensors:
+                    if (key := without_rank(stored)) in found and found[key] is not False:
+                        found[key] = save.nonfinite == 0 or _is_finite(bundle, stored)
+            known = known | found
         self._identity, self._known = save.identity, known
         return known
 

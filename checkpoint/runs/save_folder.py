@@ -113,7 +113,7 @@ class Staged:
                 return storage.remove(target.mark)
             for folder, _, names in os.walk(self.path):  # The trainer syncs nothing itself.
                 for name in names:
-                    storage.sync_file(os.path.join(folder, name))
+                    storage.sync_file(pathnames.join(folder, name))
                 storage.sync_folder(folder)
             with storage.lock(target.parent):
                 self._switch(storage)

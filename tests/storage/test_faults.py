@@ -225,7 +225,8 @@ def test_windows_paths(monkeypatch):
         p.name for p in sources if p.parent.name != "storage" and "os.path.join(" in p.read_text()
     }
     # These join paths on this machine.
-    assert users == {"save_plan.py", "orbax_folder.py", "trainer_folders.py", "transformers.py"}
+    of_the_trainer = {f"trainer_{name}.py" for name in ("folders", "objects", "saving", "weights")}
+    assert users == {"save_plan.py", "orbax_folder.py", *of_the_trainer}
 
 
 @pytest.mark.parametrize("metric", [None, 1])
