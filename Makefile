@@ -13,7 +13,7 @@ FLOORS = .venv-floors/bin
 PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-interop test-install test-floors lint proto check-proto fuzz bench
+.PHONY: demo test test-interop test-gpu test-install test-floors lint proto check-proto fuzz bench
 
 demo: $(LIGHT)/.ready
 	$(LIGHT)/python examples/train_digits.py
@@ -24,6 +24,16 @@ test: $(LIGHT)/.ready
 # Many of these wait for servers and other processes, so even two cores get three workers.
 test-interop: $(PEERS)/.ready
 	$(PEERS)/python $(PYTEST) --numprocesses 3 tests/interop
+
+# The driver is asked first, so that a machine without a GPU installs nothing.
+test-gpu:
+	@if nvidia-smi --list-gpus 2>/dev/null | grep -q GPU; then $(MAKE) on-the-gpu; \
+	else echo "SKIPPED: nvidia-smi finds no GPU, so nothing was run on CUDA or NCCL."; fi
+
+.PHONY: on-the-gpu
+on-the-gpu: $(PEERS)/.ready
+	$(PEERS)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"There is a GPU, but torch {torch.__version__} cannot use it.")'
+	$(PEERS)/python -m pytest -q -m gpu tests/interop/adapters/test_devices.py tests/interop/adapters/test_torch_state.py
 
 test-install: $(LIGHT)/.ready
 	$(LIGHT)/python -m tests.install_check

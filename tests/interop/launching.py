@@ -19,6 +19,7 @@ def launch(program, size, *arguments, codes=None):
     """Run `program(rank, size, port, *arguments)` on `size` ranks; return what each printed."""
     [port] = free_ports(1)
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    env["NCCL_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, "-m", __name__, program.__module__, program.__name__]
     with contextlib.ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(size)]
@@ -47,11 +48,11 @@ def loopback_store(port, size, is_host):
     return TCPStore("127.0.0.1", port, size, is_host, TIMEOUT, **own)
 
 
-def start_torch(rank, size, port):
+def start_torch(rank, size, port, backend="gloo"):
     import torch.distributed as dist
 
     store = loopback_store(port, size, rank == 0)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     return dist
 
 

@@ -17,6 +17,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, GlobalRandomState, UnsavableError
 from tests import nestings
 from tests.helpers import FIXTURES, Node, files, python
+from tests.interop.adapters.test_devices import CUDA
 from tests.interop.adapters.test_torch_oracle import exactly
 from tests.interop.adapters.torch_cases import Run, small
 from tests.release.peer_runs import make_torch_data
@@ -34,7 +35,7 @@ def start_lazy_backend():
     torch._lazy.ts_backend.init()
 
 
-@pytest.fixture(params=["lazy", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=["lazy", *CUDA])
 def device(request):
     start_lazy_backend()
     return request.param
@@ -280,6 +281,7 @@ assert calls == ["seed", "state"] if calls else torch.equal(torch.cuda.get_rng_s
 """
 
 
+@pytest.mark.gpu
 def test_cuda_generator_state_outlasts_a_queued_seed():
     python("-c", QUEUED_SEED)
     state = GlobalRandomState().get_state()
