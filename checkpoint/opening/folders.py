@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 from checkpoint.errors import CheckpointNotFoundError, warn
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, SAVED_MODEL_PREFIX, STATE_FILE
@@ -13,6 +15,8 @@ from checkpoint.runs.saves import State
 from checkpoint.storage import Storage, pathnames
 from checkpoint.support.phrases import some_of
 
+_CONFIGURATION = "config.json"
+
 
 def checkpoint_in(storage: Storage, folder: str) -> str:
     """Return the newest save in a folder or, if it has none, the one checkpoint that it holds."""
@@ -23,7 +27,7 @@ def checkpoint_in(storage: Storage, folder: str) -> str:
         return found
     storage.confirm_absence(folder)
     names = sorted(listing.names)
-    if len(files := _files_by_suffix(names)) == 1:
+    if len(files := _variants(names) or _files_by_suffix(names)) == 1:
         return whole_of(storage, pathnames.join(folder, files[0]))
     holds = f"it holds {some_of(names)}" if names else "it is empty"
     several = "; name the file to read" if files else ""
@@ -68,6 +72,16 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
         return folder.removesuffix("/.") or "."
     usual = registry.usual_name_among(listing.names)
     return usual and pathnames.join(folder, usual)
+
+
+def _variants(names: list[str]) -> list[str]:
+    """Return the weights of each variant in a model's folder, such as pytorch_model.fp16.bin."""
+    by_variant: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in names if _CONFIGURATION in names else ():
+        if len(steps := name.rsplit(".", 2)) == 3 and "-of-" not in steps[1]:  # That is a shard.
+            by_variant[steps[1]][f"{steps[0]}.{steps[2]}"] = name
+    usual = ((each, registry.usual_name_among(each)) for each in by_variant.values())
+    return [of_variant[name] for of_variant, name in usual if name]
 
 
 def _files_by_suffix(names: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.format import Candidate
 from checkpoint.formats.source import Source
-from checkpoint.opening.paths import resolve, resolve_folder
+from checkpoint.opening.paths import is_hidden_by_another_index, resolve, resolve_folder
 from checkpoint.storage import (
     PathOrFile,
     Storage,
@@ -72,13 +72,20 @@ def _find(
         with storage_errors(f"read {given}"):
             return _open(Candidate(storage, str(given)))
     given = pathnames.split_query(given)[0]
-    retries = _RETRIES
+    retries, may_be_prefix = _RETRIES, True
     with storage_errors(f"read {given}"):
         while True:
-            resolved = resolve(storage, given)
+            resolved = resolve(storage, given, may_be_prefix)
             try:
                 newer = _newer_file(storage, given) if resolved == given else None
-                return newer or _open(Candidate(storage, resolved, preferred_shard))
+                candidate = Candidate(storage, resolved, preferred_shard)
+                candidate.may_be_prefix = may_be_prefix or not storage.is_file(resolved)
+                return newer or _open(candidate)
+            except CorruptCheckpointError:
+                # Asking only now spares every other read the requests.
+                if not (may_be_prefix and is_hidden_by_another_index(storage, resolved)):
+                    raise
+                given, may_be_prefix = resolved, False
             except FileNotFoundError:
                 # A manager may have deleted the folder's latest save just after we found it.
                 if not retries or resolved == given:

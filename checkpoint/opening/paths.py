@@ -12,19 +12,19 @@ from checkpoint.formats.bundle.index import (
 )
 from checkpoint.formats.common.model_shards import whole_of
 from checkpoint.formats.v1 import shard_names
-from checkpoint.runs.state_paths import exists
+from checkpoint.runs.state_paths import exists, is_another_programs
 from checkpoint.storage import Storage, pathnames
 from checkpoint.support.phrases import did_you_mean, natural
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
-def resolve(storage: Storage, path: str) -> str:
+def resolve(storage: Storage, path: str, may_be_prefix: bool = True) -> str:
     """Return the prefix, file or pattern of V1 shards that `path` stands for.
 
     A prefix comes before a file of the same name, so a path that a save returns means that save.
     """
-    if storage.is_file(path + INDEX_SUFFIX):
+    if may_be_prefix and storage.is_file(path + INDEX_SUFFIX):
         return path
     # A web server may answer a folder's address with a page, which then looks like a file.
     if storage.is_file(path) and (storage.lists_folders or not _is_folder(storage, path)):
@@ -35,6 +35,14 @@ def resolve(storage: Storage, path: str) -> str:
         if shard_names.v1_files(storage, pattern):
             return pattern
     raise CheckpointNotFoundError(_explain_absence(storage, path))
+
+
+def is_hidden_by_another_index(storage: Storage, path: str) -> bool:
+    """Tell whether `path` is a file or folder that only another program's .index makes a prefix."""
+    index = path + INDEX_SUFFIX
+    if not (storage.is_file(index) and (storage.is_file(path) or storage.is_folder(path))):
+        return False
+    return is_another_programs(storage, index, storage.names_in(pathnames.dirname(path)))
 
 
 def _is_folder(storage: Storage, path: str) -> bool:

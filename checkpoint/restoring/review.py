@@ -130,7 +130,8 @@ def _missing_warnings(ledger: Ledger, get_walk: Callable[[], Walk]) -> list[str]
     missing.pop(keys.SAVE_COUNTER, None)
     if not missing:
         return []
-    met = (pair.path for pair in ledger.pairs_with(Fate.RESTORED, Fate.SKIPPED))
+    met = [pair.path for pair in ledger.pairs_with(Fate.RESTORED, Fate.SKIPPED)]
+    met += ledger.saved_paths(Fate.RESTORED) if ledger.whole else ()  # These need have no pairs.
     groups = grouped(list(missing), met if top.is_root else missing)
     problem = f"{ledger.path} has no value for {some_of(groups)}"
     hint = _hint(ledger, walk, has_status=True) if top.is_root else ""

@@ -12,12 +12,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from checkpoint.formats import registry
-from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
+from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
 from checkpoint.runs.records import Records
 from checkpoint.runs.save_folder import NAMED_SUFFIX, TRAINERS_STATE_FILE, SaveFolder
 from checkpoint.runs.saves import Save, State
-from checkpoint.runs.state_paths import exists, is_inside, listed_path
+from checkpoint.runs.state_paths import exists, is_another_programs, is_inside, listed_path
 from checkpoint.storage import Storage, pathnames
 from checkpoint.storage.interface import DanglingLink
 from checkpoint.support.phrases import natural
@@ -100,7 +100,7 @@ class Listing:
             # A link that leads nowhere matters only if it has the name of a checkpoint.
             with contextlib.suppress(FileNotFoundError, *(() if is_index else (DanglingLink,))):
                 if is_index:
-                    if not name.startswith("._") and storage.is_file(path):  # macOS makes those.
+                    if self._is_index_of_a_save(name):
                         yield name.removesuffix(INDEX_SUFFIX), storage.modified(path)
                 elif (
                     looks_for_v1
@@ -109,6 +109,19 @@ class Listing:
                     and has_footer(storage, path)
                 ):
                     yield V1_SHARD.sub(r"-?????-of-\2", name), storage.modified(path)
+
+    @functools.cached_property
+    def _data_files(self) -> dict[str, str]:
+        """One of the data files of each prefix."""
+        return {DATA_SUFFIX.sub("", name): name for name in self.names if DATA_SUFFIX.search(name)}
+
+    def _is_index_of_a_save(self, name: str) -> bool:
+        if name.startswith("._") or not self._storage.is_file(
+            self._path(name)
+        ):  # macOS makes those.
+            return False
+        data = self._data_files.get(name.removesuffix(INDEX_SUFFIX), "")
+        return not is_another_programs(self._storage, self._path(name), [data])
 
     def folders(self) -> Iterator[Save]:
         """Yield the saves that are each a folder, or a trainer's file, however they are named."""

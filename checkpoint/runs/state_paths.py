@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
 
-from checkpoint.formats.bundle.index import INDEX_SUFFIX
+from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX
+from checkpoint.formats.bundle.table import is_table
 from checkpoint.formats.v1.shard_names import v1_files
 from checkpoint.storage import Storage, pathnames
 from checkpoint.storage.pathnames import is_url
@@ -14,6 +17,18 @@ from checkpoint.storage.pathnames import is_url
 def exists(storage: Storage, prefix: str) -> bool:
     """Tell whether there is a V2 or V1 checkpoint of this prefix."""
     return storage.is_file(prefix + INDEX_SUFFIX) or bool(v1_files(storage, prefix))
+
+
+def is_another_programs(storage: Storage, index: str, names: Iterable[str]) -> bool:
+    """Tell whether an .index file is no checkpoint's. `names` are those in its folder.
+
+    Beside a data file it is a checkpoint's whatever it holds, so that damage is never passed over.
+    """
+    prefix = pathnames.basename(index).removesuffix(INDEX_SUFFIX)
+    if any(name.startswith(prefix) and DATA_SUFFIX.match(name, len(prefix)) for name in names):
+        return False
+    with contextlib.closing(storage.open(index, fetch_whole=0)) as file:
+        return not is_table(file)
 
 
 def listed_path(storage: Storage, folder: str, listed: str) -> str | None:

@@ -52,6 +52,11 @@ class ModuleAdapter(Adapter):
 
     def for_saved(self, obj: Any, saved: SavedNode) -> Adapter:
         module = unwrapped(obj)
+        if _is_pretrained(module.__class__) and getattr(module, "peft_config", None):
+            from checkpoint.adapters.pytorch.peft_files import loader_for
+
+            if loader := loader_for(module, saved):
+                return loader
         has_save_rules, none_buffers = saves_itself(module), _none_buffers(module, saved)
         if has_save_rules or none_buffers or loads_itself(module):
             return _Restorer(module, has_save_rules, saved.is_untyped, none_buffers)

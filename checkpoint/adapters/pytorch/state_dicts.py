@@ -102,7 +102,7 @@ def load(
     # The state dict may have a kept tensor in a narrower type, so loading that would round it.
     kept_keys = {respelled(module, path, as_key=True) for path in saved.kept}
     tensors = _named_tensors(module) if kept_keys else {}
-    put_back = _remembered([tensors[key] for key in kept_keys & tensors.keys()], {})
+    put_back = remembered([tensors[key] for key in kept_keys & tensors.keys()], {})
     result = call(module.load_state_dict, state, strict=False)
     put_back()
     if not hasattr(result, "unexpected_keys"):
@@ -143,7 +143,7 @@ def _entries(values: dict[str, Callable[[Any], Any]], live: Mapping[str, Any]) -
 
     def take(key: str, like: Any) -> Any:
         if key in values:
-            return _as_entry(values.pop(key)(like), like)
+            return as_entry(values.pop(key)(like), like)
         inner = composites.inner_tensors(like).items()
         return composites.subclass_like(like, {n: take(f"{key}.{n}", t) for n, t in inner})
 
@@ -151,7 +151,7 @@ def _entries(values: dict[str, Callable[[Any], Any]], live: Mapping[str, Any]) -
     return entries | {key: take(key, None) for key in list(values)}
 
 
-def _as_entry(value: Any, like: Any) -> Any:
+def as_entry(value: Any, like: Any) -> Any:
     if isinstance(like, torch.ScriptObject):
         return composites.packed_like(like, value)
     if isinstance(value, np.ndarray) and not isinstance(like, np.ndarray):
@@ -171,7 +171,7 @@ def _saved_metadata(module: Any, saved: SavedValues) -> dict[str, dict[str, Any]
     return dict(zip(keys, by_path.values(), strict=True))
 
 
-def _remembered(tensors: Iterable[Any], memo: dict[int, Any]) -> Callable[[], None]:
+def remembered(tensors: Iterable[Any], memo: dict[int, Any]) -> Callable[[], None]:
     """Return the function that gives ordinary tensors their present values again, bit for bit."""
     ordinary = (t for t in tensors if elements_of(t) != id(t) and not t.is_quantized)
     pairs = [(tensor, copy.deepcopy(tensor.detach(), memo)) for tensor in ordinary]
@@ -196,7 +196,7 @@ def snapshot(module: Any) -> Callable[[], object]:
     # With this, the two copies share the memory that they have in common.
     memo: dict[int, Any] = {}
     state = copy.deepcopy(call(module.state_dict), memo)
-    put_back = _remembered(own, memo)
+    put_back = remembered(own, memo)
 
     def undo() -> None:
         for tensor in on_meta:

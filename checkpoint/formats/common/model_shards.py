@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import re
 
-from checkpoint.errors import CheckpointNotFoundError, UsageError
-from checkpoint.formats.common.weight_map import INDEX_SUFFIX, is_index, read_weight_map
+from checkpoint.errors import CheckpointNotFoundError
+from checkpoint.formats.common.weight_map import (
+    INDEX_SUFFIX,
+    KERAS_INDEX_SUFFIX,
+    is_index,
+    read_group_map,
+    read_weight_map,
+)
 from checkpoint.storage import Storage, pathnames
 
 # Hugging Face numbers a shard, and may put a variant such as "fp16" before or after the numbers.
-_NUMBERED = re.compile(r"(.+?)(?:-new)?-[0-9]{5,6}-of-([0-9]{5,6})(?:\.\w+)?(\.safetensors|\.bin)")
+_NUMBERED = re.compile(
+    r"(.+?)(?:-new)?-[0-9]{5,6}-of-([0-9]{5,6})(?:\.[\w-]+)?(\.safetensors|\.bin)"
+)
 _OF_KERAS = re.compile(r"(.+)_([0-9]{5})\.weights\.h5")
 
 
@@ -17,12 +25,9 @@ def whole_of(storage: Storage, path: str) -> str:
     """Return the index that lists the file `path` if that is a shard, and else `path`."""
     folder, name = pathnames.split(path)
     if keras := _OF_KERAS.fullmatch(name):
-        index, second = keras[1] + ".weights.json", keras[1] + "_00001.weights.h5"
-        if all(storage.is_file(pathnames.join(folder, each)) for each in (index, second)):
-            raise UsageError(
-                f"{path} is only one of the shards that {index} lists, which cannot be read "
-                "together. Load them with Keras, and save the weights as one file"
-            )
+        index = pathnames.join(folder, keras[1] + KERAS_INDEX_SUFFIX)
+        groups = read_group_map(storage, index) if storage.is_file(index) else {}
+        return index if any(name in shards for shards in groups.values()) else path
     if not (shard := _NUMBERED.fullmatch(name)):
         return path
     # Where folders cannot be listed, only the usual name of the index can be tried.

@@ -13,7 +13,8 @@ from checkpoint.storage import Storage, pathnames
 
 INDEX_SUFFIX = ".index.json"
 # The index of a variant of the weights is named like model.safetensors.index.fp16.json.
-_INDEX = re.compile(r"\.(index|safetensors\.index\.\w+)\.json$", re.IGNORECASE)
+_INDEX = re.compile(r"\.(index|(safetensors|bin)\.index\.[\w-]+)\.json$", re.IGNORECASE)
+KERAS_INDEX_SUFFIX = ".weights.json"
 _MAX_SIZE = 100_000_000
 
 T = TypeVar("T")
@@ -36,10 +37,19 @@ def beside(path: str, name: str) -> str:
 
 
 def read_weight_map(storage: Storage, path: str) -> dict[str, str]:
+    return _read(storage, path, plain_file_name)
+
+
+def read_group_map(storage: Storage, path: str) -> dict[str, list[str]]:
+    """Keras lists groups of weights, and one group may go on in the next shard."""
+    return _read(storage, path, lambda x: [*map(plain_file_name, x if type(x) is list else [x])])
+
+
+def _read(storage: Storage, path: str, parse: Callable[[Any], T]) -> dict[str, T]:
     with storage_errors(f"read {path}"):
         data = storage.read_bytes(path, _MAX_SIZE)
     try:
-        return {key: plain_file_name(name) for key, name in json.loads(data)["weight_map"].items()}
+        return {key: parse(name) for key, name in json.loads(data)["weight_map"].items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CorruptCheckpointError(f"{path} is not an index of shards: {error!r:.200}") from None
 

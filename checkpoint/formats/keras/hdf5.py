@@ -60,6 +60,26 @@ def read_groups(h5py: Any, file: Any, block: Block, budget: Budget) -> Group:
     return top
 
 
+def merge(top: Group, shard: Group) -> None:
+    """Add a shard's members to those of the shards before."""
+    queue = [(top, shard)]
+    for ours, theirs in queue:
+        ours.names = theirs.names | ours.names
+        for name, member in theirs.items():
+            if (first := ours.setdefault(name, member)) is member:
+                continue
+            if not (isinstance(first, Group) and isinstance(member, Group)):
+                raise ValueError(f"two shards have the dataset {name!r} of one group")
+            queue.append((first, member))
+
+
+def has_group(top: Group, path: str) -> bool:
+    member: Group | Leaf | None = top
+    for step in filter(None, re.split(r"[/\\]", path)):
+        member = member.get(step) if isinstance(member, Group) else None
+    return member is not None
+
+
 def _subgroup(group: Group, name: str) -> Group:
     found = group.setdefault(name, Group())
     if not isinstance(found, Group):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
+from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, is_index, read_weight_map
 from checkpoint.formats.format import (
     Candidate,
     Export,
@@ -26,7 +26,7 @@ def _is_torch_file(candidate: Candidate) -> bool:
 
 
 def _is_index(candidate: Candidate) -> bool:
-    return candidate.path.lower().endswith(INDEX_SUFFIX) and b"{" in candidate.head[:20]
+    return is_index(candidate.path) and b"{" in candidate.head[:20]
 
 
 def _recognizes(candidate: Candidate) -> bool:

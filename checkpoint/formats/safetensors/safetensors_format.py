@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from checkpoint.formats.common import diagnosis
 from checkpoint.formats.common.weight_map import INDEX_SUFFIX, is_index
 from checkpoint.formats.format import Candidate, Format, Graph, Writer
@@ -9,10 +11,12 @@ from checkpoint.formats.safetensors import writer
 from checkpoint.formats.safetensors.element_types import PACKED_CODES
 from checkpoint.formats.safetensors.reader import Safetensors
 
+_OTHER_INDEX = re.compile(r"\.(index|bin\.index\.[^.]+)\.json$", re.IGNORECASE)
+
 
 def _recognizes(candidate: Candidate) -> bool:
     # The usual index is known by its suffix, unless it turns out to list torch's files.
-    is_of_variant = is_index(candidate.path) and not candidate.path.lower().endswith(INDEX_SUFFIX)
+    is_of_variant = is_index(candidate.path) and not _OTHER_INDEX.search(candidate.path)
     return is_of_variant or diagnosis.is_safetensors(candidate.head)
 
 

@@ -93,13 +93,6 @@ def test_a_keras_model(optimizer, tmp_path):
             assert sorted(each.tobytes() for each in found.values()) == expected, (name, [*found])
 
 
-def test_one_of_kerass_shards_is_refused(tmp_path):
-    model = keras.Sequential([keras.Input([64]), keras.layers.Dense(64), keras.layers.Dense(64)])
-    model.save_weights(tmp_path / "m.weights.json", max_shard_size=20_000 / 2**30)
-    with pytest.raises(checkpoint.UsageError, match="only one of the shards that m.weights.json"):
-        checkpoint.load(tmp_path / "m_00000.weights.h5")
-
-
 def test_a_flax_train_state(tmp_path):
     params = {name: {"w": np.ones(2, "f4")} for name in ("optimizer", "metrics")}
     state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1, momentum=0.9))
