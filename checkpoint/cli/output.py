@@ -40,6 +40,8 @@ def for_json(value: Any) -> Any:
         return {str(key): for_json(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return for_json(value.tolist())
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, list | tuple | set):
         return list(map(for_json, value))
     if isinstance(value, bytes):
