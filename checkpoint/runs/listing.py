@@ -54,7 +54,7 @@ class Listing:
         for save in self._recorded(records, may_lie_outside=series is None):
             seen.add(save.path)
             yield save
-        others = self._scanned() if series is None else self._numbered(series)
+        others = self._scanned(seen) if series is None else self._numbered(series)
         yield from (save for save in others if save.path not in seen)
 
     def _recorded(self, records: Records, may_lie_outside: bool) -> Iterator[Save]:
@@ -80,9 +80,9 @@ class Listing:
         for _, name in sorted(numbered, reverse=True):
             yield Save(name := pathnames.join(subfolder, name), path=self._path(name))
 
-    def _scanned(self) -> list[Save]:
+    def _scanned(self, seen: set[str]) -> list[Save]:
         """Names that differ only in their numbers go by those, since copying changes times."""
-        times = dict(self._checkpoint_times())
+        times = dict(self._checkpoint_times(seen))
         series = {name: re.sub("[0-9]+", "0", V1_SHARD.sub("", name)) for name in times}
         newest: dict[str, float] = {}
         for name, time in times.items():
@@ -90,13 +90,15 @@ class Listing:
         names = sorted(times, key=lambda n: (newest[series[n]], series[n], natural(n)))
         return [Save(name, times[name], path=self._path(name)) for name in reversed(names)]
 
-    def _checkpoint_times(self) -> Iterator[tuple[str, float]]:
+    def _checkpoint_times(self, seen: set[str]) -> Iterator[tuple[str, float]]:
         storage = self._storage
         # A V1 file is known only by its footer, which costs a request for each file.
         has_indexes = any(name.endswith(INDEX_SUFFIX) for name in self.names)
         looks_for_v1 = storage.tuning.cheap_to_open or not has_indexes
         for name in sorted(self.names):
             path, is_index = self._path(name), name.endswith(INDEX_SUFFIX)
+            if is_index and path.removesuffix(INDEX_SUFFIX) in seen:
+                continue  # In a bucket, its time would cost two requests.
             # A link that leads nowhere matters only if it has the name of a checkpoint.
             with contextlib.suppress(FileNotFoundError, *(() if is_index else (DanglingLink,))):
                 if is_index:
