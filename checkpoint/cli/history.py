@@ -7,25 +7,27 @@ import json
 from collections.abc import Iterator, Sequence
 
 from checkpoint.cli.output import columns, counted, for_json, size_text, styled
-from checkpoint.runs.finiteness import NAMES_KEPT
-from checkpoint.runs.history import SaveRecord
+from checkpoint.runs.history import NOT_MANAGED, SaveRecord
 from checkpoint.storage import pathnames
 from checkpoint.support.phrases import clipped
+
+HEADING = ("save", "time", "size", "metric", "finite", "kept as", "notes")
+UNWANTED = "(goes with the next save)"
 
 
 def finiteness_text(record: SaveRecord) -> str:
     if record.turned:
-        more = ", …" if (record.nonfinite or 0) > len(record.turned) == NAMES_KEPT else ""
-        return f"no: {', '.join(record.turned)}{more}"
+        return f"no: {record.turned[0]}" + " and more" * (len(record.turned) > 1)
     if record.nonfinite:
-        return f"yes, but for {record.nonfinite:,} that never " + (
-            "was" if record.nonfinite == 1 else "were"
-        )
+        verb = "was" if record.nonfinite == 1 else "were"
+        return f"yes ({counted(record.nonfinite, 'tensor')} never {verb})"
     return "yes" if record.finite else "not checked"
 
 
 def notes_text(record: SaveRecord) -> str:
     def text(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:g}"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     notes = for_json(record.notes)
@@ -41,37 +43,41 @@ def _time_text(time: float | None) -> str:
         return str(time)
 
 
-def _row(record: SaveRecord, folder: str, if_unwanted: str) -> list[str]:
+def cells(record: SaveRecord, folder: str, if_unwanted: str) -> list[str]:
     return [
         record.path.removeprefix(pathnames.join(folder, "")),
         _time_text(record.time),
         size_text(record.size),
         "" if record.metric is None else f"{record.metric:g}",
-        clipped(finiteness_text(record), 60),
+        finiteness_text(record),
         ", ".join(record.kept) or if_unwanted,
-        clipped(notes_text(record)),
+        notes_text(record),
     ]
 
 
 def _table(history: Sequence[SaveRecord], folder: str, if_unwanted: str) -> Iterator[str]:
-    heading = ["save", "time", "size", "metric", "finite", "kept as", "notes"]
-    rows = (_row(record, folder, if_unwanted) for record in history)
-    first, *others = columns([heading, *rows], right=[2, 3])
+    rows = (cells(record, folder, if_unwanted) for record in history)
+    short = (
+        [*row, clipped(finite, 60), kept, clipped(notes)] for *row, finite, kept, notes in rows
+    )
+    first, *others = columns([HEADING, *short], right=[2, 3])
     yield styled(first, bold=True)
     yield from others
 
 
-def _total(history: Sequence[SaveRecord]) -> str:
+def total_text(history: Sequence[SaveRecord]) -> str:
     return f"{counted(len(history), 'save')}, {size_text(sum(each.size for each in history))}"
 
 
 def history_lines(history: Sequence[SaveRecord], folder: str) -> Iterator[str]:
-    yield from _table(history, folder, "(goes with the next save)")
-    yield styled(_total(history), bold=True)
+    yield from _table(history, folder, UNWANTED)
+    yield styled(total_text(history), bold=True)
 
 
 def pruning_lines(history: Sequence[SaveRecord], folder: str, dry_run: bool) -> Iterator[str]:
     yield from _table(history, folder, "(to delete)" if dry_run else "(deleted)")
     gone, kept = [r for r in history if not r.kept], [r for r in history if r.kept]
+    if any(NOT_MANAGED in record.kept for record in kept):
+        yield "Saves that are not managed are in no manager's rotation, and are never pruned."
     verbs = ("Would delete", "keep") if dry_run else ("Deleted", "kept")
-    yield styled(f"{verbs[0]} {_total(gone)}, and {verbs[1]} {_total(kept)}", bold=True)
+    yield styled(f"{verbs[0]} {total_text(gone)}, and {verbs[1]} {total_text(kept)}", bold=True)

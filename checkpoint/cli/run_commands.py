@@ -6,26 +6,76 @@ from typing import Any
 
 import click
 
-from checkpoint.cli.arguments import examples, json_flag, storage_option
+from checkpoint.cli.arguments import (
+    check_free,
+    examples,
+    force_flag,
+    json_flag,
+    storage_option,
+    with_progress,
+    write_output,
+)
 from checkpoint.cli.history import history_lines, pruning_lines
-from checkpoint.cli.output import echo, echo_json
+from checkpoint.cli.output import counted, echo, echo_json
+from checkpoint.errors import UsageError, warn
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs import pruning
 from checkpoint.runs.history import history_in
 from checkpoint.storage import path_text
+from checkpoint.support.phrases import bullets, printable
 
 run_argument = click.argument("run", type=path_text)
+_NORMS = 50
 
 
 @click.command(epilog=examples("history run/", "history run/ -o history.html"))
 @run_argument
+@click.option("-o", "--output", type=path_text, metavar="FILE", help="Write a page of plots.")
+@click.option(
+    "--norms",
+    type=click.IntRange(0),
+    metavar="N",
+    help=f"Read N saves for the page's norms: {_NORMS} by default, 0 for none.",
+)
 @json_flag
+@force_flag
 @storage_option
 @click.pass_obj
-def history(options: CheckpointOptions, run: str, as_json: bool) -> None:
-    """List a run's saves, and why each is kept."""
-    records = [record for _, record in history_in(run, options)]
-    echo_json({"saves": records}) if as_json else echo(history_lines(records, run))
+def history(
+    options: CheckpointOptions,
+    run: str,
+    output: str | None,
+    norms: int | None,
+    as_json: bool,
+    force: bool,
+) -> None:
+    """List a run's saves and why each is kept, or plot them.
+
+    The page has the metric, the numbers in the notes, and each layer's norm. Only the norms need
+    tensors to be read: those of N evenly spread saves, and of the saves around a turn to NaN.
+    """
+    if output is not None:
+        check_free(output, force, options)
+    elif norms is not None:
+        raise UsageError("--norms is for the page; give -o FILE as well")
+    saves = history_in(run, options)
+    records = [record for _, record in saves]
+    if output is not None:
+        from checkpoint.cli import history_page  # The other commands start faster without these.
+        from checkpoint.tools.norms import norms_over
+
+        with with_progress(options, "Reading norms") as reporting:
+            found = norms_over(saves, _NORMS if norms is None else norms, reporting)
+        write_output(output, history_page.render(records, run, found), options)
+        if found.unreadable:
+            heading = f"the page has no norms for {counted(len(found.unreadable), 'save')}:"
+            warn(bullets(heading, list(found.unreadable.values())))
+    if as_json:
+        echo_json({"saves": records})
+    elif output is None:
+        echo(history_lines(records, run))
+    else:
+        echo([printable(f"Wrote {counted(len(records), 'save')} to {output}")])
 
 
 @click.command(

@@ -28,6 +28,7 @@ from checkpoint.values.encoder import Classifier, inline
 from checkpoint.values.loaded_types import LoadedTypes
 
 MAX_NOTES_OF_A_SAVE = 1 << 16  # Every save writes the notes of all the others again.
+NOT_MANAGED = "not managed"
 
 
 class SaveRecord(NamedTuple):
@@ -81,7 +82,7 @@ def history_of(records: Records, directory: str) -> list[tuple[Save, SaveRecord]
     def why_kept(save: Save) -> tuple[str, ...]:
         kept = save.kept or for_good.get(save.name)
         reasons = (*staying.get(save.name, ()), *([kept.value] if kept else []))
-        return reasons if reasons or save.name in rotating else ("not managed",)
+        return reasons if reasons or save.name in rotating else (NOT_MANAGED,)
 
     def record(save: Save) -> SaveRecord:
         is_checked = save.nonfinite is not None or bool(save.turned)
