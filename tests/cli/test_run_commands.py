@@ -165,8 +165,7 @@ def test_prune_needs_a_count(ckpt, run):
 
 def test_prune_says_why_it_leaves_a_trainers_saves(ckpt, tmp_path):
     for step in 1, 2:
-        checkpoint.save({"w": np.ones(1)}, tmp_path / "w.pt")
-        (tmp_path / "w.pt").rename(tmp_path / f"epoch=0-step={step}.ckpt")
+        checkpoint.save({"w": np.ones(1)}, tmp_path / f"step={step}.ckpt", format="torch")
     assert "are never pruned" in ckpt("prune", tmp_path, "--keep", 1)
     assert len(os.listdir(tmp_path)) == 2
 

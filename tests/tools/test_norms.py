@@ -47,13 +47,13 @@ def test_the_norm_of_a_tensor(prefix, values, dtype, norm):
     assert tensor_norms(prefix, OPTIONS) == {"w": pytest.approx(norm, 1e-6, 0, nan_ok=True)}
 
 
-@pytest.mark.parametrize("name", ["ckpt", "model.safetensors", "model.pt"])
-def test_a_large_tensor_is_streamed(tmp_path, name):
-    path, state = str(tmp_path / name), {"w": np.ones(25_000_000, "f4")}
-    Checkpoint(**state).write(path) if name == "ckpt" else checkpoint.save(state, path)
+@pytest.mark.parametrize("format", [None, "safetensors", "torch"])
+def test_a_large_tensor_is_streamed(prefix, format):
+    state = {"w": np.ones(25_000_000, "f4")}
+    checkpoint.save(state, prefix, format=format) if format else Checkpoint(**state).write(prefix)
     tracemalloc.start()
     try:
-        assert tensor_norms(path, OPTIONS) == {"w": pytest.approx(5000)}
+        assert tensor_norms(prefix, OPTIONS) == {"w": pytest.approx(5000)}
         assert tracemalloc.get_traced_memory()[1] < 50_000_000
     finally:
         tracemalloc.stop()
