@@ -17,8 +17,9 @@ from checkpoint.formats.leaves import in_memory
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import PER_RANK
 from checkpoint.graph.live.current_save import in_this_save
+from checkpoint.graph.live.view import LiveGraph
+from checkpoint.graph.serialization import serialize_live_graph
 from checkpoint.opening.opener import OpenPrefix
-from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.save_plan import with_graph
 from checkpoint.storage import LocalStorage
 from checkpoint.tensor import dtypes, tensors
@@ -55,7 +56,7 @@ class PerRank(Trackable):
 
     def _packed(self) -> Array:
         """A whole small checkpoint in one tensor, laid out like a group of iterator state."""
-        graph = serialize_graph_view(view_of(self._inner))
+        graph = serialize_live_graph(LiveGraph(view_of(self._inner)), None, None)
         arrays = {}
         for key, tensor in with_graph(graph).items():
             if isinstance(tensor, Sliced) or graph.registered_savers:

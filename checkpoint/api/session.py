@@ -113,7 +113,7 @@ class Session:
     def __init__(self, checkpoint: Any) -> None:
         # A cycle would keep a dropped checkpoint's files open until the collector runs.
         self._checkpoint = weakref.ref(checkpoint)
-        self._proto_cache: dict[Any, Any] = {}
+        self._cache: dict[Any, Any] = {}
         self.queue = SaveQueue()
         self.own_series = OwnSeries()
         self._turns = Turns()
@@ -173,7 +173,7 @@ class Session:
                 self._start_background(live, destination, options, rendezvous)
             else:
                 owners = owners_in(live, options)
-                graph = serialize_live_graph(live, None, self._proto_cache, options)
+                graph = serialize_live_graph(live, None, self._cache, options)
                 prefix, step, writer = destination.prefix, destination.step, destination.writer
                 plan = plan_save(graph, prefix, options, rendezvous, step, owners, writer)
                 member = self._member(destination, options)
@@ -198,7 +198,8 @@ class Session:
         rendezvous: Rendezvous | None,
     ) -> None:
         snapshot, owners = Snapshot(self.queue.spare_buffers()), owners_in(live, options)
-        graph = serialize_live_graph(live, snapshot.stand_in, self._proto_cache, options)
+        graph = serialize_live_graph(live, None, self._cache, options)
+        graph = graph._replace(tensors=snapshot.copy_all(graph.tensors))
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         prefix, started = absolute(destination.prefix), list[Task]()
         step, writer = destination.step, destination.writer
@@ -223,7 +224,7 @@ class Session:
 
     def may_leave_out(self, path: str) -> bool:
         """Tell whether `trainable_only` may take a frozen tensor for a part of the base model."""
-        return path in self._proto_cache.get(BASE_DIGESTS, [path])
+        return path in self._cache.get(BASE_DIGESTS, [path])
 
     def live_graph(self) -> LiveGraph:
         """Return the objects as they are now, for a restore and a rendezvous before it to share."""
@@ -245,7 +246,7 @@ class Session:
             self.restored_paths.add(absolute(ledger.path))
             self.own_series.note_resume(ledger.path)
         if not request.dry_run and (base := ledger.graph.frozen_by_path()):
-            self._proto_cache[BASE_DIGESTS] = base
+            self._cache[BASE_DIGESTS] = base
         if not request.dry_run and ledger.is_partial():
             self.partly_restored = ledger.saved_side()
         elif not request.dry_run and self.partly_restored:

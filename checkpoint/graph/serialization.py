@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +11,9 @@ from typing import Any, NamedTuple
 from checkpoint._proto.graph_pb2 import TrackableObjectGraph
 from checkpoint.errors import UnsavableError
 from checkpoint.graph import keys
+from checkpoint.graph.last_save import LastSave
 from checkpoint.graph.live.builtin import ARRAY, VARIABLE
+from checkpoint.graph.live.bulk import Group, groups_in, picked
 from checkpoint.graph.live.children import Handed
 from checkpoint.graph.live.current_save import while_saving
 from checkpoint.graph.live.hidden_state import check_nothing_is_unseen
@@ -18,17 +22,17 @@ from checkpoint.graph.live.node_values import Values, values_of
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.graph.live.view import LiveGraph, ObjectGraphView
 from checkpoint.graph.live.walk import Walk
-from checkpoint.graph.nodes import Edges, SlotReference
+from checkpoint.graph.nodes import Attribute, Edges, SlotReference
 from checkpoint.graph.saved.graph_proto import Description, fill_object_graph_proto
 from checkpoint.options import DEFAULTS, CheckpointOptions
-from checkpoint.protocol.adapter import Adapter, Kind
+from checkpoint.protocol.adapter import Adapter, Kind, TensorAdapter
 from checkpoint.support.collector import collector_paused
 from checkpoint.support.workers import Workers
-from checkpoint.tensor import dtypes
-from checkpoint.tensor.tensors import Tensor
-from trackable.variable import memory_of
+from checkpoint.tensor.tensors import Array, Tensor
+from trackable.variable import DEFAULT_NAME
 
 BASE_DIGESTS = "frozen"  # In a cache, the digest of each tensor that may be left out, by its path.
+_LAST_SAVE = "last save"
 
 
 class TrackableData(NamedTuple):
@@ -49,6 +53,14 @@ class SerializedGraph(NamedTuple):
     object_graph_proto: TrackableObjectGraph
 
 
+class GraphToSave(NamedTuple):
+    """A `SerializedGraph` whose proto is the bytes that a save stores."""
+
+    tensors: dict[str, Tensor]
+    registered_savers: dict[str, dict[str, Any]]
+    proto: bytes
+
+
 ObjectMap = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | Callable[[TrackableData], Any]
 
 
@@ -64,7 +76,8 @@ def serialize_graph_view(
     `cache` is a dict to pass again at each call. The graph is always walked anew, and the proto
     is reused only if the walk finds exactly the same.
     """
-    return serialize_live_graph(LiveGraph(graph_view), object_map, cache)
+    tensors, savers, proto = serialize_live_graph(LiveGraph(graph_view), object_map, cache)
+    return SerializedGraph(tensors, savers, TrackableObjectGraph.FromString(proto))
 
 
 def serialize_live_graph(
@@ -72,7 +85,7 @@ def serialize_live_graph(
     object_map: ObjectMap | None,
     cache: MutableMapping[Any, Any] | None,
     options: CheckpointOptions = DEFAULTS,
-) -> SerializedGraph:
+) -> GraphToSave:
     frozen = _frozen_in(live.walk(), options, cache) if options.trainable_only else {}
     # The walk's many records are freed before the pause ends, so the collector never scans them.
     with collector_paused():
@@ -104,31 +117,68 @@ def _serialize(
     object_map: ObjectMap | None,
     cache: MutableMapping[Any, Any] | None,
     frozen: Mapping[int, str],
-) -> SerializedGraph:
-    nodes = _gather_trackable_data(walk, object_map, frozen)
+) -> GraphToSave:
+    last: LastSave = LastSave() if cache is None else cache.setdefault(_LAST_SAVE, LastSave())
+    structure = walk.parents, walk.names, walk.slots
+    paths = last.part("paths", structure, lambda: walk.paths(escaped=True))
+    groups = list(groups_in(walk, frozen)) if object_map is None else []
+    named = [(group.nodes, _variable_names(group)) for group in groups]
+    bulk = last.part("bulk", (paths, named, list(frozen)), lambda: _lay_out(paths, named, frozen))
+    nodes = _gather_trackable_data(walk, paths, bulk.others, object_map)
     tensor_nodes, python_state_nodes, registered_nodes = _split_trackables(nodes)
-    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, frozen))
-    tensors = _collect_tensors(tensor_nodes + python_state_nodes, description)
+    description = Description(walk.edges, {}, walk.slots, {}, forms_of(walk, frozen, groups))
+    arrays = picked(list(itertools.chain(*(group.arrays for group in groups))), bulk.order)
+    tensors = _collect_tensors(bulk, arrays, tensor_nodes, python_state_nodes, description)
     registered_savers = _collect_registered_savers(registered_nodes, description)
-    if cache is not None and cache.get("description") == description:
-        proto = TrackableObjectGraph.FromString(cache["proto"])
-    else:
-        proto = fill_object_graph_proto(description)
-        if cache is not None:
-            cache.update(proto=proto.SerializeToString(), description=description)
-    return SerializedGraph(tensors, registered_savers, proto)
+
+    def proto() -> bytes:
+        whole = description._replace(attributes=bulk.attributes | description.attributes)
+        return fill_object_graph_proto(whole).SerializeToString()
+
+    return GraphToSave(tensors, registered_savers, last.part("proto", (bulk, description), proto))
+
+
+class _Bulk(NamedTuple):
+    """The names of the ordinary tensors, in the order of their nodes."""
+
+    nodes: list[int]
+    keys: list[str]
+    attributes: dict[int, tuple[Attribute, ...]]
+    order: list[int]  # Where each is among the groups' arrays.
+    others: list[int]  # The remaining nodes that are saved.
+
+
+def _variable_names(group: Group) -> list[str | None]:
+    if type(group.adapter).variable_name is TensorAdapter.variable_name:
+        return [None] * len(group.nodes)
+    return list(map(group.adapter.variable_name, group.objects))
+
+
+def _lay_out(
+    paths: list[str], named: list[tuple[list[int], list[str | None]]], left_out: Collection[int]
+) -> _Bulk:
+    unsorted = list(itertools.chain(*(nodes for nodes, _ in named)))
+    order = sorted(range(len(unsorted)), key=unsorted.__getitem__)
+    nodes, names = picked(unsorted, order), picked([n for _, each in named for n in each], order)
+    stored = [paths[node] + keys.VARIABLE_SUFFIX for node in nodes]
+    attributes: dict[int, tuple[Attribute, ...]] = {
+        node: ((keys.VARIABLE_VALUE, name or DEFAULT_NAME, key),)
+        for node, name, key in zip(nodes, names, stored, strict=True)
+    }
+    others = sorted(set(range(len(paths))).difference(nodes, left_out))
+    return _Bulk(nodes, stored, attributes, order, others)
 
 
 def _gather_trackable_data(
-    walk: Walk, object_map: ObjectMap | None, left_out: Collection[int]
+    walk: Walk, paths: list[str], numbers: list[int], object_map: ObjectMap | None
 ) -> list[TrackableData]:
-    count = len(walk.objects)
-    slots = map(walk.slots.get, range(count), itertools.repeat(()))
-    columns = walk.objects, range(count), walk.paths(escaped=True), walk.edges, slots
-    rows = zip(*columns, walk.objects, walk.adapters, strict=True)
-    nodes = list(map(tuple.__new__, itertools.repeat(TrackableData), rows))
-    if left_out:
-        nodes = [node for node in nodes if node.node_id not in left_out]
+    if object_map is None and not SAVERS:  # Only those can give a value to a node that has none.
+        adapters, none = walk.adapters, Kind.NONE
+        numbers = [node for node in numbers if adapters[node].value_kind is not none]
+    nodes = [
+        TrackableData(obj, n, paths[n], walk.edges[n], walk.slots.get(n, ()), obj, walk.adapters[n])
+        for n, obj in zip(numbers, picked(walk.objects, numbers), strict=True)
+    ]
     if object_map is None:
         return nodes
     if not callable(object_map):
@@ -142,8 +192,6 @@ def _gather_trackable_data(
 
 
 def _with_stand_in(walk: Walk, node: TrackableData, stand_in: Any) -> TrackableData:
-    if isinstance(stand_in, Values):
-        return node._replace(object_to_save=stand_in)
     stand_in, adapter = walk.lister.classify(Handed(stand_in), "keep")
     if adapter is None or adapter.value_kind is Kind.REFUSED:
         raise UnsavableError(
@@ -173,26 +221,43 @@ def _split_trackables(
     return tensor_nodes, python_state_nodes, registered_nodes
 
 
-def _collect_tensors(nodes: list[TrackableData], description: Description) -> dict[str, Tensor]:
+def _collect_tensors(
+    bulk: _Bulk,
+    arrays: list[Array],
+    nodes: list[TrackableData],
+    last_nodes: list[TrackableData],
+    description: Description,
+) -> dict[str, Tensor]:
+    """Return the tensors of `bulk` and `nodes` by their node numbers, and then `last_nodes`'."""
     tensors: dict[str, Tensor] = {}
-    attributes, as_is = description.attributes, dtypes.stored_as_is
-    suffix, name = keys.VARIABLE_SUFFIX, keys.VARIABLE_VALUE
-    for _, node_id, object_name, _, _, obj, adapter in nodes:
-        if type(obj) is Values:
-            values = obj
-        elif adapter is VARIABLE and as_is((array := memory_of(obj)).dtype) and object_name:
-            # Most nodes are plain variables. This gives what `values_of` would, in less time.
-            key = object_name + suffix
-            tensors[key] = array
-            attributes[node_id] = ((name, obj.name, key),)
-            continue
-        else:
-            values = values_of(obj, adapter, object_name)
-        if clash := [key for key in values.tensors if key in tensors or key == keys.GRAPH_KEY]:
-            raise UnsavableError(f"two values would be saved under the key {clash[0]!r}")
-        tensors.update(values.tensors)
+
+    def add(names: Collection[str], values: Iterable[Tensor]) -> None:
+        before = len(tensors)
+        tensors.update(zip(names, values, strict=True))
+        if len(tensors) < before + len(names) or keys.GRAPH_KEY in tensors:
+            counts = collections.Counter(
+                [keys.GRAPH_KEY, *itertools.islice(tensors, before), *names]
+            )
+            raise UnsavableError(
+                f"two values would be saved under the key {counts.most_common(1)[0][0]!r}"
+            )
+
+    def add_node(node: TrackableData) -> None:
+        obj = node.object_to_save
+        values = obj if type(obj) is Values else values_of(obj, node.adapter, node.object_name)
+        add(values.tensors.keys(), values.tensors.values())
         if values.attributes:
-            attributes[node_id] = values.attributes
+            description.attributes[node.node_id] = values.attributes
+
+    done = 0
+    for node in nodes:
+        if (stop := bisect.bisect(bulk.nodes, node.node_id, done)) > done:
+            add(bulk.keys[done:stop], arrays[done:stop])
+            done = stop
+        add_node(node)
+    add(bulk.keys[done:], arrays[done:])
+    for node in last_nodes:
+        add_node(node)
     return tensors
 
 

@@ -92,10 +92,12 @@ class Adapter:
     # Whether it overrides `for_saved`, `metadata`, `unrestorable` or `load`. A save then records
     # the types of all nodes, and a restore calls those methods.
     has_own_rules = False
+    is_leaf = False  # Whether it is a subclass that does not override `children`.
     stands_for: Any = None  # As in `Adapted`.
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        cls.is_leaf = cls.children is Adapter.children
         methods = "for_saved", "metadata", "unrestorable", "load"
         cls.has_own_rules = any(getattr(cls, n) is not getattr(Adapter, n) for n in methods)
 
@@ -179,6 +181,17 @@ class TensorAdapter(Adapter, abc.ABC):
     @abc.abstractmethod
     def with_value(self, obj: Any, value: Array) -> Any:
         """Give the object a value that has passed every check, and return the object."""
+
+    def values_in_bulk(self, objs: Sequence[Any]) -> Sequence[Array | None] | None:
+        """Return what `value` would for each object, if that is a plain array and cheap to make.
+
+        This only saves time. A save asks singly for each None, and for all if this raises.
+        """
+        return None
+
+    def type_tags_in_bulk(self, objs: Sequence[Any]) -> Sequence[str]:
+        """Return `type_tag` for each of the objects to which `values_in_bulk` gave an array."""
+        return list(map(self.type_tag, objs))
 
     def layout(self, obj: Any) -> tuple[Any, Shape | None]:
         """Return the dtype and shape that a saved value must have. None accepts any."""

@@ -88,7 +88,7 @@ def write_together(
                 raise OSError("this rank does not see rank 0's folder; the ranks must share it")
             for number, shard in enumerate(shards, first):
                 store_shard(storage, paths[number], number, shard, index, workers, check)
-        nonfinite = json.dumps(sorted(check.nonfinite()) if check else []).encode()
+        nonfinite = json.dumps(sorted(check.nonfinite) if check else []).encode()
         records = encode_records(index.tensors, index.pieces)
         return nonfinite + b"\n" + encode_index(records, len(paths))
 

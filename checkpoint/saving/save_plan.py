@@ -22,7 +22,7 @@ from checkpoint.formats.format import Writer
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY, PER_RANK_MARK
 from checkpoint.graph.live.registered_savers import SAVERS
 from checkpoint.graph.live.view import LiveGraph
-from checkpoint.graph.serialization import SerializedGraph
+from checkpoint.graph.serialization import GraphToSave
 from checkpoint.options import CheckpointOptions
 from checkpoint.saving.joint_save import write_together
 from checkpoint.storage import LocalStorage, Storage, path_text, storage_for
@@ -47,7 +47,7 @@ class SavePlan:
 
 
 def plan_save(
-    graph: SerializedGraph,
+    graph: GraphToSave,
     prefix: str,
     options: CheckpointOptions,
     rendezvous: Rendezvous | None,
@@ -102,12 +102,11 @@ def owners_in(live: LiveGraph, options: CheckpointOptions) -> dict[str, Any]:
     return dict(zip(walk.paths(escaped=True), walk.objects, strict=True))
 
 
-def with_graph(graph: SerializedGraph) -> dict[str, Tensor]:
-    proto = np.array(graph.object_graph_proto.SerializeToString(), object)
-    return {**graph.tensors, GRAPH_KEY: proto}
+def with_graph(graph: GraphToSave) -> dict[str, Tensor]:
+    return {**graph.tensors, GRAPH_KEY: np.array(graph.proto, object)}
 
 
-def _refuse_to_lose_ranks(graph: SerializedGraph, prefix: str) -> None:
+def _refuse_to_lose_ranks(graph: GraphToSave, prefix: str) -> None:
     group = running_group()
     if group is None or group.size == 1:
         return

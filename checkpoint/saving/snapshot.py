@@ -3,38 +3,37 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from checkpoint.graph.live.node_values import Values, values_of
-from checkpoint.graph.live.registered_savers import registered_saver_of
-from checkpoint.graph.serialization import TrackableData
-from checkpoint.protocol.adapter import Kind
 from checkpoint.support.workers import Job, Workers
 from checkpoint.tensor import regions, tensors
 from checkpoint.tensor.tensors import Array, Lazy, Sliced, Tensor
 
 _SPAN = 1 << 23
 _SMALL = 1 << 16
+_TINY = 1 << 12  # A new array of this size costs less than looking for last time's.
 
 Buffers = dict[tuple[str, int], Array]  # By key, and position among the key's slices.
 
 
 class Snapshot:
-    """Pass `stand_in` as the object map, then call `finish`. It takes over `spare` buffers."""
+    """It takes over the `spare` buffers of an earlier one."""
 
     def __init__(self, spare: Buffers) -> None:
         self.buffers: Buffers = {}
         self._spare = spare
         self._jobs: list[Job] = []
 
-    def stand_in(self, node: TrackableData) -> Values | None:
-        # A registered saver writes its files during the call, so it needs no copy.
-        if node.adapter.value_kind is Kind.NONE or registered_saver_of(node.trackable):
-            return None
-        attributes, live = values_of(node.trackable, node.adapter, node.object_name)
-        return Values(attributes, {key: self._copy(key, tensor) for key, tensor in live.items()})
+    def copy_all(self, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return what stands for each tensor. The large ones are filled by `finish`."""
+        plain, copy = np.ndarray, self._copy
+        return {
+            key: each.copy() if type(each) is plain and each.nbytes <= _TINY else copy(key, each)
+            for key, each in live.items()
+        }
 
     def copy(self, key: str, tensor: Array | Lazy) -> Array | Lazy:
         """Return what stands for a tensor that is in no graph. It is filled by `finish`."""

@@ -34,6 +34,7 @@ OPTIMIZER_BOOKKEEPING = re.compile(
     r"|_numel_cache|_zero_grad_profile_name|_warned_\w+|_step_supports_\w+|_need_device_dtype_\w+"
     r"|_\w*accelerate_\w+"
 )
+FSDP1_MARK = "_fsdp_flattened"  # On the parameters of `FullyShardedDataParallel`.
 NEW_SLOT_METHOD = "_new_buffer"  # How torchao's optimizers make a quantized moment.
 ITERATOR_METHOD = "_get_iterator"  # Where a data loader draws the seed of an epoch.
 

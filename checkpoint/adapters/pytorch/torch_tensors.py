@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,11 +52,16 @@ def _needs_carrier(dtype: DType) -> bool:
 
 
 _ALSO_NUMPYS = {theirs for theirs, dtype in _DTYPES.items() if not _needs_carrier(dtype)}
+_PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+_NEEDS_GRAD, _DTYPE, _DEVICE, _IS_CPU = map(
+    operator.attrgetter, ["requires_grad", "dtype", "device", "is_cpu"]
+)
+_SMALL, _BATCH = 1 << 14, 1 << 24  # Bytes.
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """Return a view of a tensor on the CPU, and a copy of any other."""
-    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in _ALSO_NUMPYS:
+    if type(tensor) in _PLAIN_TYPES and tensor.dtype in _ALSO_NUMPYS:
         return np.asarray(tensor.numpy(force=True))  # One call does all that follows.
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype in _AS_BITS:
@@ -63,6 +70,23 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     if _needs_carrier(dtype):
         tensor = tensor.view(_SAME_WIDTH[dtype.size])
     return np.asarray(tensor.numpy()).view(dtype.dtype)
+
+
+def _fetch_small(tensors: Sequence[Any], arrays: list[Array | None]) -> None:
+    """Fill in the small tensors on other devices. Each transfer makes the processor wait."""
+    groups = collections.defaultdict(list)
+    for place, t in enumerate(tensors):
+        if type(t) not in _PLAIN_TYPES or t.is_cpu or t.is_meta or hasattr(t, internals.FSDP1_MARK):
+            continue
+        if t.dtype in _DTYPES and t.layout is torch.strided and t.nbytes <= _SMALL:
+            groups[t.device, t.dtype].append(place)
+    for places in groups.values():
+        for start in range(0, len(places), _BATCH // _SMALL):
+            batch = [(place, tensors[place]) for place in places[start : start + _BATCH // _SMALL]]
+            with torch.no_grad():
+                joined, offset = to_numpy(torch.cat([t.reshape(-1) for _, t in batch])), 0
+            for place, t in batch:
+                arrays[place] = joined[offset : (offset := offset + t.numel())].reshape(t.shape)
 
 
 def to_torch(array: Array) -> torch.Tensor:
@@ -133,7 +157,7 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
         if dtype is None or obj.layout is not torch.strided:
             raise TypeError(f"a checkpoint cannot hold {obj.layout} {obj.dtype}")
         # FSDP1's parameters look like whole tensors, but hold only this rank's part.
-        if getattr(obj, "_fsdp_flattened", False):
+        if getattr(obj, internals.FSDP1_MARK, False):
             raise TypeError("FullyShardedDataParallel is not supported; use fully_shard")
         return dtype, None if nn.parameter.is_lazy(obj) else tuple(obj.shape)
 
@@ -154,6 +178,29 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
             raise ValueError("it has no data yet: run or restore the model first")
         view = self.memory(obj)
         return Lazy(functools.partial(to_numpy, obj), dtype, shape) if view is None else view
+
+    def values_in_bulk(self, objs: Sequence[Any]) -> Sequence[Array | None]:
+        view = torch.Tensor.numpy
+        arrays = [
+            None
+            if type(t) not in _PLAIN_TYPES or not t.is_cpu or hasattr(t, internals.FSDP1_MARK)
+            else view(t, force=True)
+            if t.dtype in _ALSO_NUMPYS
+            else to_numpy(t)
+            for t in objs
+        ]
+        if any(array is None for array in arrays):
+            _fetch_small(objs, arrays)
+        return arrays
+
+    def type_tags_in_bulk(self, objs: Sequence[Any]) -> Sequence[str]:
+        devices = map(_DEVICE, objs) if not all(map(_IS_CPU, objs)) else [None] * len(objs)
+        columns = map(type, objs), map(_NEEDS_GRAD, objs), map(_DTYPE, objs), devices
+        kinds = list(zip(*columns, strict=True))
+        tags = {
+            kind: self.type_tag(obj) for kind, obj in dict(zip(kinds, objs, strict=True)).items()
+        }
+        return list(map(tags.__getitem__, kinds))
 
     def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:
         return [

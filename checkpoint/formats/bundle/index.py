@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from checkpoint._proto.files_pb2 import BundleEntryProto, BundleHeaderProto
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
 from checkpoint.errors import CorruptCheckpointError, over_limit
-from checkpoint.formats.bundle.table import Record, Table, encode_table
+from checkpoint.formats.bundle.table import Table
+from checkpoint.formats.bundle.table_layout import encode_unsorted
 from checkpoint.formats.common import wire
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.support.collector import collector_paused
@@ -66,7 +68,7 @@ def check_version(version: VersionDef, path: str) -> None:
 
 def read_header(file: ReadFile) -> BundleHeaderProto:
     with wire.blaming(file.path):
-        return _parse_header(Table(file).get(b""))
+        return _parse_header(Table(file).header())
 
 
 def _parse_header(value: bytes | None) -> BundleHeaderProto:
@@ -115,30 +117,31 @@ def _parse_entries(keys: list[bytes], values: list[bytes]) -> dict[str, Entry]:
     return entries
 
 
-def encode_records(
-    tensors: dict[str, Entry], pieces: dict[tuple[str, Extents], Entry]
-) -> list[Record]:
-    """Return the entries as sorted table records."""
+class Records(NamedTuple):
+    """The entries of an index, encoded and in no order."""
+
+    keys: list[bytes]
+    values: list[bytes]
+
+
+def encode_records(tensors: dict[str, Entry], pieces: dict[tuple[str, Extents], Entry]) -> Records:
     keys = [name.encode("utf-8", "surrogateescape") for name in tensors]
     keys += [wire.slice_key(wire.key_bytes(name), extents) for name, extents in pieces]
-    values = _encode_entries([*tensors.values(), *pieces.values()])
-    by_key = dict(zip(keys, values, strict=True))
-    keys.sort()
-    return list(zip(keys, map(by_key.__getitem__, keys), strict=True))
+    return Records(keys, _encode_entries([*tensors.values(), *pieces.values()]))
 
 
-def _encode_entries(entries: Iterable[Entry]) -> list[bytes]:
-    # Entries differ mostly in offset (field 4) and checksum (field 6), so the rest is shared.
-    values = []
-    varint, fixed32 = wire.varint, struct.Struct("<BI").pack
-    for dtype, shape, shard, offset, size, crc, slices in entries:
-        before, between = _entry_template(dtype.as_datatype_enum, shape, shard, size)
-        value = b"%b\x20%b%b" % (before, varint(offset), between) if offset else before + between
-        if crc:
-            value += fixed32(0x35, crc)
-        if slices:
-            value += BundleEntryProto(slices=map(wire.extents_proto, slices)).SerializeToString()
-        values.append(value)
+def _encode_entries(entries: Sequence[Entry]) -> list[bytes]:
+    """Entries differ mostly in offset (field 4) and checksum (field 6), so the rest is shared."""
+    if not entries:
+        return []
+    types, shapes, shards, offsets, sizes, crcs, slices = zip(*entries, strict=True)
+    numbers = map(attrgetter("as_datatype_enum"), types)
+    before, between = zip(*map(_entry_template, numbers, shapes, shards, sizes), strict=True)
+    fields = before, wire.varint_fields(4, offsets), between, wire.fixed32_fields(6, crcs)
+    values = list(map(b"".join, zip(*fields, strict=True)))
+    for place in itertools.compress(itertools.count(), slices):
+        extents = map(wire.extents_proto, slices[place])
+        values[place] += BundleEntryProto(slices=extents).SerializeToString()
     return values
 
 
@@ -149,14 +152,14 @@ def _entry_template(dtype: int, shape: Shape, shard: int, size: int) -> tuple[by
     return before.SerializeToString(), BundleEntryProto(size=size).SerializeToString()
 
 
-def encode_index(records: list[Record], shard_count: int, big_endian: bool = False) -> bytes:
+def encode_index(records: Records, shard_count: int, big_endian: bool = False) -> bytes:
     header = BundleHeaderProto(
         num_shards=shard_count,
         endianness="BIG" if big_endian else "LITTLE",
         version=VersionDef(producer=_VERSION),
     )
-    index = b"".join(encode_table([(b"", header.SerializeToString()), *records]))
+    index = encode_unsorted([b"", *records.keys], [header.SerializeToString(), *records.values])
     if len(index) > MAX_INDEX_SIZE:
         excess = over_limit("the index", len(index), MAX_INDEX_SIZE, "bytes")
-        raise excess.unsavable(f"a checkpoint of {len(records):,} tensors")
+        raise excess.unsavable(f"a checkpoint of {len(records.keys):,} tensors")
     return index

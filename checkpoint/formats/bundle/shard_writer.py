@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, repeat
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +22,8 @@ from checkpoint.support.cleanup import guarded
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import dtypes, tensors
 from checkpoint.tensor.tensors import Array, Lazy, stored_bytes
+
+_BATCH = 1 << 18  # The bytes of small tensors that are handled at once, in the processor's cache.
 
 
 def known_size(items: Sequence[Item]) -> int:
@@ -59,25 +64,37 @@ class _ShardWriter:
         self._large: list[tuple[str, Part | None, Entry, list[Span]]] = []
 
     def write(self, items: Sequence[Item]) -> None:
-        entries, as_is, shard = self._index.tensors, dtypes.stored_as_is, self._shard
-        new, writer, check = tuple.__new__, self._writer, self._check
-        for name, value, part in items:
-            if part is None and type(value) is np.ndarray and value.nbytes <= SMALL:
-                dtype = as_is(value.dtype)
-            else:
-                dtype = None
-            if dtype and type(value) is np.ndarray:  # Most tensors of a large graph.
-                data = value.tobytes()
-                fields = dtype, value.shape, shard, writer.offset, len(data), mask(crc32c(data)), ()
-                entries[name] = new(Entry, fields)
-                writer.add_bytes(data)
-                if check:
-                    check.add_small(name, dtype, data)
-            else:
+        writer, start, held = self._writer, 0, 0
+        plain, as_is = np.ndarray, dtypes.stored_as_is
+        for place, (name, value, part) in enumerate(items):
+            is_plain = type(value) is plain and part is None and (size := value.nbytes) <= SMALL
+            if not (is_plain and as_is(value.dtype)):
+                self._add_small(items[start:place])
                 self._add(name, value, part)
+                start, held = place + 1, 0
+            elif (held := held + size) > _BATCH:
+                self._add_small(items[start : place + 1])
+                start, held = place + 1, 0
+        self._add_small(items[start:])
         writer.flush()
         for name, part, entry, spans in self._large:
             record_entry(self._index, name, part, entry._replace(crc=mask(writer.checksum(spans))))
+
+    def _add_small(self, items: Sequence[Any]) -> None:
+        """Add plain arrays that are stored as they are, as most tensors of a large graph are."""
+        if not items:
+            return
+        names, arrays, _ = zip(*items, strict=True)
+        types = list(map(dtypes.stored_as_is, map(attrgetter("dtype"), arrays)))
+        data = list(map(np.ndarray.tobytes, arrays))
+        sizes, shapes = list(map(len, data)), map(attrgetter("shape"), arrays)
+        offsets = accumulate(sizes, initial=self._writer.offset)
+        crcs = checksum.masked(list(map(crc32c, data)))
+        rows = zip(types, shapes, repeat(self._shard), offsets, sizes, crcs, repeat(()))
+        self._index.tensors.update(zip(names, map(tuple.__new__, repeat(Entry), rows), strict=True))
+        self._writer.add_bytes(b"".join(data))
+        if self._check:
+            self._check.add_small(names, types, data)
 
     def _add(self, name: str, value: Array | Lazy, part: Part | None) -> None:
         array = tensors.load(value, name)
@@ -96,7 +113,7 @@ class _ShardWriter:
             data = stored_bytes(array).tobytes()
             crc = mask(crc32c(data))
             if self._check:
-                self._check.add_small(name, dtype, data)
+                self._check.add_small([name], [dtype], [data])
         else:
             data, crc = elements.encode(dtype, array)
         entry = Entry(dtype, array.shape, self._shard, offset, len(data), crc)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import bisect
 import struct
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from checkpoint.errors import over_limit
 from checkpoint.formats.common.checksum import crc32c, mask
@@ -38,28 +39,38 @@ _MAX_KEY_GROWTH = 256
 Record = tuple[bytes, bytes]
 
 
-def encode_table(records: Iterable[Record]) -> Iterator[bytes]:
-    """Yield the bytes of a table, a block at a time. Keys must ascend."""
+class Block(NamedTuple):
+    """Where a data block lies, without its trailer."""
+
+    offset: int
+    size: int
+    record_sizes: list[int]
+
+
+def encode_table(records: Iterable[Record], blocks: list[Block] | None = None) -> Iterator[bytes]:
+    """Yield the bytes of a table, a block at a time, and add to `blocks`. Keys must ascend."""
     offset = 0
     index: list[Record] = []
-    for block, last_key, next_key in _blocks(records, _RESTART_INTERVAL, _BLOCK_SIZE):
+    for block, pieces, last_key, next_key in _blocks(records, _RESTART_INTERVAL, _BLOCK_SIZE):
+        if blocks is not None:
+            blocks.append(Block(offset, len(block), list(map(len, pieces))))
         index.append((_separator(last_key, next_key), varint(offset) + varint(len(block))))
         yield block
-        yield _trailer(block)
+        yield trailer_of(block)
         offset += len(block) + _TRAILER_SIZE
     footer = b""
     for content in ([], index):
-        [(block, _, _)] = _blocks(content, 1, 2**62)
+        [(block, _, _, _)] = _blocks(content, 1, 2**62)
         footer += varint(offset) + varint(len(block))
-        yield block + _trailer(block)
+        yield block + trailer_of(block)
         offset += len(block) + _TRAILER_SIZE
     yield footer.ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
 
 
 def _blocks(
     records: Iterable[Record], interval: int, limit: int
-) -> Iterator[tuple[bytes, bytes, bytes | None]]:
-    """Yield each block with its last key and the first key of the next one."""
+) -> Iterator[tuple[bytes, list[bytes], bytes, bytes | None]]:
+    """Yield each block with its records, its last key and the first key of the next one."""
     pieces: list[bytes] = []
     restarts = [0]
     size = count = last_number = 0
@@ -69,7 +80,7 @@ def _blocks(
         key_size, value_size = len(key), len(value)
         # TensorFlow also gives a very large record a block of its own.
         if pieces and (size + 4 * len(restarts) + 4 >= limit or key_size + value_size >= 2 * limit):
-            yield _close_block(pieces, restarts), last_key, key
+            yield _close_block(pieces, restarts), pieces, last_key, key
             pieces, restarts, size, count = [], [0], 0, 0
         number = from_bytes(key, "little")
         if count % interval:
@@ -91,14 +102,14 @@ def _blocks(
         size += len(record)
         count += 1
         last_key, last_number = key, number
-    yield _close_block(pieces, restarts), last_key, None
+    yield _close_block(pieces, restarts), pieces, last_key, None
 
 
 def _close_block(pieces: list[bytes], restarts: list[int]) -> bytes:
     return b"".join([*pieces, struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))])
 
 
-def _trailer(block: bytes) -> bytes:
+def trailer_of(block: bytes | memoryview) -> bytes:
     return struct.pack("<BI", 0, mask(crc32c(b"\0", crc32c(block))))
 
 
@@ -147,6 +158,13 @@ class Table:
             raise Malformed("its keys are repeated or out of order")
         return keys, values
 
+    def header(self) -> bytes | None:
+        """Return the value of the empty key, without decoding the records after it."""
+        keys, values = (
+            self._read_block(*self._handles[0], only_first=True) if self._handles else ([], [])
+        )
+        return values[0] if keys == [b""] else None
+
     def get(self, key: bytes) -> bytes | None:
         number = bisect.bisect_left(self._separators, key)
         if number == len(self._handles):
@@ -169,7 +187,9 @@ class Table:
             raise Malformed(f"a block of {size} bytes at {offset} lies outside the file")
         return offset, size
 
-    def _read_block(self, offset: int, size: int) -> tuple[list[bytes], list[bytes]]:
+    def _read_block(
+        self, offset: int, size: int, only_first: bool = False
+    ) -> tuple[list[bytes], list[bytes]]:
         stored = self.file.read(offset, size + _TRAILER_SIZE)
         compression, expected = struct.unpack_from("<BI", stored, size)
         if mask(crc32c(memoryview(stored)[: size + 1])) != expected:
@@ -179,10 +199,12 @@ class Table:
         if compression:
             stored = unsnappy(stored[:size])
             size = len(stored)
-        return _decode_block(stored, size)
+        return _decode_block(stored, size, only_first)
 
 
-def _decode_block(block: bytes, size: int) -> tuple[list[bytes], list[bytes]]:
+def _decode_block(
+    block: bytes, size: int, only_first: bool = False
+) -> tuple[list[bytes], list[bytes]]:
     end = size - 4 - 4 * int.from_bytes(block[max(size - 4, 0) : size], "little")
     if end < 0:
         raise Malformed("a block is smaller than its list of restarts")
@@ -190,7 +212,8 @@ def _decode_block(block: bytes, size: int) -> tuple[list[bytes], list[bytes]]:
     key = b""
     position = 0
     allowance = _MAX_KEY_GROWTH * size
-    while position < end:
+    stop = min(end, 1) if only_first else end
+    while position < stop:
         shared, unshared, value_size = block[position : position + 3]
         if (shared | unshared | value_size) < 128:
             position += 3
@@ -208,6 +231,6 @@ def _decode_block(block: bytes, size: int) -> tuple[list[bytes], list[bytes]]:
         position = start + value_size
         keys.append(key)
         values.append(block[start:position])
-    if position != end:
+    if position > end:
         raise Malformed("a record runs past the end of its block")
     return keys, values

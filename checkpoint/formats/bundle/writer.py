@@ -60,7 +60,7 @@ def write_bundle(
         for number, shard in enumerate(planned, len(adopted)):
             store_shard(storage, commit.data_paths[number], number, shard, own, workers, check)
         if review and check:
-            review(check.nonfinite())
+            review(check.nonfinite)
         if items:
             indexes.append((prefix, own))
         publish(commit, join_indexes(indexes) if merged else own)

@@ -6,17 +6,36 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from crc32c import crc32c
 
-__all__ = ["CRC32C", "MASKED", "UNCHECKED", "Scheme", "crc32c", "join", "mask", "zip_scheme"]
+__all__ = [
+    "CRC32C",
+    "MASKED",
+    "UNCHECKED",
+    "Scheme",
+    "crc32c",
+    "join",
+    "mask",
+    "masked",
+    "zip_scheme",
+]
 
 _POLYNOMIAL = 0x82F63B78
+_MASK_DELTA = 0xA282EAD8
 _ZEROS = memoryview(bytes(1 << 18))
 _ONE = 1 << 31  # Polynomials over GF(2) are held bit-reversed: the top bit is x^0.
 
 
 def mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def masked(crcs: list[int]) -> list[int]:
+    """Return `mask` of each."""
+    numbers = np.array(crcs, np.uint32)
+    result: list[int] = ((numbers >> 15 | numbers << 17) + np.uint32(_MASK_DELTA)).tolist()
+    return result
 
 
 def join(first: int, second: int, second_size: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,30 @@ def varint(value: int) -> bytes:
         value >>= 7
     encoded.append(value)
     return bytes(encoded)
+
+
+def varint_fields(field: int, numbers: Sequence[int]) -> list[bytes]:
+    """Encode each number as a field below 16 of a proto. As there, zero takes no bytes."""
+    values = np.array(numbers, np.int64).view(np.uint64)
+    width = 1 + len(varint(int(values.max(initial=0))))
+    rows = np.zeros((len(values), width), np.uint8)
+    rows[:, 0] = (values > 0) * (field << 3)
+    for column in range(1, width):
+        low, values = values & np.uint64(127), values >> np.uint64(7)
+        rows[:, column] = low.astype(np.uint8) | (values > 0) * np.uint8(128)
+    # numpy drops the zeros at the end of a string, and no varint ends in one.
+    encoded: list[bytes] = rows.view(f"S{width}")[:, 0].tolist()
+    return encoded
+
+
+def fixed32_fields(field: int, numbers: Sequence[int]) -> list[bytes]:
+    """Like `varint_fields`, for numbers that take four bytes."""
+    rows = np.empty(len(numbers), [("tag", "u1"), ("value", "<u4")])
+    rows["tag"], rows["value"] = field << 3 | 5, numbers
+    encoded: list[bytes] = rows.view("V5").tolist()
+    for place in np.flatnonzero(rows["value"] == 0):
+        encoded[place] = b""
+    return encoded
 
 
 def read_varint(data: Bytes, position: int) -> tuple[int, int]:

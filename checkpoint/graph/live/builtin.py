@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -95,6 +95,9 @@ class VariableAdapter(TrackableAdapter, TensorAdapter):
     def value(self, obj: Variable) -> Array:
         return memory_of(obj)
 
+    def values_in_bulk(self, objs: Sequence[Variable]) -> Sequence[Array]:
+        return list(map(memory_of, objs))
+
     def memory(self, obj: Variable) -> Array:
         return memory_of(obj)
 
@@ -116,6 +119,9 @@ class ArrayAdapter(TensorAdapter):
 
     def value(self, obj: Array) -> Array:
         return obj
+
+    def values_in_bulk(self, objs: Sequence[Array]) -> Sequence[Array]:
+        return objs
 
     def memory(self, obj: Array) -> Array | None:
         fixed_width = dtypes.from_numpy(obj.dtype) is not dtypes.STRING

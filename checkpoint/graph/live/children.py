@@ -188,6 +188,12 @@ class Lister(Contents):
             return builtin.container_adapter(value, mode)
         return None
 
+    def common_slot_adapter(self, slots: list[Any]) -> Adapter | None:
+        """Return what `slot_adapter` gives for each of them, if their type alone decides that."""
+        found = self.slot_adapter(slots[0])
+        is_settled = found is self._settled.get(type(slots[0])) and found.has_identity
+        return found if is_settled and len(set(map(type, slots))) == 1 else None
+
     def slot_adapter(self, slot: Any) -> Adapter:
         found = self.classify(slot, "ignore")[1]
         return found if found and found.value_kind is Kind.TENSOR else builtin.PLAIN_SLOT

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from checkpoint.graph.form import Form, parse_form, simple_text
 from checkpoint.graph.live import builtin
+from checkpoint.graph.live.bulk import Group
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors, variables_with_slots
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
@@ -24,17 +27,26 @@ from checkpoint.values.traits import SURVEY
 _CLASSES = (collections.OrderedDict, collections.Counter, dict, tuple, list)
 
 
-def forms_of(walk: Walk, frozen: Mapping[int, str]) -> dict[int, str] | None:
+def forms_of(
+    walk: Walk, frozen: Mapping[int, str], groups: Sequence[Group]
+) -> dict[int, str] | None:
     """Return the text of each node's form, or None if the file must be just TensorFlow's."""
     changed, traits = _changed_children(walk), SURVEY.get().traits
     if not (frozen or changed or traits or _needs_forms(walk)):
         return None
-    forms = {}
-    for node, (obj, adapter) in enumerate(zip(walk.objects, walk.adapters, strict=True)):
-        if text := _form_text(walk, node, obj, adapter):
+    forms: dict[int, str] = {}
+    for group in groups:
+        if not (group.adapter.is_trackable or isinstance(group.adapter, builtin.ArrayAdapter)):
+            with contextlib.suppress(TypeError):
+                tags = group.adapter.type_tags_in_bulk(group.objects)
+                texts = {tag: simple_text("tensor", tag) for tag in set(tags)}
+                forms.update(zip(group.nodes, map(texts.__getitem__, tags), strict=True))
+    for node in itertools.filterfalse(forms.__contains__, range(len(walk.objects))):
+        if text := _form_text(walk, node, walk.objects[node], walk.adapters[node]):
             forms[node] = text
-        if id(obj) in traits and not adapter.is_plain:  # A document has its traits in it.
-            form = parse_form(text) if text else Form("tensor", str(ARRAY))
+    for node, obj in enumerate(walk.objects) if traits else ():
+        if id(obj) in traits and not walk.adapters[node].is_plain:  # A document has its own.
+            form = parse_form(forms[node]) if node in forms else Form("tensor", str(ARRAY))
             forms[node] = attrs.evolve(form, traits=form.traits | traits[id(obj)]).text()
     for node, names in changed.items():
         forms[node] = attrs.evolve(Form(**json.loads(forms[node])), **names).text()
@@ -122,7 +134,7 @@ def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
     if adapter.value_kind is Kind.TENSOR:
         return _tensor_text(obj, adapter)
     groups = adapter.groups(obj) if isinstance(adapter, OptimizerAdapter) else ()
-    nodes = [[-1 if (n := walk.node_of(v)) is None else n for v in group] for group in groups]
+    nodes = [walk.nodes_of(group) for group in groups]
     if (metadata := adapter.metadata(obj)) or nodes:
         entries = encode_metadata(metadata, walk.lister)
         return Form("object", adapter.type_tag(obj), metadata=entries, groups=nodes).text()

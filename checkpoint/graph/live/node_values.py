@@ -24,8 +24,6 @@ from trackable.variable import DEFAULT_NAME
 
 
 class Values(NamedTuple):
-    """As a stand-in in an `object_map`, it is saved as it is."""
-
     attributes: tuple[Attribute, ...]
     tensors: dict[str, Tensor]
 

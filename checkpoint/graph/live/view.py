@@ -103,7 +103,7 @@ class LiveGraph:
             return [(name, child, found) for name, child, found in edges if found]
 
         if type(view).list_children is not ObjectGraphView.list_children:
-            return Walk(root, adapter, overridden, lister)
+            return Walk(root, adapter, overridden, lister, asks_leaves=True)
         if view.attached_dependencies:
             attached: list[str] = []
             children = functools.partial(_with_attached, view, root, lister, added=attached)

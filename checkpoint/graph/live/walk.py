@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Container
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from checkpoint.errors import UnsavableError
@@ -27,8 +29,12 @@ class Walk:
         list_children: Callable[[Any, Adapter], list[Child]],
         lister: Lister,
         skip: Container[int] = (),
+        asks_leaves: bool = False,
     ) -> None:
-        """`skip` has the `id`s of objects to leave out."""
+        """`skip` has the `id`s of objects to leave out.
+
+        With `asks_leaves`, `list_children` may find children where the adapter has none.
+        """
         self.lister = lister
         self.objects = objects = [root]
         self.adapters = adapters = [adapter]
@@ -40,14 +46,15 @@ class Walk:
         # (optimizer, variable) of the slots whose variable is not in the graph.
         self.stray_slots: list[tuple[int, Any]] = []
         self.attached: list[str] = []  # The names of the root's children that are not its own.
-        optimizers = []
+        optimizers, add_edges = [], self.edges.append
         for node, obj in enumerate(objects):  # It grows as we go.
             adapter = adapters[node]
-            if adapter is VARIABLE and type(obj) is Variable and not obj.__dict__ and node:
-                self.edges.append(())
-                continue
             if adapter.is_optimizer:
                 optimizers.append(node)
+            is_variable = adapter is VARIABLE and type(obj) is Variable and not obj.__dict__
+            if (is_variable or (adapter.is_leaf and not asks_leaves)) and node:
+                add_edges(())
+                continue
             edges = []
             for name, child, found in list_children(obj, adapter):
                 identity = id(child)
@@ -67,7 +74,7 @@ class Walk:
                     parents.append(node)
                     names.append(name)
                 edges.append((name, child_id))
-            self.edges.append(tuple(edges))
+            add_edges(tuple(edges))
         self.first_slot = len(objects)
         for optimizer in optimizers:
             self._add_slots(optimizer)
@@ -75,27 +82,48 @@ class Walk:
     def _add_slots(self, optimizer: int) -> None:
         adapter = self.adapters[optimizer]
         assert isinstance(adapter, OptimizerAdapter)
-        by_name: dict[str, dict[int, Any]] = {}
+        by_name: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+        node_of, first_slot = self.ids.get, self.first_slot
         for variable, name, slot in adapter.slots(self.objects[optimizer]):
-            slots = by_name.setdefault(name, {})
-            if self.ids.get(id(variable), self.first_slot) < self.first_slot:
-                slots[self.ids[id(variable)]] = slot
+            slots, node = by_name[name], node_of(id(variable), first_slot)
+            if node < first_slot:
+                slots[node] = slot
             elif id(variable) in self._substitutes:
                 slots[self._substitutes[id(variable)]] = slot
             else:
                 self.stray_slots.append((optimizer, variable))
         for name, slots in by_name.items():
-            for variable_id, slot in sorted(slots.items()):
-                found = self.lister.slot_adapter(slot)
-                node = self.ids.get(id(slot)) if found.has_identity else None
-                if node is None:
-                    node = self.ids[id(slot)] = len(self.objects)
-                    self.objects.append(slot)
-                    self.adapters.append(found)
-                    self.parents.append(optimizer)
-                    self.names.append(name)
-                    self.edges.append(())
-                self.slots.setdefault(optimizer, []).append(SlotReference(variable_id, name, node))
+            if variables := sorted(slots):
+                nodes = self._slot_nodes(optimizer, name, list(map(slots.__getitem__, variables)))
+                rows = zip(variables, itertools.repeat(name), nodes)
+                references = map(tuple.__new__, itertools.repeat(SlotReference), rows)
+                self.slots.setdefault(optimizer, []).extend(references)
+
+    def _slot_nodes(self, optimizer: int, name: str, slots: list[Any]) -> Sequence[int]:
+        start, adapter = len(self.objects), self.lister.common_slot_adapter(slots)
+        new = dict(zip(map(id, slots), itertools.count(start)))
+        # Nearly always they are tensors of one type, each of which is met for the first time.
+        if adapter and len(new) == len(slots) and self.ids.keys().isdisjoint(new):
+            nodes: Sequence[int] = range(start, start + len(slots))
+            self.ids.update(new)
+            self.objects += slots
+            self.adapters += [adapter] * len(slots)
+        else:
+            nodes = list(map(self._slot_node, slots))
+        count = len(self.objects) - start
+        self.parents += [optimizer] * count
+        self.names += [name] * count
+        self.edges += [()] * count
+        return nodes
+
+    def _slot_node(self, slot: Any) -> int:
+        adapter = self.lister.slot_adapter(slot)
+        node = self.ids.get(id(slot)) if adapter.has_identity else None
+        if node is None:
+            node = self.ids[id(slot)] = len(self.objects)
+            self.objects.append(slot)
+            self.adapters.append(adapter)
+        return node
 
     @functools.cached_property
     def _substitutes(self) -> dict[int, int]:
@@ -112,6 +140,13 @@ class Walk:
     def node_of(self, variable: Any) -> int | None:
         """Return the node of a variable, or of what is saved in its place."""
         return self.ids.get(id(variable), self._substitutes.get(id(variable)))
+
+    def nodes_of(self, variables: Iterable[Any]) -> list[int]:
+        """Like `node_of`, with -1 for those that are not in the graph."""
+        nodes = list(map(self.ids.get, map(id, variables := list(variables))))
+        if None in nodes:
+            nodes = list(map(self.node_of, variables))
+        return [-1 if node is None else node for node in nodes]
 
     def path(self, node: int) -> str:
         """Return one node's path. The paths of all nodes of a deep chain take quadratic memory."""
