@@ -14,6 +14,7 @@ from benchmarks import contenders, measure, ranks, report, workloads
 from benchmarks.contenders import Orbax, Ours, Plain, SafetensorsNumpy, SafetensorsTorch, TensorFlow
 from benchmarks.incremental import incremental
 from benchmarks.managed import finiteness
+from benchmarks.many_parameters import many_parameters
 from benchmarks.other_formats import other_formats
 from benchmarks.store import store
 from benchmarks.trainers import trainers
@@ -88,6 +89,9 @@ def many(results, rounds):
     for operation, label in ("first save",) * 2, ("save", "later saves"), ("restore",) * 2:
         ratio = times["TensorFlow", operation] / times["ours", operation]
         results.at_least(f"Many: TensorFlow / ours, {label}", ratio, 20)
+    for operation, limit in ("save", 0.9), ("restore", 2):
+        ratio = times["ours", operation] / times[SafetensorsNumpy.name, operation]
+        results.at_most(f"Many: {operation} / `safetensors.numpy`", ratio, limit)
 
 
 def grown(results, label, small, big, rounds, against_plain=False):
@@ -199,6 +203,7 @@ PARTS = {
         start_up,
         large,
         many,
+        many_parameters,
         single_files,
         incremental,
         background,
@@ -218,7 +223,7 @@ PARTS = {
 
 FOR_THE_DOCS = [
     *("large", "many", "single_files", "incremental", "background", "trainers", "store"),
-    *("finiteness", "distributed", "memory", "start_up"),
+    *("many_parameters", "finiteness", "distributed", "memory", "start_up"),
 ]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

@@ -77,6 +77,8 @@ class Trackable:
         """Return the attributes that may become edges, in order. The walk skips plain values."""
         held = self.__dict__
         children = _slot_values(self)
+        if not children and _PRIVATE not in "".join(held):  # So it is with most objects.
+            return held.copy()
         for name, value in held.items():
             if not name.startswith(_PRIVATE):
                 children[name] = value

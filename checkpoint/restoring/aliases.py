@@ -34,18 +34,15 @@ def check_aliases(reads: Sequence[Read], source: Source) -> None:
 def _overlapping(reads: Sequence[Read]) -> Iterator[tuple[int, int, list[tuple[Read, Array]]]]:
     """Yield each range of addresses that several targets reach into, with those targets."""
     targets = [(read, read.into) for read in reads if read.into is not None and read.into.size]
-    spans = sorted(((*byte_bounds(target[1]), target) for target in targets), key=lambda s: s[0])
-    start = stop = 0
-    group: list[tuple[Read, Array]] = []
-    for low, high, target in spans:
-        if low >= stop:
-            if len(group) > 1:
-                yield start, stop, group
-            start, group = low, []
-        group.append(target)
-        stop = max(stop, high)
-    if len(group) > 1:
-        yield start, stop, group
+    if len(targets) < 2:
+        return
+    bounds = np.array([byte_bounds(memory) for _, memory in targets], np.uint64)
+    order = np.argsort(bounds[:, 0], kind="stable")
+    starts, stops = bounds[order, 0], np.maximum.accumulate(bounds[order, 1])
+    cuts = np.array([0, *(np.flatnonzero(starts[1:] >= stops[:-1]) + 1).tolist(), len(order)])
+    for group in np.flatnonzero(np.diff(cuts) > 1):
+        first, after = cuts[group : group + 2]
+        yield int(starts[first]), int(stops[after - 1]), [targets[i] for i in order[first:after]]
 
 
 def _moved(memory: Array, buffer: Array, start: int) -> Array:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+_HAVE_BUFFERS = "?bhilqBHILQefdFD"  # The types that Python's buffers have a code for.
 SHARES_MEMORY = (
     "several of its elements share memory, as after expand, so it cannot take a value; "
     "replace it with a copy"
@@ -29,7 +31,10 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int
 
 def byte_bounds(array: np.ndarray[Any, Any]) -> tuple[int, int]:
     """Return the addresses of an array's first byte and of the one after its last."""
-    start = array.__array_interface__["data"][0]
+    if array.flags.carray and array.size and array.dtype.char in _HAVE_BUFFERS:  # It is quicker.
+        start = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    else:
+        start = array.__array_interface__["data"][0]
     if array.flags.forc:
         return start, start + array.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]

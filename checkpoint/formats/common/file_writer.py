@@ -51,7 +51,11 @@ class FileWriter:
         self._blanks: list[tuple[int, Callable[[], bytes]]] = []
 
     def add_bytes(self, data: bytes) -> None:
-        self._gathered.append(data)
+        if len(data) > SMALL:  # Gathering would only copy it again.
+            self._close_gathered()
+            self._queue(memoryview(data), None)
+        else:
+            self._gathered.append(data)
         self.offset += len(data)
         self._held += len(data)
         if self._held > _MAX_HELD:
