@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_HAVE_BUFFERS = "?bhilqBHILQefdFD"  # The types that Python's buffers have a code for.
+_HAVE_BUFFERS = {np.dtype(code).type for code in "?bhilqBHILQefdFD"}  # Unlike bfloat16 and such.
 SHARES_MEMORY = (
     "several of its elements share memory, as after expand, so it cannot take a value; "
     "replace it with a copy"
@@ -31,7 +31,7 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_size: int
 
 def byte_bounds(array: np.ndarray[Any, Any]) -> tuple[int, int]:
     """Return the addresses of an array's first byte and of the one after its last."""
-    if array.flags.carray and array.size and array.dtype.char in _HAVE_BUFFERS:  # It is quicker.
+    if array.flags.carray and array.size and array.dtype.type in _HAVE_BUFFERS:  # It is quicker.
         start = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     else:
         start = array.__array_interface__["data"][0]
