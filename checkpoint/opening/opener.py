@@ -67,7 +67,8 @@ def _find(
     for wait in list(BEFORE_OPENING):
         wait()
     given = path_or_file(path)
-    storage = storage_for(given, options)  # It adds the query of a web address to each request.
+    # The storage adds the query of a web address to each request.
+    storage = storage_for(given, options).for_one_read()
     if isinstance(given, FileObjectPath):
         with storage_errors(f"read {given}"):
             return _open(Candidate(storage, str(given)))

@@ -15,6 +15,7 @@ from checkpoint.errors import over_limit
 
 # Tables and archives are read in many small pieces, so up to this size one request is cheaper.
 FETCH_WHOLE = 1 << 22
+_COPY_STEP = 1 << 23
 Bytes = bytes | bytearray | memoryview
 
 
@@ -270,6 +271,10 @@ class Storage(abc.ABC):
     def same_place(self, first: str, second: str) -> bool:
         """Tell whether two paths are spellings of one name."""
 
+    def for_one_read(self) -> Storage:
+        """Return a storage that shows one version of all its files, where it keeps versions."""
+        return self
+
     def real_path(self, path: str) -> str:
         """Return the path with symbolic links resolved, if this storage has them."""
         return path
@@ -297,6 +302,16 @@ class Storage(abc.ABC):
             return file.read(0, file.size)
         finally:
             file.close()
+
+    def write_copy(self, path: str, source: ReadFile) -> None:
+        """Create a file with the bytes of one that may be in any storage."""
+        with self.create(path) as file:
+            file.reserve(0, source.size)
+            for offset in range(0, source.size, _COPY_STEP):
+                data = source.read(offset, min(_COPY_STEP, source.size - offset))
+                file.write(offset, data)
+                file.written(offset, len(data))
+            source.check_unchanged()
 
     def write_bytes(self, path: str, data: Bytes) -> None:
         with self.create(path) as file:

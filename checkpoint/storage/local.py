@@ -306,9 +306,8 @@ class LocalStorage(RenamingStorage):
         try:
             os.link(os.path.realpath(source), target)
         except OSError:  # No hard links here, or another device.
-            with contextlib.closing(self.open(source)) as old, self.create(target) as new:
-                for offset in range(0, old.size, 1 << 23):
-                    new.write(offset, old.read(offset, min(1 << 23, old.size - offset)))
+            with contextlib.closing(self.open(source)) as old:
+                self.write_copy(target, old)
 
     def share(self, source: str, target: str) -> bool:
         try:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from checkpoint.errors import CheckpointError, StorageError, UsageError, storage_errors
+from checkpoint.storage.hub import Commits
 from checkpoint.storage.interface import (
     FETCH_WHOLE,
     ReadFile,
@@ -22,13 +23,13 @@ from checkpoint.storage.interface import (
     WriteFile,
     check_size,
 )
-from checkpoint.storage.local import LocalWriteFile
+from checkpoint.storage.local import LocalStorage, LocalWriteFile
 from checkpoint.storage.locks import thread_lock
 from checkpoint.storage.pathnames import WEB_SCHEMES, is_url, scheme_of, split_query
-from checkpoint.storage.s3_upload import S3Upload
+from checkpoint.storage.s3_upload import S3Upload, copy_within_s3
 from checkpoint.storage.staging_folder import remove_tree
-from checkpoint.storage.uploads import Upload, as_os_errors
-from checkpoint.support.cleanup import always, guarded_context
+from checkpoint.storage.uploads import Upload, as_os_errors, is_not_implemented
+from checkpoint.support.cleanup import always, guarded, guarded_context
 
 # On Hugging Face's Hub an owner's path is not a folder, and the client refuses to look at it.
 _HUB_OWNER = re.compile(r"hf://((datasets|spaces)/)?[^/]*/?")
@@ -120,6 +121,7 @@ class RemoteStorage(Storage):
         self._scheme = scheme_of(url)
         self._query = split_query(url)[1]
         self._was_forbidden = False
+        self._commits: Commits | None = None
         self.lists_folders = not self._is_web()
         self.can_share = self._scheme in _KNOWN_STORES
         # A cached listing would hide another process's saves.
@@ -153,7 +155,8 @@ class RemoteStorage(Storage):
 
         if self._is_web():
             return path if "?" in path else path + self._query
-        return str(fsspec.core.strip_protocol(path))
+        name = str(fsspec.core.strip_protocol(path))
+        return self._commits.pinned(name) if self._commits else name
 
     def _retrying(self, request: Callable[[], T]) -> T:
         """Run a request, with retries for a web server. Other schemes' clients do their own."""
@@ -303,23 +306,39 @@ class RemoteStorage(Storage):
         with contextlib.suppress(FileNotFoundError), as_os_errors():
             self.fs.rm_file(self._name(path))  # Not rm, which takes brackets for a pattern.
 
+    @guarded
     def copy(self, source: str, target: str) -> None:
-        with as_os_errors():
-            if not is_url(source):
-                self.fs.put_file(source, self._name(target))
-            elif self._scheme in _KNOWN_STORES:
-                self.fs.cp_file(self._name(source), self._name(target))
-            else:  # The store's own copy may be unsupported, or may return before it is done.
-                with tempfile.TemporaryDirectory() as folder:
-                    self.fs.get_file(self._name(source), os.path.join(folder, "file"))
-                    self.fs.put_file(os.path.join(folder, "file"), self._name(target))
+        if is_url(source) and self.can_share and self._copy_in_store(source, target):
+            return
+        # Another store's own copy may return before it is done, so that is never used.
+        holder = self if is_url(source) else LocalStorage()
+        with contextlib.closing(holder.open(source, fetch_whole=0)) as file:
+            self.write_copy(target, file)
+
+    def _copy_in_store(self, source: str, target: str) -> bool:
+        """Return False if this store cannot, as a zonal bucket of Google's cannot."""
+        try:
+            with as_os_errors():
+                if self._scheme in _S3:
+                    copy_within_s3(self.fs, self._name(source), self._name(target), self._threads)
+                else:
+                    self.fs.cp_file(self._name(source), self._name(target))
+        except OSError as error:
+            if not is_not_implemented(error):
+                raise
+            return False
+        return True
 
     def share(self, source: str, target: str) -> bool:
         try:
-            self.copy(source, target)
+            return self._copy_in_store(source, target)
         except PermissionError:  # Credentials may allow writing without reading.
             return False
-        return True
+
+    def for_one_read(self) -> Storage:
+        if self._scheme == "hf":
+            self._commits = Commits(self.fs)
+        return self
 
     def make_folder(self, folder: str) -> None:
         if self._is_web():

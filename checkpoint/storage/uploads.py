@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,35 @@ from checkpoint.storage.interface import Bytes, WriteFile
 from checkpoint.support.cleanup import always
 
 _PART_SIZE = 1 << 24
-_MAX_PARTS = 9000  # S3 allows 10,000 to an upload.
 _STEP = 1 << 22
+# S3 allows 10,000 parts of 5 GiB each. A tenth of them is left for a file that outgrows its plan.
+MAX_PARTS, PLANNED_PARTS, MAX_PART_SIZE = 10_000, 9000, 5 << 30
 
 
 def part_size(least: int, size: int) -> int:
-    return max(least, size // _MAX_PARTS >> 20 << 20)
+    """Return the size, in whole MiB, of the parts of a file."""
+    if size > MAX_PARTS * MAX_PART_SIZE:
+        raise OSError(
+            errno.EFBIG,
+            f"it has {size:,} bytes, and one upload can have {MAX_PARTS * MAX_PART_SIZE:,}. "
+            "Give max_shard_size",
+        )
+    return min(max(least, -(-size // (PLANNED_PARTS << 20)) << 20), MAX_PART_SIZE)
+
+
+def is_not_implemented(error: BaseException | None) -> bool:
+    """Tell whether an error or its cause says that the store or its client has no such request."""
+    while error is not None:
+        if isinstance(error, NotImplementedError) or error_code(error) in ("NotImplemented", "501"):
+            return True
+        error = error.__cause__
+    return False
+
+
+def error_code(error: BaseException) -> str | None:
+    """Return S3's name for an error of botocore."""
+    response = getattr(error, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
 @contextlib.contextmanager
@@ -48,6 +72,9 @@ class Upload(WriteFile):
     def reserve(self, offset: int, size: int) -> None:
         if self._file is None:
             self._part_size = part_size(self._part_size, offset + size)
+
+    def reserve_about(self, size: int) -> None:
+        self.reserve(0, size)
 
     def write(self, offset: int, *pieces: Bytes) -> None:
         assert offset == self._size

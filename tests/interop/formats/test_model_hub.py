@@ -114,40 +114,51 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data if self.command != "HEAD" else b"")
 
-    def entries(self, names):
-        files = self.server.files
+    def files(self, revision):
+        """Each download is followed by a push, which changes what `main` is."""
+        history = self.server.history
+        return history[
+            min(self.server.downloads, len(history) - 1) if revision == "main" else int(revision)
+        ]
+
+    def entries(self, files, names):
         oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         listed = [{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in names]
         self.answer(json.dumps(listed).encode())
 
     def do_POST(self):
         form = self.rfile.read(int(self.headers["Content-Length"])).decode()
-        self.entries([n for n in urllib.parse.parse_qs(form)["paths"] if n in self.server.files])
+        files = self.files(self.path.rpartition("/")[2])
+        self.entries(files, [n for n in urllib.parse.parse_qs(form)["paths"] if n in files])
 
     def do_GET(self):
         path = urllib.parse.urlparse(self.path).path
-        name = path.removeprefix("/team/model/resolve/main/")
-        if name in self.server.files:
-            start, stop = re.fullmatch(
-                r"bytes=(\d+)-(\d*)", self.headers["Range"] or "bytes=0-"
-            ).groups()
-            self.answer(self.server.files[name][int(start) : int(stop or 2**40) + 1], 206)
-        elif path == "/api/models/team/model/tree/main":
-            self.entries(self.server.files)
-        elif path in ("/api/models/team/model", "/api/models/team/model/revision/main"):
-            self.answer(b'{"id": "team/model"}')
+        asked = re.fullmatch(r"(?:/api/models)?/team/model(?:/(\w+)/(\w+)/?(.*))?", path)
+        kind, revision, name = asked.groups() if asked else ("", None, None)
+        files = self.files(revision or "main")
+        if kind == "resolve" and name in files:
+            span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "bytes=0-")
+            self.server.downloads += 1
+            self.answer(files[name][int(span[1]) : int(span[2] or 2**40) + 1], 206)
+        elif kind == "tree" and not name:
+            self.entries(files, files)
+        elif kind in (None, "revision"):
+            commit = f"{self.server.history.index(files):040}"
+            self.answer(json.dumps({"id": "team/model", "sha": commit}).encode())
         else:
-            code = "EntryNotFound" if "/team/model/" in path else "RepoNotFound"
-            self.answer(b"", 404, **{"X-Error-Code": code})
+            self.answer(b"", 404, **{"X-Error-Code": "EntryNotFound" if asked else "RepoNotFound"})
 
     do_HEAD = do_GET
 
 
-def test_hub_urls(tmp_path):
-    tiny().save_pretrained(tmp_path, max_shard_size=2000)
+def test_a_read_of_the_hub_sees_one_commit(tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {each.name: each.read_bytes() for each in tmp_path.iterdir()}
-    server.files["run.pt"] = (FIXTURES / "foreign" / "run.pt").read_bytes()
+    server.history, server.downloads = [], 0
+    for commit in range(2):
+        torch.nn.init.constant_((model := tiny()).lm_head.weight, commit)
+        model.save_pretrained(folder := tmp_path / str(commit), max_shard_size=2000)
+        server.history.append({each.name: each.read_bytes() for each in folder.iterdir()})
+    server.history[1]["run.pt"] = (FIXTURES / "foreign" / "run.pt").read_bytes()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     program = """
 import sys, checkpoint, pytest
@@ -158,6 +169,6 @@ for url in "hf://team/model/absent.pt", "hf://team/absent":
 """
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "dummy"}
     try:
-        assert python("-c", program, tmp_path, env=env).stdout == "[] 3\n"
+        assert python("-c", program, tmp_path / "0", env=env).stdout == "[] 3\n"
     finally:
         server.shutdown()

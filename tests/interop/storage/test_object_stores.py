@@ -101,9 +101,9 @@ def test_memory_is_bounded(seaweed):
 
 
 def test_parts_grow_so_that_their_number_stays_within_the_limit(s3, prefix, monkeypatch):
-    monkeypatch.setattr(uploads, "_MAX_PARTS", 2)
+    monkeypatch.setattr(uploads, "PLANNED_PARTS", 2)
     source = checkpoint.save_tensors(prefix, {f"t{i}": np.ones(10**6) for i in range(10)})
-    for name in "c", "c.npz", "c.safetensors":  # A conversion reads its tensors as it goes.
+    for name in "c", "c.npz", "c.pt", "c.safetensors":  # A conversion reads tensors as it goes.
         with s3.requests() as seen:
             checkpoint.convert(source, f"s3://bucket/parts/{name}", options=s3.options)
         assert 2 <= sum("partNumber" in path for _, path in seen) <= 3
