@@ -10,10 +10,11 @@ LIGHT = .venv/bin
 PEERS = .venv-peers/bin
 PROTO = .venv-proto/bin
 FLOORS = .venv-floors/bin
+WINDOWS = $(CURDIR)/.venv-windows
 PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-interop test-gpu test-install test-floors lint proto check-proto fuzz bench
+.PHONY: demo test test-interop test-gpu test-install test-floors test-windows lint proto check-proto fuzz bench
 
 demo: $(LIGHT)/.ready
 	$(LIGHT)/python examples/train_digits.py
@@ -44,6 +45,16 @@ test-floors: $(FLOORS)/.ready $(PEERS)/.ready
 	$(FLOORS)/python -m tests.torch_floor
 	$(PEERS)/python $(PIP) --no-deps --upgrade --target build/old-jax jax==0.10.1 jaxlib==0.10.1
 	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/adapters/test_jax.py
+
+# Wine's own C library lacks calls that numpy needs, and its WMI crashes Python's `platform`.
+# Python cannot start under Wine with a file as a standard stream, so all three are pipes.
+WINE = WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;wbemprox,mscoree,mshtml='
+test-windows: SHELL = bash
+test-windows:
+	@command -v wine >/dev/null || { echo "This needs the program wine. On Debian: apt-get install wine wine64"; exit 1; }
+	@$(MAKE) --no-print-directory $(WINDOWS)/.ready
+	set -o pipefail; true | $(WINE) WINEPATH='Z:$(WINDOWS)/python/Library/bin' PYTHONPATH='Z:$(WINDOWS)/packages' \
+		CHECKPOINT_QUICK=1 wine $(WINDOWS)/python/python.exe $(PYTEST) $(TESTS) 2>&1 | cat
 
 lint: $(PEERS)/.ready
 	$(PEERS)/ruff check .
@@ -86,6 +97,19 @@ $(PEERS)/.ready: pyproject.toml tests/interop/requirements.txt
 $(FLOORS)/.ready: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/.venv-floors -c conda-forge python=3.11 pip pytorch-cpu=2.7.1 numpy=1.26
 	$(FLOORS)/python $(PIP) -e ".[test]" "numpy==1.26.*" safetensors torchdata
+	touch $@
+
+# Later versions of cramjam and hypothesis are built with a Rust whose programs Wine 8 cannot load.
+# pip chooses dependencies for this machine, and so would leave out colorama. The tests import the
+# checkout, so its installed copy goes.
+$(WINDOWS)/.ready: pyproject.toml
+	rm -rf $(WINDOWS)
+	micromamba create -q -y -p $(WINDOWS)/python -c conda-forge --platform win-64 python=3.12
+	$(PYTHON) -m venv $(WINDOWS)/pip
+	$(WINDOWS)/pip/bin/python $(PIP) --no-compile --platform win_amd64 --python-version 3.12 --only-binary :all: \
+		--target $(WINDOWS)/packages ".[test]" colorama cramjam==2.8.3 "hypothesis<6.150"
+	rm -r $(WINDOWS)/packages/checkpoint $(WINDOWS)/packages/trackable
+	$(WINE) winecfg -v win10
 	touch $@
 
 $(PROTO)/.ready:

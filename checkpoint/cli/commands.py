@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 import warnings
@@ -29,7 +28,7 @@ from checkpoint.cli.arguments import (
     with_progress,
     write_output,
 )
-from checkpoint.cli.output import echo, echo_json
+from checkpoint.cli.output import echo, echo_json, set_up_streams
 from checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -282,8 +281,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def complain(kind: str, message: object) -> None:
         click.echo(f"ckpt: {kind}: {CheckpointError(message)}", err=True)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    set_up_streams()
     status = 0
     with warnings.catch_warnings():
         warnings.simplefilter("default", CheckpointWarning)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import io
 import json
 import math
 import os
@@ -19,17 +21,33 @@ from checkpoint.support.phrases import printable
 _PROGRESS_AFTER = 0.3  # Seconds. Quick work shows no bar.
 
 
+def set_up_streams() -> None:
+    """Windows gives a pipe or a file an old code page, which lacks our lines and most names."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
 def styled(text: str, **style: Any) -> str:
     plain = printable(text)
     return click.style(plain, **style) if text and not os.environ.get("NO_COLOR") else plain
 
 
 def echo(lines: Iterable[str]) -> None:
-    click.echo("\n".join(lines))
+    text = "\n".join(lines)
+    try:
+        click.echo(text)
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # Its word for a closed pipe.
+            raise BrokenPipeError from error
+        raise
 
 
 def echo_json(document: object) -> None:
-    click.echo(json.dumps(for_json(document), indent=1))
+    echo([json.dumps(for_json(document), indent=1)])
 
 
 def for_json(value: Any) -> Any:

@@ -7,6 +7,7 @@ import errno
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from checkpoint.errors import CorruptCheckpointError, StorageError, storage_error, storage_errors
@@ -26,6 +27,9 @@ from checkpoint.storage.pathnames import absolute
 from checkpoint.storage.staging_folder import staging_folder
 from checkpoint.support.cleanup import always, guarded_context
 
+if sys.platform == "win32":
+    from checkpoint.storage import windows
+
 _MAX_PIECES = 512
 _MAX_CALL = 1 << 30  # Some systems refuse to move 2 GiB in one call.
 
@@ -39,7 +43,7 @@ def _status(path: str) -> os.stat_result | None:
     try:
         return os.stat(path)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+        if error.errno != errno.ENOENT and not system.is_impossible_name(error):
             raise
         if error.errno == errno.ENOENT:
             _check_absence(path)
@@ -240,7 +244,7 @@ class LocalStorage(RenamingStorage):
         return staging_folder(self, target, tidy)
 
     def rename(self, source: str, target: str) -> None:
-        os.replace(source, target)
+        system.replace(source, target)
 
     def copy_mode(self, model: str, path: str) -> None:
         with contextlib.suppress(DanglingLink):
@@ -267,7 +271,7 @@ class LocalStorage(RenamingStorage):
 
     def names_in(self, folder: str) -> list[str]:
         try:
-            return os.listdir(folder or ".")
+            return system.names_in(folder or ".")
         except (FileNotFoundError, NotADirectoryError):
             _status(folder or ".")
             return []
@@ -300,7 +304,7 @@ class LocalStorage(RenamingStorage):
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+            system.remove(path, os.path.dirname(path))
 
     def copy(self, source: str, target: str) -> None:
         try:
@@ -323,10 +327,14 @@ class LocalStorage(RenamingStorage):
 
     def sync_file(self, path: str) -> None:
         if self.durable:
-            self._sync(path, os.O_RDONLY)
+            # Windows syncs a file only through a descriptor that can write.
+            must_write = sys.platform == "win32" and os.access(path, os.W_OK)
+            self._sync(path, os.O_WRONLY if must_write else os.O_RDONLY)
 
     def sync_folder(self, folder: str) -> None:
-        if self.durable and system.FOLDER_FLAGS is not None:
+        if sys.platform == "win32" and self.durable:
+            windows.sync_folder(folder or ".")
+        elif self.durable and system.FOLDER_FLAGS is not None:
             self._sync(folder or ".", system.FOLDER_FLAGS)
 
     def _sync(self, path: str, flags: int) -> None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 from collections.abc import Iterator
 
 from checkpoint.storage import system
 from checkpoint.support.cleanup import always, guarded_context
 from checkpoint.support.turns import Turns
+
+if sys.platform == "win32":
+    from checkpoint.storage import windows
 
 _open: dict[int, list[int]] = {}
 _turns: dict[str, Turns] = {}
@@ -41,7 +45,7 @@ def descriptor_of(path: str, flags: int, held: list[int] | None = None) -> Itera
     always(lambda: _close(held))
     try:
         _open[id(held)] = held
-        held.extend(map(os.open, [path], [flags], [0o666]))  # One call into C, as in `_close`.
+        held.extend(map(system.opener(), [path], [flags], [0o666]))  # One call, as in `_close`.
         yield held[0]
     finally:
         _close(held)
@@ -74,7 +78,10 @@ def folder_lock(folder: str) -> Iterator[None]:
     # The folder itself is the lock, so that no lock file is left behind.
     name = os.path.realpath(folder)
     with thread_lock(name) as is_outermost:
-        if is_outermost and system.FOLDER_FLAGS is not None:
+        if sys.platform == "win32" and is_outermost:
+            with windows.machine_lock(name):
+                yield
+        elif is_outermost and system.FOLDER_FLAGS is not None:
             # If Ctrl-C kept the last holder from closing its descriptor, we would wait for ever.
             _close(_last_held.get(name, []))
             _last_held[name] = []

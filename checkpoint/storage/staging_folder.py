@@ -7,6 +7,7 @@ import json
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,6 +16,9 @@ from checkpoint.storage.interface import Storage
 from checkpoint.storage.locks import descriptor_of
 from checkpoint.support.cleanup import always, guarded_context
 
+if sys.platform == "win32":
+    from checkpoint.storage import windows
+
 _NAME = re.compile(r"\.ckpt-staging-[0-9a-f]{16}")
 _OWNER = "owner"  # A file that names the target, and is locked while the writer lives.
 _WRITER = "writer"  # A file that identifies the process, for file systems with unreliable locks.
@@ -22,6 +26,7 @@ _SURELY_DEAD_AFTER = 3600  # Seconds without a change.
 # Listing a folder of many saves takes longer than a small save, so such a folder is swept for dead
 # writers only at intervals.
 _MANY_NAMES, _SWEEP_SECONDS = 100, 60
+_JUNCTION = 0xA0000003
 
 _ours: set[str] = set()
 _next_sweeps: dict[str, float] = {}
@@ -68,6 +73,8 @@ def _sweep(storage: Storage, folder: str, tidy: Callable[[str], None]) -> None:
     place, now = os.path.realpath(folder), time.monotonic()
     if now < _next_sweeps.get(place, now):
         return
+    if sys.platform == "win32":
+        windows.sweep(folder)  # It comes first, because `tidy` deletes data that has no index.
     names = storage.names_in(folder)
     if len(names) > _MANY_NAMES:
         _next_sweeps[place] = now + _SWEEP_SECONDS
@@ -91,10 +98,17 @@ def _remove_if_dead(folder: str, staging: str, tidy: Callable[[str], None]) -> N
     remove_tree(staging)
 
 
-def remove_tree(folder: str) -> None:
+def remove_tree(folder: str, outside: str | None = None) -> None:
     """Like `shutil.rmtree`, which if interrupted closes a descriptor twice and hides the Ctrl-C."""
+    outside = os.path.dirname(folder) if outside is None else outside
     for path in [os.path.join(folder, name) for name in os.listdir(folder)]:
-        remove_tree(path) if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink(path)
+        status = os.lstat(path)
+        # A junction of Windows looks like a folder, but what it leads to is not ours to delete.
+        is_junction = getattr(status, "st_reparse_tag", None) == _JUNCTION
+        if stat.S_ISDIR(status.st_mode) and not is_junction:
+            remove_tree(path, outside)
+        else:
+            system.remove(path, outside)
     os.rmdir(folder)
 
 

@@ -12,12 +12,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from checkpoint.storage.interface import Bytes, Cache
+
+if sys.platform == "win32":
+    from checkpoint.storage import windows
 
 try:
     import fcntl
@@ -48,7 +51,40 @@ class File(io.FileIO):
     __del__ = io.FileIO.close
 
     def __init__(self, path: str, mode: str = "r") -> None:
-        super().__init__(path, mode, opener=functools.partial(os.open, mode=0o666))
+        super().__init__(path, mode, opener=functools.partial(opener(), mode=0o666))
+
+
+def opener() -> Callable[..., int]:
+    """Return an `os.open` whose files can be renamed and deleted while they are open."""
+    if sys.platform == "win32":
+        return windows.open_file
+    return os.open
+
+
+def replace(source: str, target: str) -> None:
+    if sys.platform == "win32":
+        return windows.replace(source, target)
+    os.replace(source, target)
+
+
+def remove(path: str, folder: str) -> None:
+    """Delete a file. On Windows an open one may wait in `folder` until it is closed."""
+    if sys.platform == "win32":
+        return windows.remove(path, folder)
+    os.unlink(path)
+
+
+def names_in(folder: str) -> list[str]:
+    if sys.platform == "win32":
+        return [name for name in os.listdir(folder) if not windows.is_deleted(name)]
+    return os.listdir(folder)
+
+
+def is_impossible_name(error: OSError) -> bool:
+    """Tell whether an error says that no file can have the name."""
+    if sys.platform == "win32" and error.winerror == windows.INVALID_NAME:
+        return True
+    return error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
@@ -107,7 +143,11 @@ def load_pages(mapping: mmap.mmap, offset: int, size: int) -> bool:
     return _advise(_address(mapping) + start, offset + size - start, _MADV_POPULATE_READ)
 
 
-def private_mapping(descriptor: int, size: int) -> mmap.mmap:
+def private_mapping(descriptor: int, size: int) -> mmap.mmap | None:
+    # Windows deletes no mapped file, so a mapping would hold up later saves and their rotation. It
+    # also sets memory aside for the whole of a private mapping, which leaves little to gain.
+    if sys.platform == "win32":
+        return None
     mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # The disk is then read in long runs.
         mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -263,8 +303,10 @@ def _machine() -> tuple[str, int]:
 
 
 def is_running(process: object) -> bool:
-    if fcntl is None or type(process) is not int or not 0 < process < 2**31:
-        return False  # On Windows the call below would end the process.
+    if type(process) is not int or not 0 < process < 2**31:
+        return False
+    if sys.platform == "win32":
+        return windows.is_running(process)  # There the call below would signal the process.
     try:
         os.kill(process, 0)
     except ProcessLookupError:
@@ -293,6 +335,8 @@ def sync(descriptor: int) -> None:
 
 def lock(descriptor: int, wait: bool = True) -> bool:
     """Take a lock that ends when its holder dies. Returns False if it is held or unsupported."""
+    if sys.platform == "win32":
+        return windows.try_lock(descriptor)  # Only a folder's lock is ever waited for.
     if fcntl is None:
         return False
     try:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -22,8 +24,19 @@ def _fail_last_of_all() -> None:
         library = ctypes.CDLL(None)
         if library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None) == 0:
             return
-    _flush()
-    os._exit(1)
+    atexit.register(id, _FailsWhenDropped())
+
+
+class _FailsWhenDropped:
+    """Python drops the arguments of its exit hooks once all the hooks have run."""
+
+    def __del__(self) -> None:
+        for file in gc.get_objects():
+            if issubclass(type(file), io.IOBase):
+                with contextlib.suppress(Exception):
+                    file.flush()
+        _flush()
+        os._exit(1)
 
 
 def fail_child_if(has_failed: Callable[[], bool]) -> None:

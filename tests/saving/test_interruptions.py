@@ -1,6 +1,5 @@
 """Ctrl-C, and a second save as from a signal handler, at each line of the library in turn."""
 
-import fcntl
 import gc
 import os
 import sys
@@ -94,6 +93,8 @@ class Run:
     def check_nothing_is_held(self):
         assert open_files(self.folder) == [] and gc.isenabled()
         descriptor = os.open(self.folder, os.O_RDONLY)
+        import fcntl
+
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.close(descriptor)
 
