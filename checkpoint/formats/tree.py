@@ -145,14 +145,17 @@ def hold_tree(
     itemize: bool = False,
     has_text_keys: bool = True,
     traits: TreeTraits | None = None,
+    beside: Any = None,
 ) -> Mapping[int, int]:
     """Give `source` its leaves and graph. Returns the node of each tensor and container, by `id`.
 
     With `itemize`, even a container of only plain values has a node for each item. With
-    `has_text_keys`, the format turns integer keys into text, and a restore turns them back.
+    `has_text_keys`, the format turns integer keys into text, and a restore turns them back. The
+    tensors in `beside` are no part of the state: they can be read by key, but are in no graph.
     """
     try:
         builder = _GraphBuilder(tree, budget, itemize, has_text_keys, traits or TreeTraits())
+        builder.add_other_tensors(beside)
     except UnsavableError as error:
         raise ValueError(error) from None
     source.leaves, source.tree_graph = builder.leaves, builder.graph
@@ -173,7 +176,6 @@ class _GraphBuilder:
         self._suffixes: collections.Counter[str] = collections.Counter()
         self._left_aside: list[tuple[str, Any]] = []
         self._add(tree, "", 0)
-        self._add_other_tensors()
 
     def _add(self, value: Any, path: str, depth: int) -> int:
         if id(value) in self.nodes:
@@ -257,8 +259,9 @@ class _GraphBuilder:
             )
         return self._needs_nodes[id(value)]
 
-    def _add_other_tensors(self) -> None:
+    def add_other_tensors(self, beside: Any) -> None:
         """A module's tensors that are not in its state dict can be read, but are in no graph."""
+        self._left_aside.append(("", beside))
         seen = {*self.nodes, *map(id, self.leaves.values())}
         for path, value in self._left_aside:  # It grows as we go.
             if id(value) in seen:
@@ -266,6 +269,9 @@ class _GraphBuilder:
             seen.add(id(value))
             if _is_tensor(value):
                 self.leaves[self._free_key(path)] = value
+            elif isinstance(value, Tagged) and value.tag == "parts":  # Quantized or sparse.
+                parts = {name: _as_tensor(part) for name, part in value.content[1]}
+                self._left_aside.append((path, parts))
             elif isinstance(value, (dict, SavedObject, *_SEQUENCES)):
                 for name, item in _items(value):
                     self._budget.spend(1, len(path))
@@ -281,6 +287,12 @@ def _beyond_usual(path: str) -> int:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Leaf) and not (value.tag and value.tag.family == SCALAR.family)
+
+
+def _as_tensor(part: Any) -> Any:
+    """Return a number such as a scale as a tensor, and anything else as it is."""
+    scalar = document.as_scalar(part) if type(part) in (int, float) else None
+    return part if scalar is None else in_memory(scalar)
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
