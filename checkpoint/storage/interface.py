@@ -198,6 +198,7 @@ class Storage(abc.ABC):
     # True if a `put` that raised may still take effect later, as after a timeout.
     puts_can_arrive_late = False
     can_share = True  # False if `share` is known never to succeed.
+    packed_size: int | None = None  # If its files are an archive's members, the size of that.
 
     @abc.abstractmethod
     def open(self, path: str, hold: bool = True, fetch_whole: int = FETCH_WHOLE) -> ReadFile:
