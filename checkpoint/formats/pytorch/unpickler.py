@@ -29,6 +29,10 @@ PERSISTENT = "persistent id"  # No class has this name.
 _Standard: Any = vars(pickle)["_Unpickler"]
 
 
+class JoblibArray(ValueError):
+    """joblib puts an array's bytes between the operations, so its files are no pickles."""
+
+
 class Call:
     """`name(*arguments)`, or without arguments the class or function itself."""
 
@@ -111,6 +115,8 @@ class _Unpickler(_Standard):  # type: ignore[misc]
         raise over_limit("its compressed pickle", None, self._max_operations, "operations")
 
     def find_class(self, module: str, name: str) -> Call:
+        if module.endswith("joblib.numpy_pickle") and name.endswith("ArrayWrapper"):
+            raise JoblibArray("it holds an array of joblib's")
         if self.proto < 3:  # These protocols have Python 2's names, such as `long` for `int`.
             moved = _compat_pickle.IMPORT_MAPPING.get(module, module), name
             module, name = _compat_pickle.NAME_MAPPING.get((module, name), moved)
