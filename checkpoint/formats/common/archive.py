@@ -32,7 +32,7 @@ class Archive:
         self.has_checksums = True
         self._blocks: dict[str, Block] = {}
         # The last member inflated is cached, because several tensors may be views of it.
-        self._inflate = functools.lru_cache(maxsize=1)(self.zip.read)
+        self._inflate = functools.lru_cache(maxsize=1)(functools.partial(_inflate, self.zip))
 
     def block(self, name: str) -> Block:
         if name not in self._blocks:
@@ -69,6 +69,12 @@ class Archive:
         if block.is_stored_plainly:
             return Window(self.file, block.offset, block.size)
         return BytesFile(self.file.path, block.read(0, block.size))
+
+
+def _inflate(archive: zipfile.ZipFile, name: str) -> bytes:
+    """`ZipFile.read` would inflate up to 2 GiB before it looks at the size that is stated."""
+    with archive.open(name) as stream:
+        return stream.read(archive.getinfo(name).file_size)
 
 
 class _Stored(Block):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from checkpoint.storage import ReadFile
+from checkpoint.errors import UsageError
+from checkpoint.storage import ReadFile, Storage
 
+ZIP, GZIP = b"PK\x03\x04", b"\x1f\x8b\x08"
 _BY_FIRST_BYTES = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; fetch it with `git lfs pull`",
     b"/annex/objects/": "a git-annex pointer, not the data; fetch it with `git annex get`",
     b"\x89HDF\r\n\x1a\n": "an HDF5 file",
-    b"\x93NUMPY": "a numpy .npy array; open it with numpy.load",
+    b"\x93NUMPY": "a numpy .npy array",
     b"GGUF": "a GGUF model file",
-    b"\x1f\x8b": "a gzip archive; unpack it first",
+    GZIP: "a gzip file",
     b"<!doctype html": "a web page, which a failed download leaves behind",
     b"<html": "a web page, which a failed download leaves behind",
     **dict.fromkeys(
@@ -24,6 +26,32 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < 2**32
 
 
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def is_cut_zip(file: ReadFile) -> bool:
+    return b"PK\x05\x06" not in _tail(file)  # The signature of the record that ends every zip.
+
+
+def _tail(file: ReadFile) -> bytes:
+    size = min(file.size, 65536 + 22)  # That record, and the longest comment.
+    return file.read(file.size - size, size)
+
+
+def unread(path: str, what: str, advice: str = "") -> UsageError:
+    """Return the error for a file that may well be whole. No resume passes over such a file."""
+    advice = advice or "Open it with its own library, and save the weights from there"
+    return UsageError(f"{path} is {what}, which this library does not read. {advice}")
+
+
+def refuse_if_unread(file: ReadFile, storage: Storage) -> None:
+    from checkpoint.formats.common.unread_formats import unread_kind  # Readers start faster.
+
+    if found := unread_kind(file, storage):
+        raise unread(file.path, *found)
+
+
 def identify(file: ReadFile) -> str | None:
     """Return a phrase such as "an HDF5 file", or None if the content is not recognized."""
     head = file.read(0, min(file.size, 512))
@@ -31,17 +59,17 @@ def identify(file: ReadFile) -> str | None:
         return "empty, perhaps from a download or copy that failed"
     if is_safetensors(head):
         return "a safetensors file"
-    if head.startswith(b"PK\x03\x04"):
-        names = head + file.read(max(file.size - 65536, 0), min(file.size, 65536))
-        if b"PK\x05\x06" not in names:  # The signature of the record that ends every zip.
+    if head.startswith(ZIP):
+        if is_cut_zip(file):
             return "a zip archive that was cut short, as by an unfinished download or copy"
+        names = head + _tail(file)
         if b"data.pkl" in names:
-            return "a torch.save file, perhaps with a damaged list of members"
+            return "a torch.save file"
         if b"model.weights.h5" in names:
-            return "a .keras archive, perhaps with a damaged list of members"
-        return "a numpy .npz archive" if b".npy" in names else "a zip archive; unpack it first"
-    if head[257:262] == b"ustar":
-        return "a tar archive; unpack it first"
+            return "a .keras archive"
+        return "a numpy .npz archive" if b".npy" in names else "a zip archive"
+    if is_tar(head):
+        return "a tar archive"
     for start, what in _BY_FIRST_BYTES.items():
         if head.startswith(start) or head.lstrip().lower().startswith(start):
             return what

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import operator
 import struct
-import tarfile
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import IO, Any
 
 from checkpoint.errors import CorruptCheckpointError
+from checkpoint.formats.common import diagnosis
 from checkpoint.formats.common.archive import Archive
 from checkpoint.formats.common.streams import blaming, stream_of
+from checkpoint.formats.common.tar_directory import tar_members, tar_names
 from checkpoint.formats.leaves import Block
 from checkpoint.formats.pytorch.pickled_tensors import (
     TorchInterpreter,
@@ -19,14 +20,15 @@ from checkpoint.formats.pytorch.pickled_tensors import (
     element_size,
     storage_kind,
 )
-from checkpoint.formats.pytorch.unpickler import check_keys, unpickle
-from checkpoint.formats.tree import Budget, TreeTraits
+from checkpoint.formats.pytorch.unpickler import JoblibArray, Unpickled, check_keys, unpickle
+from checkpoint.formats.tree import Budget, SavedObject, TreeTraits
 from checkpoint.storage import ReadFile, Storage
 from checkpoint.storage.interface import BytesFile
 
 _MAX_INFLATED_PICKLE = 1 << 30
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 PICKLE_NAME, NOTES_NAME = "data.pkl", "checkpoint.notes.json"
+CONSTANTS = "constants"
 
 
 def pickle_member(names: Iterable[str]) -> str | None:
@@ -34,9 +36,8 @@ def pickle_member(names: Iterable[str]) -> str | None:
     return next((name for name in names if name.partition("/")[2] == PICKLE_NAME), None)
 
 
-def is_old_tar(head: bytes) -> bool:
-    first_name = head[:100].rstrip(b"\0")
-    return head[257:262] == b"ustar" and first_name in (b"sys_info", b"././@PaxHeader")
+def is_old_tar(storage: Storage, path: str) -> bool:
+    return {"storages", "tensors", "pickle"} <= set(tar_names(storage, path))
 
 
 class TorchReader:
@@ -46,6 +47,9 @@ class TorchReader:
         self._storage = storage
         self.budget, self.traits = Budget(), TreeTraits()
         self.has_checksums = True  # Until a file without them is read.
+        # What the code of a TorchScript module has beside its state, under the code's names.
+        self.constants: dict[str, Any] = {}
+        self.named_storages: set[str] = set()  # The members of a zip that a pickle has named.
 
     def archive(self, file: ReadFile) -> Archive | None:
         is_zip = file.read(0, min(file.size, 4)) == b"PK\x03\x04"
@@ -62,12 +66,16 @@ class TorchReader:
             if archive := archive or self.archive(file):
                 return self._zip(file, archive)
             self.has_checksums = False
-            if is_old_tar(file.read(0, min(file.size, 512))):
+            head = file.read(0, min(file.size, 512))
+            if diagnosis.is_tar(head) and not head.startswith(b"\x80"):
                 return self._tar(file)
-            pickled, resolve = self._legacy(file)
-            return self._interpreter(file, resolve).tree(pickled)
+            try:
+                pickled, resolve = self._legacy(file)
+            except JoblibArray:
+                raise diagnosis.unread(file.path, "a joblib file", "Use joblib.load") from None
+            return self.interpreter(file, resolve).tree(pickled)
 
-    def _interpreter(self, file: ReadFile, resolve: Callable[[Any], Any]) -> TorchInterpreter:
+    def interpreter(self, file: ReadFile, resolve: Callable[[Any], Any]) -> TorchInterpreter:
         def read_embedded(data: bytes) -> TorchStorage:
             pickled, resolve_inner = self._legacy(BytesFile(file.path, data), Budget())
             return resolve_inner(*pickled.arguments)
@@ -85,16 +93,39 @@ class TorchReader:
         order = folder + "byteorder"
         big_endian = order in archive.members and archive.read(order, 100) == b"big"
 
-        def resolve(identity: Any) -> TorchStorage:
-            _, storage_class, key, location, _ = identity
-            block = archive.block(f"{folder}data/{key:.200s}")
-            return TorchStorage(block, storage_kind(storage_class), location, big_endian)
+        def tree(stem: str) -> Any:
+            """Each pickle has its storages in a folder of the same name."""
 
-        size = archive.block(name).size
-        stored_size = min(archive.members[name].compress_size, file.size)
-        with io.BytesIO(archive.read(name, _MAX_INFLATED_PICKLE)) as stream:
-            pickled = unpickle(stream, size, self.budget, stored_size).value
-        return self._interpreter(file, resolve).tree(pickled)
+            def resolve(identity: Any) -> TorchStorage:
+                _, storage_class, key, location, _ = identity
+                block = archive.block(f"{stem}/{key:.200s}")
+                return TorchStorage(block, storage_kind(storage_class), location, big_endian)
+
+            member = stem + ".pkl"
+            size = archive.block(member).size
+            stored_size = min(archive.members[member].compress_size, self._stored_size(file))
+            with io.BytesIO(archive.read(member, _MAX_INFLATED_PICKLE)) as stream:
+                pickled, identities = unpickle(stream, size, self.budget, stored_size)
+            keys = (each[2] for each in identities if type(each) is tuple and len(each) == 5)
+            self.named_storages.update(f"{stem}/{key:.200}" for key in keys if type(key) is str)
+            return self.interpreter(file, resolve).tree(pickled)
+
+        data = tree(folder + "data")
+        if folder + "constants.pkl" in archive.members:
+            constants = {f"c{n}": each for n, each in enumerate(tree(folder + "constants"))}
+            has_state = any(each.startswith(folder + "data/") for each in archive.members)
+            if constants and _is_frozen(data, has_state) and CONSTANTS not in data.fields:
+                data.fields[CONSTANTS] = constants
+            else:
+                self.constants = constants
+        return data
+
+    def _stored_size(self, file: ReadFile) -> int:
+        """A pickle may do as much work as its bytes pay for before any inflation."""
+        return min(file.size, self._storage.packed_size or file.size)
+
+    def _unpickle(self, stream: IO[bytes], file: ReadFile, budget: Budget) -> Unpickled:
+        return unpickle(stream, file.size, budget, self._stored_size(file))
 
     def _legacy(
         self, file: ReadFile, budget: Budget | None = None
@@ -113,10 +144,10 @@ class TorchReader:
             start = operator.index(view[0][1]) * element_size(kind) if view and view[0] else 0
             return TorchStorage(blocks[key], kind, location, start=start)
 
-        first = unpickle(stream, file.size, budget).value
+        first = self._unpickle(stream, file, budget).value
         if type(first) is not int or first != _LEGACY_MAGIC:
             return first, resolve
-        _, _, data, keys = (unpickle(stream, file.size, budget) for _ in range(4))
+        _, _, data, keys = (self._unpickle(stream, file, budget) for _ in range(4))
         stored = data.persistent_ids
         check_keys([*(each[2] for each in stored), *keys.value], budget)
         kinds = {each[2]: storage_kind(each[1]) for each in stored}
@@ -129,11 +160,10 @@ class TorchReader:
     def _tar(self, file: ReadFile) -> Any:
         """Before torch 0.1.10, storages and tensors had members of their own beside the pickle."""
         stream = stream_of(file, self._storage)
-        with tarfile.open(fileobj=stream, mode="r:") as archive:
-            starts = {member.name: member.offset_data for member in archive}
+        starts = {name: each.offset for name, each in tar_members(file, self._storage).items()}
 
         def pickled() -> Any:
-            value = unpickle(stream, file.size, self.budget).value
+            value = self._unpickle(stream, file, self.budget).value
             check_keys([value], self.budget)
             return value
 
@@ -142,7 +172,7 @@ class TorchReader:
 
         storages: dict[int, TorchStorage] = {}
         tensors: dict[int, Any] = {}
-        interpreter = self._interpreter(
+        interpreter = self.interpreter(
             file, lambda key: tensors.get(int(key)) or storages[int(key)]
         )
         stream.seek(starts["storages"])
@@ -161,7 +191,14 @@ class TorchReader:
             sizes, strides, [offset] = integers(rank), integers(rank), integers(1)
             tensors[key] = interpreter.view(storages[storage_key], offset, sizes, strides)
         stream.seek(starts["pickle"])
-        return interpreter.tree(unpickle(stream, file.size, self.budget).value)
+        return interpreter.tree(self._unpickle(stream, file, self.budget).value)
+
+
+def _is_frozen(module: Any, has_state: bool) -> bool:
+    """Freezing turns a module's weights into constants, and takes its `training` flag away."""
+    if not isinstance(module, SavedObject):
+        return False
+    return not (has_state and "training" in module.other_attributes)
 
 
 def _counted_block(file: ReadFile, position: int, kind: str) -> Block:

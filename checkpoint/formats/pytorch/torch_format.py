@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from checkpoint.formats.common.diagnosis import is_tar
 from checkpoint.formats.common.weight_map import INDEX_SUFFIX, beside, read_weight_map
 from checkpoint.formats.format import (
     Candidate,
@@ -18,11 +19,13 @@ def _is_torch_file(candidate: Candidate) -> bool:
     head = candidate.head
     if head[:1] == b"\x80":  # A pickle begins with its protocol.
         return head[1:2] in (b"\2", b"\3", b"\4", b"\5")
-    if head.startswith(b"PK") or head[257:262] == b"ustar":
-        from checkpoint.formats.pytorch import layouts
+    if not (head.startswith(b"PK") or is_tar(head)):
+        return False
+    from checkpoint.formats.pytorch import layouts
 
-        return layouts.is_old_tar(head) or layouts.pickle_member(candidate.members) is not None
-    return False
+    if layouts.pickle_member(candidate.members) is not None:
+        return True
+    return is_tar(head) and layouts.is_old_tar(candidate.storage, candidate.path)
 
 
 def _is_index(candidate: Candidate) -> bool:

@@ -5,20 +5,31 @@ from __future__ import annotations
 import collections
 import contextlib
 import operator
+import re
 from typing import Any
 
 from checkpoint.errors import CorruptCheckpointError
-from checkpoint.formats.common import notes
+from checkpoint.formats.common import diagnosis, notes
 from checkpoint.formats.common.archive import Archive
 from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.common.weight_map import joined_shards
 from checkpoint.formats.leaves import View, checked_shape
-from checkpoint.formats.pytorch.layouts import NOTES_NAME, PICKLE_NAME, TorchReader, pickle_member
+from checkpoint.formats.pytorch.layouts import (
+    CONSTANTS,
+    NOTES_NAME,
+    PICKLE_NAME,
+    TorchReader,
+    pickle_member,
+)
 from checkpoint.formats.source import Source
 from checkpoint.formats.tree import hold_tree
 from checkpoint.storage import Storage
 from checkpoint.support.collector import collector_paused
+from checkpoint.support.phrases import some_of
 from checkpoint.tensor import dtypes
+
+# The example that a module was traced with is no part of it, and nor are the user's extra files.
+_STORAGE = re.compile(r"[^/]*/(?!traced_inputs/|extra/)[^/]+/[0-9]+(\.storage)?")
 
 
 class TorchSource(Source):
@@ -44,8 +55,26 @@ class TorchSource(Source):
                     return
                 tree = reader.tree(file, archive)
             with blaming(path, "its pickle"):
-                hold_tree(self, tree, reader.budget, has_text_keys=False, traits=reader.traits)
+                beside, traits = {CONSTANTS: reader.constants}, reader.traits
+                hold_tree(
+                    self, tree, reader.budget, has_text_keys=False, traits=traits, beside=beside
+                )
         self.has_checksums, self.pickled_names = reader.has_checksums, reader.traits.names
+        if not is_index and archive:
+            self._check_not_empty(archive, reader.named_storages)
+
+    def _check_not_empty(self, archive: Archive, named: set[str]) -> None:
+        """Other writers use torch's zip too, and keep their tensors behind pickles of their own."""
+        if any(isinstance(leaf, View) for leaf in self.leaves.values()):
+            return
+        others = [
+            name
+            for name, member in archive.members.items()
+            if member.file_size and name not in named and _STORAGE.fullmatch(name)
+        ]
+        if others:
+            what = f"a torch archive with tensors outside its {PICKLE_NAME} ({some_of(others)})"
+            raise diagnosis.unread(self.path, what)
 
     def _take_notes(self, archive: Archive) -> bool:
         """A file of ours is read by its notes alone. They know more than the pickle can say."""

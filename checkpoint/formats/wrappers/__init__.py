@@ -1,0 +1,1 @@
+"""Zip, tar and gzip files whose members are checkpoints of other formats."""
