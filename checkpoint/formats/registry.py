@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Container, Iterator
 
-from checkpoint.formats.format import Format, Writer
+from checkpoint.formats.format import Candidate, Format, Writer
 from checkpoint.storage import Storage, pathnames
 
 # Each module has a `FORMAT`. The first that recognizes a path opens it, and later ones are then
@@ -19,6 +19,11 @@ MODULES = [
     "checkpoint.formats.keras.keras_format",
     "checkpoint.formats.pytorch.distributed_folder",
     "checkpoint.formats.orbax_folder",
+    "checkpoint.formats.npy",
+    "checkpoint.formats.pytorch.export_format",
+    "checkpoint.formats.wrappers.stable_baselines",
+    "checkpoint.formats.wrappers.nemo",
+    "checkpoint.formats.wrappers.gzip_file",
     "checkpoint.formats.flax_msgpack",
     "checkpoint.formats.huggingface.huggingface_format",
 ]
@@ -28,6 +33,10 @@ UNWRITTEN_SUFFIXES = (".h5", ".keras", ".onnx", ".index")
 
 def formats() -> Iterator[Format]:
     return (importlib.import_module(name).FORMAT for name in MODULES)
+
+
+def format_of_content(candidate: Candidate) -> Format | None:
+    return next((each for each in formats() if each.recognizes(candidate)), None)
 
 
 def format_of_name(path: str) -> Format | None:

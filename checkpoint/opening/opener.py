@@ -97,9 +97,12 @@ def opened(
 
 
 def _open(candidate: Candidate) -> Source:
-    recognized = next((each for each in registry.formats() if each.recognizes(candidate)), None)
+    found = registry.format_of_content(candidate)
+    if not found and candidate.head:
+        with contextlib.closing(candidate.storage.open(candidate.path, fetch_whole=0)) as file:
+            diagnosis.refuse_if_unread(file, candidate.storage)
     # If the content is of no format, the one that the name suggests can best say what is wrong.
-    if found := recognized or registry.format_of_name(candidate.path):
+    if found := found or registry.format_of_name(candidate.path):
         return found.open(candidate)
     with contextlib.closing(candidate.storage.open(candidate.path)) as file:
         raise CorruptCheckpointError(diagnosis.not_a_table(file, "a checkpoint of a known format"))
@@ -109,7 +112,7 @@ def _file_at(storage: Storage, prefix: str) -> Source | None:
     """Open the checkpoint that is a file of this very name, if there is one."""
     file = Candidate(storage, prefix)
     file.may_be_prefix = False
-    recognized = file.head and next((f for f in registry.formats() if f.recognizes(file)), None)
+    recognized = file.head and registry.format_of_content(file)
     return recognized.open(file) if recognized else None
 
 
