@@ -12,8 +12,12 @@ with atheris.instrument_imports(include=["checkpoint"]):
     for name in checkpoint.__all__:
         getattr(checkpoint, name)
     from checkpoint.formats import registry
-    from checkpoint.formats.pytorch import torch_source  # noqa: F401
-    from tests.fuzz import foreign_targets  # noqa: F401
+    from checkpoint.formats.common import unread_formats  # noqa: F401
+    from checkpoint.formats.pytorch import (
+        export_source,  # noqa: F401
+        torch_source,  # noqa: F401
+    )
+    from tests.fuzz import foreign_targets, wrapper_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
 
     list(registry.formats())
