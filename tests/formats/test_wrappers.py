@@ -279,6 +279,8 @@ def test_damage_is_still_called_damage(name, write):
         (tarred({"é.txt": b"a"}), "a tar archive of é.txt"),
         (gzip.compress(tarred({"a.txt": b"a"})), "a tar archive of a.txt"),
         (gzip.compress(b"some text"), "a gzip file of something that is no checkpoint"),
+        (pickle.dumps({"w": np.ones(2)}, 0), "a pickle of protocol 0 or 1"),
+        (pickle.dumps(np.ones(2), 1), "a pickle of protocol 0 or 1"),
         (bz2.compress(TORCH_FILE), "a bzip2 file"),
         (lzma.compress(TORCH_FILE), "an xz file"),
         (

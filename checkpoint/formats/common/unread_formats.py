@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Collection
 
@@ -39,6 +40,8 @@ _ZIPS = {
     "archive_format": "a .pt2 archive with only compiled models",
     "model.json": "a TorchScript model from before torch 1.3",
 }
+# These protocols have no mark, but a dict, a list or an object is first put into the memo.
+_OLD_PICKLE = re.compile(rb"(\([dl]|c[\w.]+\n\w+\n)p[01]\n|([}\]]|c[\w.]+\n\w+\n)q[\0\1]")
 _MAX_FIELDS = 100_000
 _ONNX_VERSION, _ONNX_GRAPH = b"\x08", 7
 
@@ -58,6 +61,8 @@ def unread_kind(file: ReadFile, storage: Storage) -> tuple[str, str] | None:
         return _FLATBUFFERS[head[4:8]], ""
     if _is_deflated_pickle(head):
         return "a joblib file, or another pickle compressed with zlib", ""
+    if _OLD_PICKLE.match(head) and file.read(file.size - 1, 1) == b".":
+        return "a pickle of protocol 0 or 1", "Pickle it again with a later one"
     if head.startswith(_ONNX_VERSION) and _ONNX_GRAPH in _fields(file, storage):
         return "an ONNX model", ""
     if head.startswith(b"\x0a") and len(_fields(file, storage)) > 1:
