@@ -323,9 +323,14 @@ class CheckpointManager(HoldsNoState):
     def sync(self) -> None:
         """Wait for a background save, its rotation and its copy, and raise their failure."""
         self._checkpoint.sync()
-        group = running_group()
-        if self._copying and (self._has_recorded or group is None or group.rank == 0):
+        if self._copying and (self._has_recorded or self._has_copies_to_make_up()):
             self._copying.finish()
+
+    def _has_copies_to_make_up(self) -> bool:
+        """Copying rotates, so it is not for a manager to whom the saves may be another run's."""
+        group = running_group()
+        is_leader = group is None or group.rank == 0
+        return is_leader and self._numbering.is_resumed(session_of(self._checkpoint))
 
     def _with_defaults(self, options: CheckpointOptions | None) -> CheckpointOptions:
         chosen = options or self._options

@@ -7,6 +7,7 @@ import itertools
 import logging
 import operator
 import re
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,6 @@ class Numbering:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._found: set[str] | None = None  # The saves that were there before the manager was.
-        self._of_another_run: set[str] | None = None  # Decided by the first save that goes ahead.
         with contextlib.suppress(StorageError):  # The first save then looks, or fails.
             self._found = run.names_in_folder()
 
@@ -51,9 +51,9 @@ class Numbering:
         A save before the process ends takes a free number rather than be refused.
         """
         run = self._run
-        foreign = self._of_another_run
-        if foreign is None:
-            foreign = self._unclaimed(session)
+        is_first = run.of_earlier_run is None
+        is_afresh = is_first and not self.is_resumed(session)
+        foreign = self._unclaimed(session) if is_afresh else run.of_earlier_run or set()
 
         def is_free(number: int) -> bool:
             save = run.named(name := f"{run.series}-{number}")
@@ -74,38 +74,57 @@ class Numbering:
                 return True
             return not (name in foreign or reason in IRREPLACEABLE or self._is_wanted(save))
 
+        if not is_given:
+            wanted = max([wanted, *(number + 1 for number in self._only_in_mirror(foreign))])
         number = next(filter(is_free, itertools.count(wanted)))
-        if self._of_another_run is None:
+        if is_first:
             self._set_aside(foreign)
+        if is_afresh and run.mirror and (foreign or not session.numbered_saves):
+            run.rotation.mirror_has_earlier_run = True  # It may not have been seen yet.
         return number
+
+    def _only_in_mirror(self, foreign: Set[str]) -> Iterator[int]:
+        """Yield numbers to stay above, since a later process may not see that they are taken."""
+        run = self._run
+        copies = [s for s in run.mirrored_at_start() if s.name not in foreign]
+        here = {save.identity for save in run.records().newest_first()} if copies else set()
+        for save in copies:
+            series, _, number = save.name.rpartition("-")
+            is_numbered = series == run.series and re.fullmatch("[0-9]{1,18}", number)
+            if is_numbered and save.identity not in here and self._is_wanted(save):
+                yield int(number)
 
     def _is_wanted(self, save: Save) -> bool:
         if save.kept is Kept.DAMAGED or save.name in self._run.rotation.damaged:
             return False
         return save.metric is not None or (save.kept is not None and not save.turned)
 
-    def _unclaimed(self, session: Session) -> set[str]:
-        """Return the saves that were found, unless the checkpoint has been restored from one."""
+    def is_resumed(self, session: Session) -> bool:
+        """Tell whether the checkpoint has been restored from the folder or from the mirror."""
         run = self._run
-        found = run.names_in_folder() if self._found is None else self._found
-        found = found | {save.name for save in run.mirrored_at_start()}
-        by_last_step = {pathnames.basename(name): name for name in found}
         folder, series = pathnames.split(run.series)
         for path in session.restored_paths:
             last_step = pathnames.basename(path)
-            is_of_series = re.fullmatch(f"{re.escape(series)}-[0-9]+", last_step)
-            name = (
-                pathnames.join(folder, last_step) if is_of_series else by_last_step.get(last_step)
-            )
-            if name and run.holds(path, name):
-                return set()
-        own = (path for path in session.numbered_saves if pathnames.basename(path) in by_last_step)
-        named = ((path, by_last_step[pathnames.basename(path)]) for path in own)
-        found -= {name for path, name in named if run.holds(path, name)}
-        run.mirror_holds_another_run(bool(found) or not session.numbered_saves)
-        return found
+            if re.fullmatch(f"{re.escape(series)}-[0-9]+", last_step):
+                names = [pathnames.join(folder, last_step)]
+            else:
+                names = [n for n in self._all_found() if pathnames.basename(n) == last_step]
+            if any(run.holds(path, name) for name in names):
+                return True
+        return False
 
-    def _set_aside(self, foreign: set[str]) -> None:
+    def _all_found(self) -> set[str]:
+        found = self._run.names_in_folder() if self._found is None else self._found
+        return found | {save.name for save in self._run.mirrored_at_start()}
+
+    def _unclaimed(self, session: Session) -> set[str]:
+        """Return the saves that were found, but for those that the checkpoint made itself."""
+        found = self._all_found()
+        by_last_step = {pathnames.basename(name): name for name in found}
+        own = ((p, by_last_step.get(pathnames.basename(p))) for p in session.numbered_saves)
+        return found - {name for path, name in own if name and self._run.holds(path, name)}
+
+    def _set_aside(self, foreign: Set[str]) -> None:
         run = self._run
         there = [save for save in run.known_saves() if save.name in foreign]
         if rotating := [save for save in there if save.kept not in IRREPLACEABLE]:
@@ -116,7 +135,7 @@ class Numbering:
                 _WAYS_OUT,
             )
         run.keep_for_good([save.name for save in there], Kept.EARLIER_RUN)
-        self._of_another_run = {save.name for save in there}
+        run.of_earlier_run = {save.name for save in there}
 
 
 _WHAT_IT_HOLDS = {

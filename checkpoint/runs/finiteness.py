@@ -7,7 +7,7 @@ was never finite never counts, and a run that has recovered is seen to have.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from checkpoint.errors import CheckpointError
@@ -46,7 +46,7 @@ class Finiteness:
         self,
         save: Save,
         nonfinite: Collection[str],
-        earlier: Iterable[Save],
+        earlier: Sequence[Save],
         options: CheckpointOptions,
     ) -> Verdict:
         """`earlier` has the saves before it, newest first, with their paths."""
@@ -69,6 +69,7 @@ class Finiteness:
             if other.nonfinite is not None or not suspects:
                 break
             unchecked.append(other)
+        turned |= still_turned(earlier, nonfinite)
         judged = save._replace(nonfinite=len(nonfinite), turned=_names(turned))
         return Verdict(judged, last_finite, also_turned)
 
@@ -85,6 +86,12 @@ class Finiteness:
                         known[key] = save.nonfinite == 0 or _is_finite(bundle, key)
         self._identity, self._known = save.identity, known
         return known
+
+
+def still_turned(earlier: Iterable[Save], nonfinite: Collection[str]) -> set[str]:
+    """Return the keys that the last save names as turned. The finite one may be out of reach."""
+    names = next((save.turned for save in earlier), ())
+    return {key for key in nonfinite if key.removesuffix(VARIABLE_SUFFIX) in names}
 
 
 def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:

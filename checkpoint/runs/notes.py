@@ -30,6 +30,7 @@ class Note(NamedTuple):
 class Notes(NamedTuple):
     saves: list[Note]
     rules: Rules
+    mirror_has_earlier_run: bool = False  # Whatever it has, until that has been set aside.
 
 
 class NewerNotes(CorruptCheckpointError):
@@ -40,7 +41,8 @@ def parse_notes(data: bytes, path: str) -> Notes:
     try:
         document = json.loads(data)
         if (version := document["version"]) in (1, _VERSION):
-            return Notes(list(map(_parse_note, document["saves"])), _parse_rules(document))
+            saves, rules = list(map(_parse_note, document["saves"])), _parse_rules(document)
+            return Notes(saves, rules, bool(document.get("mirror_has_earlier_run")))
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error!r:.80})") from None
     raise NewerNotes(
@@ -78,6 +80,8 @@ def _parse_note(note: dict[str, Any]) -> Note:
 
 def encode_notes(notes: Notes) -> bytes:
     head = {"version": _VERSION, **notes.rules._asdict()}
+    if notes.mirror_has_earlier_run:
+        head["mirror_has_earlier_run"] = True
     saves = ",\n ".join(map(_note_text, notes.saves))
     return f'{json.dumps(head)[:-1]}, "saves": [\n {saves}\n]}}\n'.encode()
 

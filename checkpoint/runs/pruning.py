@@ -7,18 +7,19 @@ a record written from here could undo one that a live run has just written.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import heapq
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from checkpoint.errors import UsageError, storage_errors
 from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs import retention
 from checkpoint.runs.finiteness import checked
 from checkpoint.runs.history import SaveRecord, history_in, history_of
+from checkpoint.runs.notes import NOTES_FILE
 from checkpoint.runs.records import Records
-from checkpoint.runs.saves import Kept
-from checkpoint.storage import storage_for
+from checkpoint.runs.saves import Kept, Save
+from checkpoint.storage import Storage, pathnames, storage_for
 
 
 def prune(
@@ -37,19 +38,48 @@ def prune(
         # This may read tensors, for which a live run should not have to wait.
         before = [save for save, _ in reversed(history_in(folder, options))]
         examined = checked(before, options)
+        learnt = [new for new, old in zip(examined, before, strict=True) if new != old]
+        deleted: dict[tuple[str, float], tuple[Save, SaveRecord]] = {}
         with contextlib.nullcontext() if dry_run else storage.lock(folder):
-            records = Records(storage, folder)
-            if damage := records.notes_damage or records.state_damage:
-                raise damage
-            records.rules = records.rules._replace(**rules)
-            if records.rules.max_to_keep is None:
-                raise UsageError(f"{folder} does not say how many saves to keep; give --keep")
-            records.amend([new for new, old in zip(examined, before, strict=True) if new != old])
-            records.take_out([save for save in records.saves if save.kept is Kept.DAMAGED])
-            due = (save for save in records.saves if retention.is_milestone(save.name, keep_every))
-            records.amend([save._replace(kept=Kept.MILESTONE) for save in due])
-            history = history_of(records, folder)
-            for save, record in () if dry_run else history:
-                if not record.kept:
-                    remove_bundle(storage, records.path(save.name))
-    return [record for _, record in history]
+            # In a bucket a run goes on meanwhile, so a plan holds only while the notes do.
+            while True:
+                version = _version_of_notes(storage, folder)
+                history = _planned(Records(storage, folder), rules, keep_every, learnt)
+                for save, record in () if dry_run else history:
+                    if not record.kept:
+                        if _version_of_notes(storage, folder) != version:
+                            break
+                        remove_bundle(storage, pathnames.join(folder, save.name))
+                        deleted[save.identity] = save, record
+                else:
+                    break
+    earlier = [deleted[key] for key in deleted.keys() - {save.identity for save, _ in history}]
+    merged = heapq.merge(sorted(earlier, key=_time_of), history, key=_time_of)
+    return [record for _, record in merged]
+
+
+def _planned(
+    records: Records, rules: Mapping[str, Any], keep_every: int | None, learnt: list[Save]
+) -> list[tuple[Save, SaveRecord]]:
+    if damage := records.notes_damage or records.state_damage:
+        raise damage
+    records.rules = records.rules._replace(**rules)
+    if records.rules.max_to_keep is None:
+        raise UsageError(f"{records.folder} does not say how many saves to keep; give --keep")
+    records.amend(learnt)
+    records.take_out([save for save in records.saves if save.kept is Kept.DAMAGED])
+    records.mark_milestones(keep_every)
+    return history_of(records, records.folder)
+
+
+def _version_of_notes(storage: Storage, folder: str) -> Hashable:
+    with (
+        contextlib.suppress(FileNotFoundError),
+        contextlib.closing(storage.open(pathnames.join(folder, NOTES_FILE), fetch_whole=0)) as file,
+    ):
+        return file.version
+    return None
+
+
+def _time_of(entry: tuple[Save, SaveRecord]) -> float:
+    return entry[0].time

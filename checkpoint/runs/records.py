@@ -17,7 +17,7 @@ from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, STATE_FILE
 from checkpoint.runs import state_paths
 from checkpoint.runs.notes import MAX_NOTES_SIZE, NOTES_FILE, Note, Notes, encode_notes, parse_notes
-from checkpoint.runs.retention import Rules
+from checkpoint.runs.retention import Rules, is_milestone
 from checkpoint.runs.saves import IRREPLACEABLE, Kept, Save
 from checkpoint.runs.state_file import MAX_STATE_SIZE, parse_state, read_if_there, write_state
 from checkpoint.storage import Storage, pathnames
@@ -46,6 +46,7 @@ class Records:
         self.listed: list[str] = []  # All that the state file names, oldest first.
         self.last_preserved = first_preserved
         self.rules = Rules()
+        self.mirror_has_earlier_run = False
         self.announced: list[Note] = []  # Saves that were begun, and are not listed yet.
         self._names: frozenset[str] | None = None
         self.has_taken_over = False  # Some save was committed, but its rotation never ran.
@@ -94,6 +95,17 @@ class Records:
         older = heapq.merge(listed[1:], reversed(noted.values()), key=_time_of, reverse=True)
         return [*listed[:1], *older]
 
+    def current(self, save: Save) -> Save | None:
+        """Return what is recorded of `save` now, unless it has gone or been replaced."""
+        return next((s for s in self.newest_first() if s.identity == save.identity), None)
+
+    def named(self, name: str) -> Save | None:
+        """Return the save that a new one of this name would replace."""
+        if not self.exists(name):
+            return None
+        save = next((each for each in self.newest_first() if each.name == name), Save(name))
+        return save._replace(path=self.path(name))
+
     def committed(self, note: Note) -> bool:
         """Tell whether the save that an unfinished note announced has replaced what was there."""
         name = note.save.name
@@ -103,7 +115,8 @@ class Records:
         notes: list[Note] = []
         try:
             if (data := self._files[0]) is not None:
-                notes, self.rules = parse_notes(data, self.path(NOTES_FILE))
+                parsed = parse_notes(data, self.path(NOTES_FILE))
+                notes, self.rules, self.mirror_has_earlier_run = parsed
         except CorruptCheckpointError as error:
             self.notes_damage = _bare(error)
         self.announced = [note for note in notes if note.unfinished]
@@ -176,6 +189,10 @@ class Records:
         self.saves = [new.get(save.identity, save) for save in self.saves]
         self.set_aside = [new.get(save.identity, save) for save in self.set_aside]
 
+    def mark_milestones(self, every: int | None) -> None:
+        due = (save for save in self.saves if not save.kept and is_milestone(save.name, every))
+        self.amend([save._replace(kept=Kept.MILESTONE) for save in due])
+
     def take_out(self, leaving: list[Save]) -> None:
         """Move saves out of the rotation."""
         names = {save.name for save in leaving}
@@ -243,9 +260,13 @@ class Records:
         self.announced = under_way[-_MAX_UNFINISHED:]
 
     def write_notes(self) -> None:
+        if self.has_taken_over and self.saves:  # Noted but unlisted, it would count as set aside.
+            self.write_state()
         path = self.path(NOTES_FILE)
         notes = [*map(Note, self.set_aside), *map(Note, self.saves), *self.announced]
-        data = encode_notes(Notes(notes, self.rules)) if notes else None
+        data = (
+            encode_notes(Notes(notes, self.rules, self.mirror_has_earlier_run)) if notes else None
+        )
         if data == self._files[0] and not self.notes_damage:
             return
         if self.notes_damage and self.listed:

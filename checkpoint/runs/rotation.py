@@ -32,6 +32,12 @@ class Rotation:
         # What the manager has learnt, and its next save will record.
         self.damaged: frozenset[str] = frozenset()
         self.kept_for_good: Mapping[str, Kept] = {}
+        self.mirror_has_earlier_run = False
+
+    def saves(self, storage: Storage, series: str) -> Iterator[Save]:
+        """Yield the saves in the folder, newest first."""
+        for save in Listing(storage, self.folder).prefixes(self.records(storage), series):
+            yield save._replace(kept=Kept.DAMAGED) if save.name in self.damaged else save
 
     def records(self, storage: Storage) -> Records:
         """Return the records as they are now, to read."""
@@ -74,8 +80,7 @@ class Rotation:
         if new and records.exists(new.name):  # Another manager may have rotated it out already.
             records.add(new, by_time)
         if self.keep_every:
-            due = (s for s in records.saves if retention.is_milestone(s.name, self.keep_every))
-            records.amend([save._replace(kept=Kept.MILESTONE) for save in due])
+            records.mark_milestones(self.keep_every)
         if records.rules.max_to_keep or len(records.saves) <= _WORTH_PRUNING:
             self._delete_unwanted(records)
         if records.saves:
@@ -136,6 +141,7 @@ class Recording:
         rotation, storage = self._rotation, self._storage
         try:
             with rotation.locked(storage) as records:
+                records.mirror_has_earlier_run |= rotation.mirror_has_earlier_run
                 records.preserve(rotation.kept_for_good)
                 if records.has_taken_over:  # What it would have deleted may be the room we need.
                     rotation.rotate(records, None)
@@ -148,6 +154,7 @@ class Recording:
                     records.announced = self._other_announcements(records)
                     records.write_notes()
             raise
+        rotation.mirror_has_earlier_run = False  # The notes have it from here on.
         with rotation.locked(storage) as records:
             rotation.rotate(records, self.save, self._is_copy)
 

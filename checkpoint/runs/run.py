@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 import heapq
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from checkpoint.errors import StorageError, UsageError, storage_errors, warn
 from checkpoint.formats.bundle.commit import Bookkeeping
 from checkpoint.formats.bundle.finite_check import Review
 from checkpoint.options import CheckpointOptions
-from checkpoint.runs import retention
-from checkpoint.runs.finiteness import Finiteness
+from checkpoint.runs import finiteness, retention
 from checkpoint.runs.history import SaveRecord, history_of
 from checkpoint.runs.listing import Listing, committed
 from checkpoint.runs.mirror import Mirror
 from checkpoint.runs.records import Records
 from checkpoint.runs.rotation import Recording, Rotation
 from checkpoint.runs.saves import Kept, Save
-from checkpoint.storage import Storage, pathnames, storage_for
+from checkpoint.storage import pathnames, storage_for
 from checkpoint.support.cleanup import guarded_context
 from checkpoint.support.phrases import some_of
 
@@ -37,8 +36,8 @@ class Run:
         self.directory, self.series = directory, series
         self.rotation, self.mirror = rotation, mirror
         self.storage = storage_for(rotation.folder, options)
-        self._finiteness = Finiteness()
-        self._mirrored_at_start: list[Save] | None = None
+        self._finiteness = finiteness.Finiteness()
+        self.of_earlier_run: Set[str] | None = None  # The first save that goes ahead decides.
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return storage_errors(f"read {self.directory}")
@@ -47,13 +46,11 @@ class Run:
         return self.rotation.records(self.storage)
 
     def is_in_mirror(self, save: Save) -> bool:
-        return self.mirror is not None and save.path == self.mirror.path(save.name)
+        return self.mirror is not None and self.mirror.has(save)
 
     def shown(self, save: Save) -> str:
-        in_mirror = self.mirror and self.is_in_mirror(save)
-        return pathnames.join(
-            self.mirror.directory if self.mirror and in_mirror else self.directory, save.name
-        )
+        folder = self.mirror.directory if self.mirror and self.mirror.has(save) else self.directory
+        return pathnames.join(folder, save.name)
 
     def names_in_folder(self) -> set[str]:
         with self.reading():
@@ -61,14 +58,12 @@ class Run:
             saves = Listing(self.storage, records.folder).prefixes(records, self.series)
             return {save.name for save in committed(saves)}
 
-    def _listed(self, rotation: Rotation, storage: Storage) -> Iterator[Save]:
-        listing = Listing(storage, rotation.folder)
-        for save in listing.prefixes(rotation.records(storage), self.series):
-            yield save._replace(kept=Kept.DAMAGED) if save.name in rotation.damaged else save
+    def _in_folder(self) -> Iterator[Save]:
+        return self.rotation.saves(self.storage, self.series)
 
     def saves(self) -> Iterator[Save]:
         """Yield the saves, newest first, each before its copy. Call it while `reading`."""
-        return _merged(self._listed(self.rotation, self.storage), self._mirrored_now())
+        return _merged(self._in_folder(), self._mirrored_now())
 
     def distinct_saves(self) -> list[Save]:
         """Return the saves that are there, with copies only for those lost or damaged."""
@@ -93,46 +88,25 @@ class Run:
 
     def known_saves(self) -> Iterator[Save]:
         """Like `saves`, for a save under way, which must neither wait for the mirror nor fail."""
-        listed = self._listed(self.rotation, self.storage)
-        return committed(_merged(listed, self.mirrored_at_start()))
+        return committed(_merged(self._in_folder(), self.mirrored_at_start()))
 
     def named(self, name: str) -> Save | None:
         """Return the save that a new one of this name would replace."""
-        records = self.records()
-        if records.exists(name):
-            save = next((each for each in records.newest_first() if each.name == name), Save(name))
-            return save._replace(path=records.path(name))
-        return next((save for save in self.mirrored_at_start() if save.name == name), None)
+        copies = (save for save in self.mirrored_at_start() if save.name == name)
+        return self.records().named(name) or next(copies, None)
 
     def mirrored_at_start(self) -> list[Save]:
-        if self._mirrored_at_start is None:
-            self._mirrored_at_start = []
-            with contextlib.suppress(StorageError):  # The copy will report it.
-                self._mirrored_at_start = list(committed(self._in_mirror()))
-        return self._mirrored_at_start
-
-    def _in_mirror(self) -> list[Save]:
-        if self.mirror is None:
-            return []
-        with storage_errors(f"read {self.mirror.directory}"):
-            saves = list(self._listed(self.mirror.rotation, self.mirror.storage))
-            if not saves:
-                self.mirror.storage.confirm_absence(self.mirror.rotation.folder)
-            self.rotation.usual_rules = self.mirror.rotation.records(self.mirror.storage).rules
-        return saves
+        return self.mirror.first_seen(self.series) if self.mirror else []
 
     def _mirrored_now(self) -> list[Save]:
         try:
-            saves = self._in_mirror()
+            return self.mirror.saves(self.series) if self.mirror else []
         except StorageError as error:
             # With no save in the folder, to go on would be to start afresh on an error's word.
-            if next(committed(self._listed(self.rotation, self.storage)), None) is None:
+            if next(committed(self._in_folder()), None) is None:
                 raise
             warn(f"{error}; only the saves in {self.directory} count")
             return []
-        if self._mirrored_at_start is None:
-            self._mirrored_at_start = list(committed(saves))
-        return saves
 
     def holds(self, path: str, name: str) -> bool:
         """Tell whether `path` lies where the save `name` does, in the folder or the mirror."""
@@ -151,14 +125,8 @@ class Run:
         if self.mirror:
             self.mirror.rotation.kept_for_good = self.rotation.kept_for_good
 
-    def mirror_holds_another_run(self, it_may: bool) -> None:
-        if self.mirror:
-            self.mirror.holds_another_run = it_may
-
     def note_damage(self, save: Save) -> None:
-        rotation = (
-            self.mirror.rotation if self.mirror and self.is_in_mirror(save) else self.rotation
-        )
+        rotation = self.mirror.rotation if self.mirror and self.mirror.has(save) else self.rotation
         rotation.damaged |= {save.name}
 
     def recording(
@@ -171,7 +139,9 @@ class Run:
         @guarded_context
         def bookkeeping() -> Iterator[None]:
             storage = storage_for(self.rotation.folder, options)
-            timed = save._replace(time=self._now(), nonfinite=0)
+            is_milestone = retention.is_milestone(save.name, self.rotation.keep_every)
+            kept = Kept.MILESTONE if is_milestone else None  # The announcement must say so.
+            timed = save._replace(time=self._now(), nonfinite=0, kept=kept)
             recordings.append(Recording(self.rotation, storage, timed))
             with recordings[0].around_writing():
                 yield
@@ -196,7 +166,7 @@ class Run:
     def _judge(
         self, recording: Recording, nonfinite: set[str], options: CheckpointOptions
     ) -> list[str]:
-        earlier = list(self.known_saves())
+        earlier = [s for s in self.known_saves() if s.name not in (self.of_earlier_run or ())]
         save, finite, also_turned = self._finiteness.judge(
             recording.save, nonfinite, earlier, options
         )
@@ -207,9 +177,9 @@ class Run:
                 f"{self.shown(finite)}. Nothing was saved; give it another number"
             )
         recording.revise(save, also_turned)
-        if finite is None:
+        if not save.turned:
             self._finiteness.note(save, nonfinite)
-        if finite is None or retention.pin(earlier):  # Only the first to turn warns.
+        if finite is None or finiteness.still_turned(earlier, nonfinite):  # Only the first warns.
             return []
         return [
             f"{problem} in {self.shown(save)}. The last finite save, {self.shown(finite)}, is kept "
