@@ -126,16 +126,19 @@ class Numbering:
 
     def _set_aside(self, foreign: Set[str]) -> None:
         run = self._run
-        there = [save for save in run.known_saves() if save.name in foreign]
-        if rotating := [save for save in there if save.kept not in IRREPLACEABLE]:
+        there: dict[str, Save] = {}
+        for save in run.known_saves() if foreign else ():
+            if save.name in foreign:
+                there.setdefault(save.name, save)
+        if rotating := [save for save in there.values() if save.kept not in IRREPLACEABLE]:
             # A warning can be turned into an error, and there is no reason to refuse this save.
             logging.getLogger("checkpoint").warning(
                 "Nothing was restored, so the saves of an earlier run are kept for good: %s. %s",
                 printable(some_of(list(map(run.shown, rotating)), 3)),
                 _WAYS_OUT,
             )
-        run.keep_for_good([save.name for save in there], Kept.EARLIER_RUN)
-        run.of_earlier_run = {save.name for save in there}
+        run.keep_for_good(there, Kept.EARLIER_RUN)
+        run.of_earlier_run = there.keys()
 
 
 _WHAT_IT_HOLDS = {

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from checkpoint.errors import CheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.options import CheckpointOptions
@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     save: Save  # With `nonfinite` and `turned`.
     last_finite: Save | None  # The save before, if this one has turned.
     also_turned: list[Save]  # Earlier saves that had not been checked.
+    damaged: list[Save]  # Those that could not be compared with, and so must not be the pin.
 
 
 class Finiteness:
@@ -53,14 +54,19 @@ class Finiteness:
         suspects, turned = set(nonfinite), set[str]()
         unchecked: list[Save] = []
         also_turned: list[Save] = []
-        last_finite = None
+        damaged: list[Save] = []
+        last_finite, is_compared = None, False
         for other in itertools.islice(_candidates(earlier), _MOST_UNCHECKED):
             try:
                 there = self._finite_in(other, suspects, options)
-            except DAMAGE:
+            except DAMAGE as error:
+                damaged += [other] if isinstance(error, CorruptCheckpointError) else []
                 continue
-            except CheckpointError:  # The store may be down. To keep one save more does no harm.
-                there = dict.fromkeys(suspects, True)
+            except CheckpointError:
+                # The store may be down, so go by the count. A mask that was taken for turned would
+                # leave no later save finite, and none of those would be pinned.
+                there = dict.fromkeys(suspects, len(nonfinite) > (other.nonfinite or 0))
+            is_compared = True
             if finite := {key for key in suspects if there[key]}:
                 turned, last_finite = turned | finite, other
                 also_turned += (each._replace(turned=_names(finite)) for each in unchecked)
@@ -69,9 +75,10 @@ class Finiteness:
             if other.nonfinite is not None or not suspects:
                 break
             unchecked.append(other)
-        turned |= still_turned(earlier, nonfinite)
+        if not is_compared:
+            turned = still_turned(earlier, nonfinite)
         judged = save._replace(nonfinite=len(nonfinite), turned=_names(turned))
-        return Verdict(judged, last_finite, also_turned)
+        return Verdict(judged, last_finite, also_turned, damaged)
 
     def _finite_in(
         self, save: Save, keys: set[str], options: CheckpointOptions
@@ -106,7 +113,8 @@ def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:
         return checked(_amended(saves, changed), options)
     earlier = saves[saves.index(newest) + 1 :] if nonfinite else []
     verdict = Finiteness().judge(newest, nonfinite, earlier, options)
-    return _amended(saves, [verdict.save, *verdict.also_turned])
+    damaged = (save._replace(kept=Kept.DAMAGED) for save in verdict.damaged)
+    return _amended(saves, [verdict.save, *verdict.also_turned, *damaged])
 
 
 def _amended(saves: list[Save], changed: list[Save]) -> list[Save]:

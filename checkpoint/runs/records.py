@@ -242,12 +242,17 @@ class Records:
         That is what a time before `last_preserved` means, to TensorFlow as well.
         """
         rotating = self.saves
-        wanted = (save for save in (*self.set_aside, *rotating) if save.name in reasons)
-        if leaving := [s._replace(kept=reasons[s.name]) for s in wanted if s.kept not in _FINAL]:
+        saves = (s for s in (*self.set_aside, *rotating) if s.name in reasons)
+        wanted = (
+            save._replace(kept=reasons[save.name]) for save in saves if save.kept not in _FINAL
+        )
+        # Rotation must still clear away one that was half deleted.
+        if leaving := [s for s in wanted if state_paths.exists(self.storage, self.path(s.name))]:
             self.take_out(leaving)
             self.write_notes()
             if len(self.saves) < len(rotating):
-                times = [0.0 if save.name in reasons else save.time for save in rotating]
+                gone = {save.name for save in leaving}
+                times = [0.0 if save.name in gone else save.time for save in rotating]
                 self._write_state([save.name for save in rotating], times)
 
     def settle_announced(self, finished: Save | None) -> None:

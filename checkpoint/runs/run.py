@@ -167,7 +167,7 @@ class Run:
         self, recording: Recording, nonfinite: set[str], options: CheckpointOptions
     ) -> list[str]:
         earlier = [s for s in self.known_saves() if s.name not in (self.of_earlier_run or ())]
-        save, finite, also_turned = self._finiteness.judge(
+        save, finite, also_turned, damaged = self._finiteness.judge(
             recording.save, nonfinite, earlier, options
         )
         problem = f"{some_of(save.turned)} turned NaN or infinite"
@@ -176,6 +176,9 @@ class Run:
                 f"{problem}, and this save would overwrite the last finite one, "
                 f"{self.shown(finite)}. Nothing was saved; give it another number"
             )
+        for other in damaged:
+            if other.name != save.name:
+                self.note_damage(other)
         recording.revise(save, also_turned)
         if not save.turned:
             self._finiteness.note(save, nonfinite)
