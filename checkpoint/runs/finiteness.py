@@ -75,8 +75,10 @@ class Finiteness:
             if other.nonfinite is not None or not suspects:
                 break
             unchecked.append(other)
-        if not is_compared:
-            turned = still_turned(earlier, nonfinite)
+        if not is_compared:  # The last finite save is lost here, but the mirror may have it.
+            count = damaged[0].nonfinite if damaged else None
+            has_more = count is not None and len(nonfinite) > count
+            turned = still_turned(earlier, nonfinite) or (suspects if has_more else set())
         judged = save._replace(nonfinite=len(nonfinite), turned=_names(turned))
         return Verdict(judged, last_finite, also_turned, damaged)
 
@@ -96,9 +98,10 @@ class Finiteness:
 
 
 def still_turned(earlier: Iterable[Save], nonfinite: Collection[str]) -> set[str]:
-    """Return the keys that the last save names as turned. The finite one may be out of reach."""
+    """Return the keys that the last save names as turned, unless one has recovered since."""
     names = next((save.turned for save in earlier), ())
-    return {key for key in nonfinite if key.removesuffix(VARIABLE_SUFFIX) in names}
+    keys = {key for key in nonfinite if key.removesuffix(VARIABLE_SUFFIX) in names}
+    return keys if len(keys) == len(names) else set()
 
 
 def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:

@@ -182,8 +182,10 @@ class Run:
         recording.revise(save, also_turned)
         if not save.turned:
             self._finiteness.note(save, nonfinite)
-        if finite is None or finiteness.still_turned(earlier, nonfinite):  # Only the first warns.
+        if not save.turned or (earlier and earlier[0].turned):  # Only the first to turn warns.
             return []
+        if finite is None:
+            return [f"{problem} in {self.shown(save)}"]
         return [
             f"{problem} in {self.shown(save)}. The last finite save, {self.shown(finite)}, is kept "
             "until the run is finite again"

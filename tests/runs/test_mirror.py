@@ -189,6 +189,17 @@ def test_a_save_that_the_comparison_finds_damaged_is_not_the_last_finite():
     assert manager.last_finite_checkpoint == "run/ckpt-1"
 
 
+def test_the_copy_of_a_damaged_last_finite_save_stays():
+    manager = start(mask=-np.inf)
+    save(manager, 1)
+    damage("run/ckpt-1", "w" + VALUE)
+    with pytest.warns(CheckpointWarning, match="turned NaN or infinite in run/ckpt-2$"):
+        save(manager, np.nan, np.nan)
+    assert manager.last_finite_checkpoint == "copy/ckpt-1"
+    save(manager, 4)
+    assert held("copy") == {4: 4} and manager.last_finite_checkpoint == "run/ckpt-4"
+
+
 def test_a_damaged_save_is_not_copied_and_sync_says_so_until_there_is_a_newer():
     manager = start()
     save(manager, 1)

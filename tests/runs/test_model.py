@@ -74,6 +74,9 @@ class Model:
     def rank(self, save):
         return self.sign * save.metric, save.serial
 
+    def is_milestone(self, save):
+        return self.keep_every and save.number % self.keep_every == 0
+
     def reasons(self, save, others, keep):
         """Return why `save` is wanted beside `others`."""
         newer = [other for other in others if other.serial > save.serial]
@@ -83,36 +86,42 @@ class Model:
             "best": save.metric is not None
             and sum(self.rank(other) < self.rank(save) for other in rivals) < self.keep_best,
             "last finite": save.is_finite and not any(other.is_finite for other in newer),
-            "milestone": self.keep_every and save.number % self.keep_every == 0,
+            "milestone": self.is_milestone(save),
         }
         return {reason for reason, holds in reasons.items() if holds}
 
     def check_losses(self, keep, untouchable, known_damaged):
         before, self.saves = self.saves, {f: set(self.look(f)) for f in self.folders}
         for folder, now in self.saves.items():
-            for save in before[folder] - now:
+            gone, names = before[folder] - now, {save.name for save in now}
+            replaced = {save for save in gone if save.name in names}
+            for save in gone:
                 what = f"{folder.name} lost {save}, and has {sorted(now)}"
-                assert (folder, save) not in untouchable, f"an earlier run's: {what}"
-                if (folder, save) in self.damaged:
+                is_damaged = (folder, save) in self.damaged
+                heirs = [
+                    s for s in self.copied | now if s.name == save.name and s.serial > save.serial
+                ]
+                if not (is_damaged and heirs):
+                    assert (folder, save) not in untouchable, f"an earlier run's: {what}"
+                if is_damaged:
                     continue
                 others = [other for other in now if (folder, other) not in known_damaged]
                 reasons = self.reasons(save, others, keep)
-                if heirs := [s for s in self.tried_names(save) if s.serial > save.serial]:
-                    reasons -= {"newest"}  # Its number was saved again.
+                # A better one may have outranked it, and been replaced only then.
+                if "best" not in self.reasons(save, {*others, *replaced}, keep):
+                    reasons -= {"best"}
+                if heirs:  # Its number was saved again.
+                    reasons -= {"newest"} if save.is_finite else {"newest", "milestone"}
                     if any(heir.serial in self.by_given_number for heir in heirs):
                         reasons -= {"best", "milestone"}
-                    # A turned save is not what a milestone is kept for.
-                    reasons -= set() if save.is_finite else {"milestone"}
                 elif folder != self.folders[-1]:
                     assert save in self.copied, f"it had no copy: {what}"
                 assert not reasons, f"{reasons}: {what}"
 
-    def tried_names(self, save):
-        return [s for s in self.copied.union(*self.saves.values()) if s.name == save.name]
-
     def check_nothing_is_left_over(self, keep):
         for folder, now in self.saves.items():
             ordinary = self.whole(folder) - self.maybe_found
+            ordinary -= set(filter(self.is_milestone, now))  # They need not take up a place.
             for save in ordinary:
                 assert self.reasons(save, ordinary, keep), f"{folder.name}: {save} of {sorted(now)}"
             names = {path.name.partition(".")[0] for path in folder.iterdir()}
@@ -208,7 +217,11 @@ class Life:
     def check_refusal(self, message, number):
         if "last finite" in message:
             assert not np.isfinite(self.root.weights).all()
-            saves = [save for save in self.model.copied | self.model.whole() if save.is_finite]
+            saves = [
+                save
+                for save in self.model.copied.union(*self.model.saves.values())
+                if save.is_finite
+            ]
         else:
             saves = self.model.maybe_found
         assert any(f"/{s.name}" in message and number in (None, s.number) for s in saves), message
