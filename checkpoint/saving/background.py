@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import threading
+import traceback
 from collections.abc import Callable
 
 from checkpoint.errors import UsageError
@@ -207,7 +208,10 @@ class Errand:
             return
 
         def run() -> None:
-            _unheard.difference_update([previous])
+            if previous and previous.failure:
+                _unheard.discard(previous)
+                # Its frames lead to the failure before, and so on through a long outage.
+                traceback.clear_frames(previous.failure.__traceback__)
             self._action()
 
         self._last = task = Task(run, self._path, previous, is_save=True)

@@ -1,10 +1,12 @@
 """A manager with a mirror, and pruning beside it. test_model.py mixes these events at random."""
 
 import contextlib
+import gc
 import itertools
 import os
 import shutil
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -73,6 +75,16 @@ def test_saves_wait_for_a_mirror_that_is_away_and_sync_makes_up_for_it():
     assert manager.history[0].kept == ("not yet mirrored",)
     manager.sync()
     assert held("run") == held("copy") == {2: 2, 4: 4}
+
+
+def test_failures_do_not_pile_up_in_a_long_outage():
+    manager = start()
+    with away():
+        save(manager, 1)
+        first = weakref.ref(manager._copying._last)
+        save(manager, 2, 3)
+    gc.collect()
+    assert first() is None
 
 
 def test_a_save_does_not_wait_for_the_last_copy():
