@@ -12,12 +12,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from checkpoint.formats import registry
-from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
+from checkpoint.formats.bundle.index import DATA_SUFFIX, INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
 from checkpoint.runs.records import Records
 from checkpoint.runs.save_folder import NAMED_SUFFIX, TRAINERS_STATE_FILE, SaveFolder
 from checkpoint.runs.saves import Save, State
-from checkpoint.runs.state_paths import exists, is_inside, listed_path
+from checkpoint.runs.state_paths import exists, is_another_programs, is_inside, listed_path
 from checkpoint.storage import Storage, pathnames
 from checkpoint.storage.interface import DanglingLink
 from checkpoint.support.phrases import natural
@@ -54,7 +54,7 @@ class Listing:
         for save in self._recorded(records, may_lie_outside=series is None):
             seen.add(save.path)
             yield save
-        others = self._scanned() if series is None else self._numbered(series)
+        others = self._scanned(seen) if series is None else self._numbered(series)
         yield from (save for save in others if save.path not in seen)
 
     def _recorded(self, records: Records, may_lie_outside: bool) -> Iterator[Save]:
@@ -80,9 +80,9 @@ class Listing:
         for _, name in sorted(numbered, reverse=True):
             yield Save(name := pathnames.join(subfolder, name), path=self._path(name))
 
-    def _scanned(self) -> list[Save]:
+    def _scanned(self, seen: set[str]) -> list[Save]:
         """Names that differ only in their numbers go by those, since copying changes times."""
-        times = dict(self._checkpoint_times())
+        times = dict(self._checkpoint_times(seen))
         series = {name: re.sub("[0-9]+", "0", V1_SHARD.sub("", name)) for name in times}
         newest: dict[str, float] = {}
         for name, time in times.items():
@@ -90,17 +90,19 @@ class Listing:
         names = sorted(times, key=lambda n: (newest[series[n]], series[n], natural(n)))
         return [Save(name, times[name], path=self._path(name)) for name in reversed(names)]
 
-    def _checkpoint_times(self) -> Iterator[tuple[str, float]]:
+    def _checkpoint_times(self, seen: set[str]) -> Iterator[tuple[str, float]]:
         storage = self._storage
         # A V1 file is known only by its footer, which costs a request for each file.
         has_indexes = any(name.endswith(INDEX_SUFFIX) for name in self.names)
         looks_for_v1 = storage.tuning.cheap_to_open or not has_indexes
         for name in sorted(self.names):
             path, is_index = self._path(name), name.endswith(INDEX_SUFFIX)
+            if is_index and path.removesuffix(INDEX_SUFFIX) in seen:
+                continue  # In a bucket, its time would cost two requests.
             # A link that leads nowhere matters only if it has the name of a checkpoint.
             with contextlib.suppress(FileNotFoundError, *(() if is_index else (DanglingLink,))):
                 if is_index:
-                    if not name.startswith("._") and storage.is_file(path):  # macOS makes those.
+                    if self._is_index_of_a_save(name):
                         yield name.removesuffix(INDEX_SUFFIX), storage.modified(path)
                 elif (
                     looks_for_v1
@@ -109,6 +111,19 @@ class Listing:
                     and has_footer(storage, path)
                 ):
                     yield V1_SHARD.sub(r"-?????-of-\2", name), storage.modified(path)
+
+    @functools.cached_property
+    def _data_files(self) -> dict[str, str]:
+        """One of the data files of each prefix."""
+        return {DATA_SUFFIX.sub("", name): name for name in self.names if DATA_SUFFIX.search(name)}
+
+    def _is_index_of_a_save(self, name: str) -> bool:
+        if name.startswith("._") or not self._storage.is_file(
+            self._path(name)
+        ):  # macOS makes those.
+            return False
+        data = self._data_files.get(name.removesuffix(INDEX_SUFFIX), "")
+        return not is_another_programs(self._storage, self._path(name), [data])
 
     def folders(self) -> Iterator[Save]:
         """Yield the saves that are each a folder, or a trainer's file, however they are named."""
@@ -169,7 +184,7 @@ class Listing:
 
     def _trainers_save(self, name: str) -> Save | None:
         folder = SaveFolder(self._storage, self._path(name))
-        if folder.is_committed():
+        if folder.is_incremental():
             return Save(name, path=self._path(name, TRAINERS_PREFIX))
         if folder.is_unfinished():
             return Save(name, path=self._path(name), state=State.UNFINISHED)
