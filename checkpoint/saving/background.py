@@ -7,7 +7,6 @@ import logging
 import operator
 import os
 import threading
-import traceback
 from collections.abc import Callable
 
 from checkpoint.errors import UsageError
@@ -89,6 +88,11 @@ class Task:
                 )
 
         self.thread.wait(refuse_deadlock)
+
+    def forget_failure(self) -> None:
+        """Its traceback leads to the task before, and so would hold all those of a long outage."""
+        self._failure = None
+        _unheard.discard(self)
 
     def take_failure(self) -> BaseException | None:
         """Return the failure of a task that has ended, once that has been undone."""
@@ -208,10 +212,8 @@ class Errand:
             return
 
         def run() -> None:
-            if previous and previous.failure:
-                _unheard.discard(previous)
-                # Its frames lead to the failure before, and so on through a long outage.
-                traceback.clear_frames(previous.failure.__traceback__)
+            if previous:
+                previous.forget_failure()
             self._action()
 
         self._last = task = Task(run, self._path, previous, is_save=True)
@@ -220,11 +222,14 @@ class Errand:
     def finish(self) -> None:
         """Run it once more, wait, and raise the failure."""
         self.start()
-        if task := self._last:
+        while task := self._last:
             task.join()
-            _unheard.discard(task)
-            if task.failure:
-                raise task.failure
+            failure = task.failure
+            if task is self._last:  # Or else another thread has asked again, and that run decides.
+                _unheard.discard(task)
+                if failure:
+                    raise failure
+                return
 
 
 def can_run_in_background() -> bool:
