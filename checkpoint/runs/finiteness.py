@@ -7,10 +7,10 @@ was never finite never counts, and a run that has recovered is seen to have.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from checkpoint.errors import CheckpointError
+from checkpoint.errors import CheckpointError, CorruptCheckpointError
 from checkpoint.formats.bundle.reader import Bundle
 from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.rank_keys import without_rank
@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
     save: Save  # With `nonfinite` and `turned`.
     last_finite: Save | None  # The save before, if this one has turned.
     also_turned: list[Save]  # Earlier saves that had not been checked.
+    damaged: list[Save]  # Those that could not be compared with, and so must not be the pin.
 
 
 class Finiteness:
@@ -47,21 +48,26 @@ class Finiteness:
         self,
         save: Save,
         nonfinite: Collection[str],
-        earlier: Iterable[Save],
+        earlier: Sequence[Save],
         options: CheckpointOptions,
     ) -> Verdict:
         """`earlier` has the saves before it, newest first, with their paths."""
         suspects, turned = set(map(without_rank, nonfinite)), set[str]()
         unchecked: list[Save] = []
         also_turned: list[Save] = []
-        last_finite = None
+        damaged: list[Save] = []
+        last_finite, is_compared = None, False
         for other in itertools.islice(_candidates(earlier), _MOST_UNCHECKED):
             try:
                 there = self._finite_in(other, suspects, options)
-            except DAMAGE:
+            except DAMAGE as error:
+                damaged += [other] if isinstance(error, CorruptCheckpointError) else []
                 continue
-            except CheckpointError:  # The store may be down. To keep one save more does no harm.
-                there = dict.fromkeys(suspects, True)
+            except CheckpointError:
+                # The store may be down, so go by the count. A mask that was taken for turned would
+                # leave no later save finite, and none of those would be pinned.
+                there = dict.fromkeys(suspects, len(nonfinite) > (other.nonfinite or 0))
+            is_compared = True
             if finite := {key for key in suspects if there[key]}:
                 turned, last_finite = turned | finite, other
                 also_turned += (each._replace(turned=_names(finite)) for each in unchecked)
@@ -70,8 +76,12 @@ class Finiteness:
             if other.nonfinite is not None or not suspects:
                 break
             unchecked.append(other)
+        if not is_compared:  # The last finite save is lost here, but the mirror may have it.
+            count = damaged[0].nonfinite if damaged else None
+            has_more = count is not None and len(nonfinite) > count
+            turned = still_turned(earlier, nonfinite) or (suspects if has_more else set())
         judged = save._replace(nonfinite=len(nonfinite), turned=_names(turned))
-        return Verdict(judged, last_finite, also_turned)
+        return Verdict(judged, last_finite, also_turned, damaged)
 
     def _finite_in(
         self, save: Save, keys: set[str], options: CheckpointOptions
@@ -88,6 +98,13 @@ class Finiteness:
         return known
 
 
+def still_turned(earlier: Iterable[Save], nonfinite: Collection[str]) -> set[str]:
+    """Return the keys that the last save names as turned, unless one has recovered since."""
+    names = next((save.turned for save in earlier), ())
+    keys = {key for key in nonfinite if key.removesuffix(VARIABLE_SUFFIX) in names}
+    return keys if len(keys) == len(names) else set()
+
+
 def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:
     """Read the newest saves if they were never checked, until the last finite one is known."""
     if (newest := next(_candidates(saves), None)) is None or newest.nonfinite is not None:
@@ -100,7 +117,8 @@ def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:
         return checked(_amended(saves, changed), options)
     earlier = saves[saves.index(newest) + 1 :] if nonfinite else []
     verdict = Finiteness().judge(newest, nonfinite, earlier, options)
-    return _amended(saves, [verdict.save, *verdict.also_turned])
+    damaged = (save._replace(kept=Kept.DAMAGED) for save in verdict.damaged)
+    return _amended(saves, [verdict.save, *verdict.also_turned, *damaged])
 
 
 def _amended(saves: list[Save], changed: list[Save]) -> list[Save]:

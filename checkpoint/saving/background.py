@@ -89,6 +89,11 @@ class Task:
 
         self.thread.wait(refuse_deadlock)
 
+    def forget_failure(self) -> None:
+        """Its traceback leads to the task before, and so would hold all those of a long outage."""
+        self._failure = None
+        _unheard.discard(self)
+
     def take_failure(self) -> BaseException | None:
         """Return the failure of a task that has ended, once that has been undone."""
         if self.failure and (undo := self._undo):
@@ -207,7 +212,8 @@ class Errand:
             return
 
         def run() -> None:
-            _unheard.difference_update([previous])
+            if previous:
+                previous.forget_failure()
             self._action()
 
         self._last = task = Task(run, self._path, previous, is_save=True)
@@ -216,11 +222,14 @@ class Errand:
     def finish(self) -> None:
         """Run it once more, wait, and raise the failure."""
         self.start()
-        if task := self._last:
+        while task := self._last:
             task.join()
-            _unheard.discard(task)
-            if task.failure:
-                raise task.failure
+            failure = task.failure
+            if task is self._last:  # Or else another thread has asked again, and that run decides.
+                _unheard.discard(task)
+                if failure:
+                    raise failure
+                return
 
 
 def can_run_in_background() -> bool:
