@@ -197,7 +197,8 @@ class TorchInterpreter(Interpreter):
                 self.traits.of(parts).update({"class": made.name, "parts_of": _TORCH.family})
             return parts
         if function == "_rebuild_sparse_tensor":
-            return self._sparse(*arguments)
+            is_script = type(arguments[0]) is int
+            return self._sparse(*(_as_python_pickles(*arguments) if is_script else arguments))
         if function.startswith("_rebuild_device_tensor_from_"):
             moved = copy.copy(self.value(arguments[0]))
             moved.tag = _TORCH
@@ -286,6 +287,12 @@ class TorchInterpreter(Interpreter):
             self._views[identity] = view
         self._uses[self._views[identity]] += 1
         return self._views[identity]
+
+
+def _as_python_pickles(layout: int, size: Any, _: bool, *rest: Any) -> tuple[Call, Any]:
+    """TorchScript gives a sparse tensor's layout by number, and its parts before its hooks."""
+    name = {1: "torch.sparse_coo", 2: "torch.sparse_csr"}[layout]
+    return Call(name), (*rest[:-1], Call("torch.Size", (size,)))
 
 
 def _place_of(view: View) -> tuple[int, list[int], list[str]]:

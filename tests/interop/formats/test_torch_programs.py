@@ -74,6 +74,24 @@ def test_packed_quantized_weights_are_shown(is_frozen, tmp_path):
     assert is_frozen or weight.q_scale() in values
 
 
+class Sparse(nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.matrix = torch.rand(2, 3).triu().to_sparse(layout=layout)
+
+    def forward(self, x):
+        return torch.mm(self.matrix, x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_of_torchscript(layout, tmp_path):
+    module = torch.jit.script(Sparse(layout).eval())
+    module.save(tmp_path / "m.pt")
+    found = checkpoint.load(tmp_path / "m.pt")["matrix"]
+    assert found.layout == layout and found.to_dense().equal(module.matrix.to_dense())
+
+
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_wrapper_in_a_bucket(name):
     (bucket := fsspec.filesystem("memory")).pipe(f"/wrapped/{name}", (WRAPPED / name).read_bytes())
