@@ -15,11 +15,11 @@ from checkpoint.errors import (
     OverLimit,
     StorageError,
     UnsavableError,
-    over_limit,
 )
 from checkpoint.formats.bundle.commit import committing_checkpoint_file
 from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.common import notes, wire
+from checkpoint.formats.common.npy_header import read_header
 from checkpoint.formats.common.streams import stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.common.zip_writer import Member, write_zip
@@ -34,7 +34,6 @@ from checkpoint.tensor.regions import Box, Shape
 from checkpoint.tensor.tag import TEXT
 from checkpoint.tensor.tensors import Array, Lazy
 
-_MAX_HEADER = 10_000  # numpy's own limit, which it applies only after reading the header.
 _STEP = 1 << 22
 _NOTES = "checkpoint.notes"
 
@@ -87,14 +86,7 @@ class Npz(Source):
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("it is compressed by another method than deflate")
         with self._archive.open(member) as stream:
-            is_first_version = npy.read_magic(stream) == (1, 0)
-            length = stream.read(2 if is_first_version else 4)
-            if (size := int.from_bytes(length, "little")) > member.file_size:
-                raise ValueError(f"it is damaged: its header claims {size:,} bytes")
-            if size > _MAX_HEADER:
-                raise over_limit("its header", size, _MAX_HEADER, "bytes")
-            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, is_fortran, numpy_dtype = read(io.BytesIO(length + stream.read(size)))
+            shape, is_fortran, numpy_dtype = read_header(stream, member.file_size)
             start = stream.tell()
         dtype = None if numpy_dtype.hasobject else dtypes.from_numpy(numpy_dtype)
         if dtype is None:
