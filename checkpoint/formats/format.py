@@ -156,6 +156,8 @@ class Format(NamedTuple):
     usual_suffixes: tuple[str, ...] = ()
     # For a format that is a folder: the files by which it is known, and which stand for it.
     markers: tuple[str, ...] = ()
+    # For one whose older releases wrote none of those: whether a folder is such a save.
+    is_unmarked_save: Callable[[Storage, str], bool] | None = None
     # For one whose markers are there before the commit: whether the save in a folder lacks that.
     # It is also given the folder of the run's step before, if there is one.
     is_unfinished: Callable[[Storage, str, str | None], bool] | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -149,6 +149,10 @@ class Source:
             if leaf.tag:
                 graph.forms[graph.nodes_by_name[key]] = Form("tensor", str(leaf.tag))
         return graph
+
+    def renames_for(self, names: Iterable[str]) -> Mapping[str, str]:
+        """Return the renames that the file's own library makes for a live root with these names."""
+        return {}
 
     def graph_proto(self) -> TrackableObjectGraph | None:
         info = self.find(GRAPH_KEY)

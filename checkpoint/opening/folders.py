@@ -43,6 +43,8 @@ def latest_in(
         records = Records(storage, folder, state_name=state_name)
         newest = next(listing.prefixes(records), None)
     problem = records.state_damage and str(records.state_damage)
+    if problem and registry.is_marked(storage, folder):  # Another format has a file of that name.
+        problem = None
     if newest and newest.state is State.MISSING:
         problem = f"{records.path(state_name)} names {newest.name!r}, which is not in the folder"
         newest = next(committed(listing.prefixes(records)), None)
