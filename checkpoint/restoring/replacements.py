@@ -107,7 +107,9 @@ def put_in_place(
             raise refusal(path, pair, error) from error
         first_change = pair not in replaced and is_in_a_pytree(pair)
         if first_change or (result is not current and result is not None):
-            replaced[pair] = target if result is None else result
+            replaced[pair] = new_one = target if result is None else result
+            if id(pair.obj) in match.lister.itemized:  # The status must see the same items in it.
+                match.lister.itemized[id(new_one)] = new_one
             tell_parents(pair)
 
 

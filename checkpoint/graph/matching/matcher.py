@@ -165,7 +165,7 @@ class Matcher:
                 match.incomplete = True
                 if name in optional:
                     match.optional.append(keys.join_path(parent.path, name))
-                if node is None and adapter.value_kind is not Kind.REFUSED:
+                if node is None and (adapter.value_kind is not Kind.REFUSED or name in optional):
                     continue
                 node = NOWHERE
             if adapter is VARIABLE and id(obj) not in first_pair:
