@@ -44,6 +44,7 @@ class SavedObject:
     def __init__(self, name: str, fields: dict[Any, Any], is_module: bool = False) -> None:
         self.name, self.fields, self.is_module = name, fields, is_module
         self.other_attributes: dict[Any, Any] = {}
+        self.needs_node = is_module  # Whether its live counterpart is no plain data.
 
 
 class Tagged:
@@ -235,7 +236,8 @@ class _GraphBuilder:
         if not all(type(name) in (str, int) and is_text(str(name)) for name in names):
             return False
         is_root = depth == 0 and isinstance(value, dict)
-        wanted = self._holds_state(value, depth) or self._itemize or is_root
+        is_empty = isinstance(value, SavedObject) and not names  # As optax's EmptyState is.
+        wanted = self._holds_state(value, depth) or self._itemize or is_root or is_empty
         return wanted and len(set(map(str, names))) == len(names)
 
     def _holds_state(self, value: Any, depth: int) -> bool:
@@ -249,7 +251,7 @@ class _GraphBuilder:
         if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
             return False
         if id(value) not in self._needs_nodes:
-            self._needs_nodes[id(value)] = getattr(value, "is_module", False) or any(
+            self._needs_nodes[id(value)] = getattr(value, "needs_node", False) or any(
                 self._holds_state(item, depth + 1)
                 or (isinstance(item, dict) and any(name in item for name in _OF_AN_OBJECT))
                 for _, item in _items(value)

@@ -33,6 +33,7 @@ from checkpoint.values.document import (
     VERSION,
 )
 from checkpoint.values.other_arrays import array_from
+from checkpoint.values.refill import tuple_of
 from checkpoint.values.tensor_tags import rebuilt
 from checkpoint.values.traits import Traits, Unloadable
 from trackable.watchers import unwrap
@@ -272,9 +273,15 @@ class _Decoder:
 
     def _record(self, name: str, pairs: Any, like: Any, path: Path) -> Any:
         # A pickle's names have their modules, and its enums are calls with the member's value.
-        if not (record_of(type(like)) or isinstance(like, enum.Enum)):
+        if not (record_of(type(like)) or isinstance(like, enum.Enum) or hasattr(like, "_fields")):
             like = self._examples.get(name.rpartition(".")[2], like)
         record = record_of(type(like))
+        if type(like).__name__ == name.rpartition(".")[2] and hasattr(like, "_fields"):
+            # A pickle makes a named tuple by a call with its items.
+            given = self._pairs(pairs, {"args": like}, path)
+            if given.keys() <= {"args"} and len(items := given.get("args", ())) == len(like):
+                return tuple_of(type(like), items)
+            raise Misfit(f"expected a {type(like).__name__} of {len(like)} items, found another")
         ours = record.fields(like) if record else like
         theirs = self._pairs(pairs, ours, path)
         if isinstance(like, enum.Enum) and list(theirs) == ["args"]:
