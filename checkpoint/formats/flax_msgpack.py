@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint.formats.common.streams import blaming, stream_of
-from checkpoint.formats.format import Candidate, Format, library
+from checkpoint.formats.format import Format, library
 from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
 from checkpoint.formats.source import Source
 from checkpoint.formats.tree import Budget, hold_tree
@@ -19,7 +19,7 @@ from checkpoint.tensor.regions import Box
 from checkpoint.tensor.tensors import Array
 from checkpoint.values.document import MAX_DEPTH, too_deep
 
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Only Orbax writes the last.
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _CONTAINERS = _MAPS | _LISTS
 # By the first byte of an extension value, how many bytes of its length follow. Then comes its type.
@@ -34,12 +34,17 @@ class FlaxFile(Source):
     def __init__(self, storage: Storage, path: str) -> None:
         super().__init__(storage, path)
         file = self.open_file(path)
-        parser = _Parser(library("msgpack", "flax", path), file, stream_of(file, storage))
         with blaming(path, "its tree"):
-            tree = parser.value(0)
-            if parser.position != file.size:
-                raise ValueError("other data follows it")
-            hold_tree(self, tree, Budget(file.size), itemize=True)
+            hold_tree(self, tree_in(file, storage, "flax"), Budget(file.size), itemize=True)
+
+
+def tree_in(file: ReadFile, storage: Storage, extra: str) -> Any:
+    """Return a file's nested data, with a `Leaf` for each array. `extra` installs msgpack."""
+    parser = _Parser(library("msgpack", extra, file.path), file, stream_of(file, storage))
+    tree = parser.value(0)
+    if parser.position != file.size:
+        raise ValueError("other data follows it")
+    return tree
 
 
 class _Parser:
@@ -95,6 +100,11 @@ class _Parser:
     def _extension(self, kind: int, block: Block, depth: int) -> Any:
         if kind == _COMPLEX:
             return complex(*self.value(depth + 1))
+        if kind == _TUPLE:
+            items = tuple(self.value(depth + 1))
+            if self.position != block.offset + block.size:
+                raise ValueError("the items of a tuple do not fit its size")
+            return items
         if kind not in (_ARRAY, _SCALAR) or self._ask("read_array_header") != 3:
             return unreadable_leaf("extension", f"its extension type {kind} is not one of Flax's")
         # The shape, the dtype's name, and last the bytes, after a marker and 1, 2 or 4 of length.
@@ -126,9 +136,9 @@ def _joined(described: dict[Any, Any]) -> Leaf:
     return Leaf(dtype, shape, load)
 
 
-def _recognizes(candidate: Candidate) -> bool:
-    """It has no magic number, but it begins with a map whose first key is a short text."""
-    head = candidate.head.ljust(64, b"\0")
+def begins_with_map(head: bytes) -> bool:
+    """A file has no magic number, but it begins with a map whose first key is a short text."""
+    head = head.ljust(64, b"\0")
     at = {0xDE: 3, 0xDF: 5}.get(head[0], 1)
     if head[at] == 0xD9:
         key = head[at + 2 : at + 2 + head[at + 1]]
@@ -138,7 +148,7 @@ def _recognizes(candidate: Candidate) -> bool:
 
 
 FORMAT = Format(
-    _recognizes,
+    lambda candidate: begins_with_map(candidate.head),
     lambda candidate: FlaxFile(candidate.storage, candidate.path),
     usual_names=("flax_model.msgpack",),
     usual_suffixes=(".msgpack",),

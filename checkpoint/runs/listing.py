@@ -22,9 +22,9 @@ from checkpoint.storage import Storage, pathnames
 from checkpoint.storage.interface import DanglingLink
 from checkpoint.support.phrases import natural
 
-_STEP_FOLDER = re.compile(r"(\D*)([0-9]{1,18})")
+_STEP_FOLDER = re.compile(r"(\D*|.*_)([0-9]{1,18})")
 _TRAINERS_FILE = re.compile(r".*(epoch|step)=[0-9].*|last(-v[0-9]+)?\.ckpt")
-_TEMPORARY = re.compile("tmp", re.IGNORECASE)
+_TEMPORARY = re.compile("(?<![a-z])tmp", re.IGNORECASE)
 
 
 class Listing:
@@ -122,6 +122,8 @@ class Listing:
         """
         steps = [m for m in map(_STEP_FOLDER.fullmatch, self.names) if m]
         steps = [m for m in steps if (m[1] == stem if stem else not _TEMPORARY.search(m[0]))]
+        # A stem such as `gpt2_` counts only if it is the one kind, since logs have such names too.
+        steps = [m for m in steps if not any(map(str.isdigit, m[1]))] or steps
         if len({match[1] for match in steps}) == 1:
             names = [m[0] for m in sorted(steps, key=lambda m: (int(m[2]), m[0]), reverse=True)]
             for name, previous in itertools.zip_longest(names, names[1:]):
