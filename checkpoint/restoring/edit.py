@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from checkpoint.catalog.catalog import Catalog
 from checkpoint.formats.source import Source
+from checkpoint.graph import positions
 from checkpoint.graph.dotted_names import align_root
+from checkpoint.graph.live.children import Child, Lister
 from checkpoint.graph.live.node_values import value_nodes
 from checkpoint.graph.live.view import LiveGraph
 from checkpoint.graph.live.walk import Walk
@@ -31,12 +33,18 @@ def edit(
     source: Source, owner: Any, root_name: str | None, live: LiveGraph, request: Request
 ) -> Edited:
     """Pick this rank's values, apply the recipe, the renames and the selection, and align names."""
+    children = positions.top_children(owner, root_name, live.lister)
+    rename = request.rename
+    if request.recipe is None and not rename:
+        rename = source.renames_for(_names_at_the_root(children, live.lister))
     source = for_this_rank(source, request.options)
     catalog = unedited = Catalog(source, source.graph(with_ties=True))
-    if request.recipe is not None or request.rename:
+    if request.recipe is not None or rename:
         catalog = unedited.edited(
-            request.recipe, request.rename, request.options, lambda: _by_path(live.walk())
+            request.recipe, rename, request.options, lambda: _by_path(live.walk())
         )
+    positions.name_leaves(catalog.graph, children, live.lister, source.path)
+    positions.name_arguments(catalog.graph, children, live.lister)
     ledger = Ledger(source.path, request, catalog.graph, unedited.graph, source.tensors)
     ledger.undecided = undecided_in(source)
     selection, is_excluded = Selection(request.include, request.exclude), None
@@ -44,6 +52,11 @@ def edit(
         is_excluded = _select(selection, ledger, live.walk())
     align_root(catalog.graph, owner, root_name, live.lister)
     return Edited(catalog, ledger, is_excluded)
+
+
+def _names_at_the_root(children: list[Child], lister: Lister) -> Iterator[str]:
+    for child in children:
+        yield from [child[0]] if child[0] else (c[0] for c in positions.inside(child, lister))
 
 
 def _by_path(walk: Walk) -> dict[str, Any]:

@@ -12,6 +12,7 @@ class Dialect(NamedTuple):
     has_forms: bool = False  # Whether the nodes say what type their objects had.
     may_have_save_counter: bool = False  # False if `Checkpoint.save` cannot have written it.
     may_have_spare_values: bool = False  # Whether `assert_consumed` accepts unused values.
+    goes_by_order: bool = False  # Whether the root's children are a tree's leaves, by number.
 
     @property
     def is_foreign(self) -> bool:
@@ -30,6 +31,9 @@ OBJECTS = Dialect(has_objects=True, may_have_save_counter=True)
 TYPED_OBJECTS = Dialect(has_objects=True, has_forms=True, may_have_save_counter=True)
 # The files of other libraries that hold nested containers.
 NESTED_DATA = Dialect(has_objects=True, has_forms=True)
+# Those that hold only the leaves of a tree, and perhaps a header that says how to build the tree.
+LEAVES = Dialect(has_objects=True, has_forms=True, goes_by_order=True)
+HEADER = "header"
 # The files of other libraries that hold only named tensors.
 NAMES = Dialect(has_objects=False)
 # TensorFlow's name-based files, which it allows to have more tensors than a model needs.
