@@ -14,6 +14,7 @@ MODULES = [
     "checkpoint.formats.bundle.bundle_format",
     "checkpoint.formats.v1.v1_format",
     "checkpoint.formats.safetensors.safetensors_format",
+    "checkpoint.formats.equinox_file",
     "checkpoint.formats.npz",
     "checkpoint.formats.pytorch.torch_format",
     "checkpoint.formats.keras.keras_format",
@@ -55,4 +56,9 @@ def is_unfinished(storage: Storage, folder: str, previous: str | None) -> bool:
 
 
 def is_marked(storage: Storage, folder: str) -> bool:
-    return any(storage.is_file(pathnames.join(folder, name)) for name in markers())
+    """Tell whether the folder is itself a save of a format that is a folder."""
+    if any(storage.is_file(pathnames.join(folder, name)) for name in markers()):
+        return True
+    return any(
+        each.is_unmarked_save(storage, folder) for each in formats() if each.is_unmarked_save
+    )
