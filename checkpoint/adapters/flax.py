@@ -7,7 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.graph.saved.saved_node import SavedNode
+from checkpoint.protocol.adapter import Adapted, Adapter, Translation
 from checkpoint.protocol.registry import register_builtin
 
 
@@ -34,6 +35,21 @@ class VariableAdapter(Adapter):
         obj.set_raw_value(replacements["value"])
         return obj
 
+    def for_saved(self, obj: Any, saved: SavedNode) -> Adapter | Translation:
+        """A pure dict has each variable's value in the place of the variable."""
+        if "value" in saved.children or not saved.has_values:
+            return self
+        return Translation(_BARE_VARIABLE, {"value": saved})
+
+
+class _BareVariableAdapter(VariableAdapter):
+    keeps_plain_values = False  # The node's plain data is for the child, not for the variable.
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return {"value": Adapted(obj.get_raw_value())}
+
+
+_BARE_VARIABLE = _BareVariableAdapter()
 
 register_builtin(nnx.Pytree, ObjectAdapter())
 register_builtin(nnx.Variable, VariableAdapter())

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoint.protocol.adapter import TensorAdapter
+from checkpoint.protocol.adapter import StateAdapter, TensorAdapter
 from checkpoint.protocol.registry import register_builtin
 from checkpoint.tensor import dtypes, regions
 from checkpoint.tensor.regions import Box, Shape
@@ -20,6 +20,7 @@ _MAKERS = {"jax": jax.device_put} | {
     f"jax:{impl}": functools.partial(jax.random.wrap_key_data, impl=impl)
     for impl in ("threefry2x32", "rbg", "unsafe_rbg")
 }
+_DICT = 5  # The kind of such a node in a pickled `PyTreeDef`.
 
 
 def _is_key(obj: Any) -> bool:
@@ -142,6 +143,30 @@ class ArrayAdapter(TensorAdapter):
         return _MAKERS[tag](value)
 
 
+class StructureAdapter(StateAdapter):
+    """A `PyTreeDef` says what each array of a flat list stands for, so it must not differ."""
+
+    immutable = True
+    has_identity = False
+
+    def state(self, obj: Any) -> list[str]:
+        leaves = jax.tree.leaves_with_path(obj.unflatten(range(obj.num_leaves)))
+        return [jax.tree_util.keystr(path) for path, _ in leaves]
+
+    def with_state(self, obj: Any, state: Any) -> Any:
+        ours = self.state(obj)
+        if isinstance(state, dict):  # It was pickled.
+            ours, state = _outline(obj.__getstate__()), _outline(state["state"])
+        if state != ours:
+            raise ValueError(f"expected a tree of {ours!s:.200}, found one of {state!s:.200}")
+        return obj
+
+
+def _outline(pickled: Any) -> list[Any]:
+    """Return a tree's nodes, each as its keys if it is a dict, and else as its length."""
+    return [keys if kind == _DICT else length for kind, length, keys, *_ in pickled[1]]
+
+
 def _gathered(array: Any) -> Array:
     # np.asarray would cache a host copy on the array itself, for as long as that lives.
     whole = np.empty(array.shape, array.dtype)
@@ -154,5 +179,6 @@ def _gathered(array: Any) -> Array:
     return whole
 
 
+register_builtin(jax.tree_util.PyTreeDef, StructureAdapter())
 register_builtin(jax.Array, ArrayAdapter())
 register_builtin(jax.ShapeDtypeStruct, ArrayAdapter())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import enum
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from checkpoint.protocol.adapter import Adapter
+from checkpoint.protocol.adapter import Adapted, Adapter
 from checkpoint.protocol.registry import registered_adapter
+from checkpoint.values.config_types import atom_of, record_of
 from trackable import Trackable
 
 
@@ -39,7 +41,11 @@ class PytreeAdapter(Adapter):
     def children(self, obj: Any) -> Mapping[Any, Any]:
         # A function among the leaves, such as an Equinox module's activation, is not state.
         items = _one_level(obj)[0].items()
-        return {name: child for name, child in items if not _is_function(child)}
+        return {
+            name: Adapted(child, self) if _holds_function(child) else child
+            for name, child in items
+            if not _is_function(child)
+        }
 
     def with_children(self, obj: Any, replacements: Mapping[str, Any]) -> Any:
         children, structure = _one_level(obj)
@@ -57,6 +63,21 @@ def _one_level(obj: Any) -> tuple[dict[str, Any], Any]:
 
 def _is_function(child: Any) -> bool:
     return callable(child) and not (isinstance(child, Trackable) or registered_adapter(type(child)))
+
+
+def _holds_function(child: Any) -> bool:
+    """A list of layers may have activations among them, and is then read as a pytree too."""
+    if type(child) not in (list, tuple, dict):
+        return False
+    items = child.values() if isinstance(child, dict) else child
+    return any(
+        _is_function(item) and not _is_data(item) if callable(item) else _holds_function(item)
+        for item in items
+    )
+
+
+def _is_data(item: Any) -> bool:
+    return bool(isinstance(item, enum.Enum) or record_of(type(item)) or atom_of(type(item)))
 
 
 def _name(key: Any) -> str:
