@@ -278,6 +278,7 @@ class Interpreter:
         for key, each in extras.items():
             fields[f"_pickled_{key}" if key in fields else key] = self.value(each)
         made = SavedObject(name, fields)
+        made.needs_node = name.startswith("jaxlib.") and name.endswith(".PyTreeDef")
         if call.pairs and isinstance(state, Call | dict) and not call.arguments:
             self._note_dict_subclass(made, call)
         return made
