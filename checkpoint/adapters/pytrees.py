@@ -26,11 +26,14 @@ def is_pytree(cls: type) -> bool:
 def deep_copy(like: Any) -> Any:
     """With `copy.deepcopy`, Flax's `State` would have bare arrays in the place of its variables."""
     copies = {}
-    if nnx := sys.modules.get("flax.nnx"):
-        tree = sys.modules["jax"].tree
+    if jax := sys.modules.get("jax"):
+        state = getattr(sys.modules.get("flax.nnx"), "State", ())
         with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort keys of mixed types.
-            held = tree.leaves(like, is_leaf=lambda each: isinstance(each, nnx.State))
-            copies = {id(s): tree.map(copy.deepcopy, s) for s in held if isinstance(s, nnx.State)}
+            for each in jax.tree.leaves(like, is_leaf=lambda each: isinstance(each, state)):
+                if isinstance(each, state):
+                    copies[id(each)] = jax.tree.map(copy.deepcopy, each)
+                elif callable(each) and type(each).__module__.startswith(("jax.", "jaxlib.")):
+                    copies[id(each)] = each  # A copy of an activation would be compiled again.
     return copy.deepcopy(like, copies)
 
 

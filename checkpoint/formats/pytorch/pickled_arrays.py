@@ -188,7 +188,8 @@ def _dtype_of(described: Any, room: list[int] | None = None) -> np.dtype[Any] | 
         step = "" if unit == "generic" else f"[{count:d}{unit:.2}]"
         return dtype_from(f"{'>' if described.state[1] == '>' else '<'}{code}{step}")
     if isinstance(code, str) and code.startswith("V") and described.state[3]:
-        return _record_dtype(*described.state[3:6], room or [_MAX_FIELDS])
+        names, fields, size = described.state[3:6]
+        return _record_dtype(names, fields, size, room or [_MAX_FIELDS])
     if isinstance(code, Call):
         found = dtypes.BY_NAME.get(code.name.removeprefix("ml_dtypes."))
         return found.dtype if found and found.size else None

@@ -25,8 +25,6 @@ def described(tree):
     def leaf(value):
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
-        if callable(value):  # `like` is copied, and with it an activation that is an object.
-            return value.__name__
         return type(value), bits(value) if hasattr(value, "dtype") else value
 
     return jax.tree.structure(tree), list(map(leaf, jax.tree.leaves(tree)))
