@@ -256,12 +256,14 @@ def _is_unmarked_save(storage: Storage, folder: str) -> bool:
     names = [n for n in storage.names_in(folder) if n and n != _COMMIT and not n.startswith(".")]
     # A step has only its items. Numbered folders are a run, and one with `_STEP` is a whole save.
     items = [pathnames.join(folder, name) for name in sorted(names)]
-    return (
-        not any(name[-1].isdigit() for name in names)
-        and all(map(storage.is_folder, items))
-        and any(_is_tree(storage, item) for item in items)
-        and not any(storage.is_file(pathnames.join(item, _STEP)) for item in items)
-    )
+    with contextlib.suppress(PermissionError, DanglingLink):  # As for a disk's `lost+found`.
+        return (
+            not any(name[-1].isdigit() for name in names)
+            and all(map(storage.is_folder, items))
+            and any(_is_tree(storage, item) for item in items)
+            and not any(storage.is_file(pathnames.join(item, _STEP)) for item in items)
+        )
+    return False
 
 
 def _recognizes(candidate: Candidate) -> bool:

@@ -130,6 +130,13 @@ def test_the_latest_step_whatever_its_prefix(prefix, tmp_path):
     assert checkpoint.latest_checkpoint(tmp_path) == str(tmp_path / f"{prefix}9")
 
 
+@pytest.mark.parametrize("name", ["aggregate", "bare", "header.eqx"])
+def test_in_a_bucket(name, tmp_path):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    store.put(str(JAX / name), url := f"memory://{tmp_path.name}/{name}", recursive=True)
+    assert repr(checkpoint.load(url)) == repr(checkpoint.load(JAX / name))
+
+
 def test_a_placeholder_cannot_lead_out_of_the_folder(tmp_path):
     shutil.copytree(JAX / "bare" / "7" / "default", tmp_path / "tree")
     file = tmp_path / "tree" / "checkpoint"
