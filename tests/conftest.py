@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import tempfile
@@ -16,6 +17,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Where h5py cannot be installed, a test ends with a skip at the first file that needs it."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "needs the package h5py" in str(error) and not importlib.util.find_spec("h5py"):
+            pytest.skip("h5py is not installed")
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -77,7 +77,7 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
 
 
 def _variants(names: list[str]) -> list[str]:
-    """Return the weights of each variant in a model's folder, such as pytorch_model.fp16.bin."""
+    """Return the weights of each variant in a model's folder, such as model.fp16.safetensors."""
     by_variant: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in names if _CONFIGURATION in names else ():
         if len(steps := name.rsplit(".", 2)) == 3 and "-of-" not in steps[1]:  # That is a shard.

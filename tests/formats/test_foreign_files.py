@@ -10,7 +10,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
@@ -167,6 +166,7 @@ def test_a_zip_that_was_packed_again_still_reads(tmp_path):
 
 def test_hdf5_links_and_external_data_are_not_followed(tmp_path):
     (tmp_path / "raw").write_bytes(b"secret!!")
+    h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "other.h5", "w") as other:
         other["x"] = np.arange(4)
     with h5py.File(tmp_path / "f.h5", "w") as file:
@@ -209,7 +209,7 @@ def write_version(path, value):
     if path.suffix == ".safetensors":
         checkpoint.convert(checkpoint.save_tensors(path.with_name("c"), {"w": array}), path)
     else:
-        with h5py.File(path, "w") as file:
+        with pytest.importorskip("h5py").File(path, "w") as file:
             file.create_dataset("w", data=array, chunks=(60, 50) if "chunks" in path.name else None)
     return path
 

@@ -8,7 +8,6 @@ import struct
 import tracemalloc
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 
@@ -208,7 +207,7 @@ def test_strings_keep_their_width_or_are_refused(tmp_path):
 
 
 def test_what_one_tensor_may_claim(tmp_path):
-    with h5py.File(tmp_path / "f.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "f.h5", "w") as file:
         file.create_dataset("unwritten", (1 << 30,), "u1", chunks=(1 << 10,))
     assert_too_large(tmp_path / "f.h5", "1,073,741,824 bytes; the limit is 16,777,216")
     np.savez(tmp_path / "f.npz", wide=np.zeros(1, [(f"field{n}", "u1") for n in range(1000)]))

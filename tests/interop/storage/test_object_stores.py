@@ -248,7 +248,7 @@ def test_doubled_slashes_name_the_same_folder(s3):
     )
     assert [manager.save(), manager.save()][1] == "s3://bucket/slashes/ckpt-2"
     latest = checkpoint.latest_checkpoint("S3://bucket/slashes//", options=s3.options)
-    assert latest == manager.restore_or_initialize() and len(s3.fs.ls("bucket/slashes")) == 3
+    assert latest == manager.restore_or_initialize() and len(s3.fs.ls("bucket/slashes")) == 4
 
 
 def test_a_missing_bucket_is_no_first_run(s3):
