@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -24,7 +25,7 @@ from checkpoint.errors import (
     warn,
 )
 from checkpoint.formats.bundle.commit import committing_checkpoint_file, remove_bundle
-from checkpoint.integrations import hyperparameters, patches, stock_files
+from checkpoint.integrations import hyperparameters, lightning_strategies, patches, stock_files
 from checkpoint.integrations.data_writer import DataWriter
 from checkpoint.integrations.lightning_callers import Caller, unwatched_caller
 from checkpoint.integrations.lightning_loading import HYPERPARAMETERS, built_module, for_a_resume
@@ -75,6 +76,16 @@ class CheckpointIO:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._options,)  # Lightning pickles plugins for new processes.
+
+    def __bool__(self) -> bool:
+        """Lightning tells a plugin nothing before the first save, but asks this as it sets up."""
+        if strategy := lightning_strategies.about_to_get_the_plugin(sys._getframe(1)):  # noqa: SLF001
+            lightning_strategies.check(strategy, self._options)
+            if lightning_strategies.is_model_parallel(strategy):
+                # Every rank reads the whole file, so they share its pages.
+                load = functools.partial(for_a_resume, options=self._options, mmap=True)
+                lightning_strategies.connect(strategy, self, load)
+        return True
 
     @guarded
     def save_checkpoint(

@@ -67,12 +67,15 @@ def _load(
     return _Loaded(data, list(hyperparameters.records_in(state, names=names)))
 
 
-def for_a_resume(path: str, options: CheckpointOptions, is_trial: bool = False) -> dict[str, Any]:
+def for_a_resume(
+    path: str, options: CheckpointOptions, is_trial: bool = False, mmap: bool = False
+) -> dict[str, Any]:
     """Return Lightning's dict, or raise if any of its state could not come back as it was."""
     if SaveFolder.at(path, options).is_incremental():
         return _from_a_folder(path, options, is_trial)
+    mmap = mmap or is_trial
     with contextlib.suppress(MismatchError):
-        data, lost = _load(path, options, mmap=is_trial)
+        data, lost = _load(path, options, mmap)
         if not lost:
             return data
     try:
@@ -85,7 +88,7 @@ def for_a_resume(path: str, options: CheckpointOptions, is_trial: bool = False) 
         graph = source.graph()
     without = [key for key in HYPERPARAMETERS if key in graph.children[graph.root]]
     try:
-        data, lost = _load(path, options, is_trial, without)
+        data, lost = _load(path, options, mmap, without)
         if not lost:
             return data
         problem = _as_objects(path, lost)

@@ -12,9 +12,13 @@ from checkpoint.integrations.trainer_files import (
     ADAPTER,
     ANY_SHARD,
     ANY_WEIGHTS,
+    FSDP_OPTIMIZER,
+    FSDP_WEIGHTS,
     OPTIMIZER,
     OTHER_STATE,
     SCHEDULER,
+    SHARDED_OPTIMIZER,
+    SHARDED_WEIGHTS,
     matches,
 )
 from checkpoint.opening.opener import opened
@@ -26,7 +30,7 @@ from checkpoint.runs.saves import Save, State
 from checkpoint.storage import storage_for
 from checkpoint.tools.verification import find_damage
 
-_WEIGHTS = (ANY_WEIGHTS, f"*/{ADAPTER}", ANY_WEIGHTS + ".index.json")
+_WEIGHTS = (ANY_WEIGHTS, f"*/{ADAPTER}", ANY_WEIGHTS + ".index.json", FSDP_WEIGHTS, SHARDED_WEIGHTS)
 
 
 def saves_in(run: str, options: CheckpointOptions) -> list[Save]:
@@ -56,9 +60,9 @@ def _stock_files(folder: Path, weights_only: bool) -> list[str]:
             f"{folder} is half-written: it has no whole {TRAINERS_STATE_FILE}"
         ) from None
     # The Trainer would go on with a new optimizer, and not say so.
-    has_optimizer = any(folder.glob("optimizer*"))
-    if (folder / SCHEDULER).exists() != has_optimizer and not weights_only:
-        lost, left = (SCHEDULER, OPTIMIZER) if has_optimizer else (OPTIMIZER, SCHEDULER)
+    optimizer = min((path.name for path in folder.glob("optimizer*")), default=None)
+    if (folder / SCHEDULER).exists() != bool(optimizer) and not weights_only:
+        lost, left = (SCHEDULER, optimizer) if optimizer else (_optimizer_of(folder), SCHEDULER)
         raise CheckpointNotFoundError(
             f"{folder / lost} is missing. To go on from this folder with a new optimizer and "
             f"scheduler, remove {left} too"
@@ -67,6 +71,11 @@ def _stock_files(folder: Path, weights_only: bool) -> list[str]:
     found = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
     # A shard is read through its index, which also tells if one is missing.
     return [str(path) for path in found if not matches(path.name, ANY_SHARD)]
+
+
+def _optimizer_of(folder: Path) -> str:
+    beside = {FSDP_WEIGHTS: FSDP_OPTIMIZER, SHARDED_WEIGHTS: SHARDED_OPTIMIZER}
+    return next((beside[name] for name in beside if (folder / name).exists()), OPTIMIZER)
 
 
 def rotate(

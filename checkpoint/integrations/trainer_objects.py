@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from checkpoint.adapters.generators import GlobalRandomState
-from checkpoint.adapters.pytorch import dtensor
 from checkpoint.api.checkpoint import Checkpoint
 from checkpoint.api.checkpoint_reader import load_variable
 from checkpoint.api.save_and_load import load
@@ -20,18 +19,18 @@ from checkpoint.errors import storage_errors, warn
 from checkpoint.formats.bundle.commit import committing_file
 from checkpoint.integrations import peft_state
 from checkpoint.integrations.trainer_ranks import from_all_ranks
-from checkpoint.integrations.trainer_weights import unwrapped
+from checkpoint.integrations.trainer_weights import is_sharded, unwrapped
 from checkpoint.opening.opener import opened
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder
 
 
 def is_joint(trainer: Any, options: CheckpointOptions) -> bool:
-    return _is_sharded(trainer.model) or bool(options.process_group)
+    return is_sharded(trainer.model) or bool(options.process_group)
 
 
 def _has_adapters_only(trainer: Any) -> bool:
-    return peft_state.is_peft_model(unwrapped(trainer)) and not _is_sharded(trainer.model)
+    return peft_state.is_peft_model(unwrapped(trainer)) and not is_sharded(trainer.model)
 
 
 def state_of(trainer: Any, options: CheckpointOptions) -> dict[str, Any]:
@@ -81,12 +80,6 @@ def load_random_state(trainer: Any, folder: SaveFolder, options: CheckpointOptio
             _set_random_state(states[rank], trainer.args.device)
         else:
             warn(f"{folder.path} has no random state for rank {rank}")
-
-
-def _is_sharded(model: Any) -> bool:
-    # Between a forward pass and its backward pass, FSDP's parameters look whole.
-    is_fsdp = any(cls.__name__ == "FSDPModule" for cls in type(model).__mro__)
-    return is_fsdp or any(dtensor.local(each) is not each for each in model.parameters())
 
 
 def _random_state(device: Any) -> dict[str, Any]:

@@ -16,7 +16,6 @@ import torch
 from checkpoint.errors import storage_errors
 from checkpoint.integrations import (
     patches,
-    peft_state,
     stock_files,
     trainer_files,
     trainer_folders,
@@ -26,13 +25,14 @@ from checkpoint.integrations.data_writer import DataWriter
 from checkpoint.integrations.listeners import is_stock, listens
 from checkpoint.integrations.stock_files import Content, StockFiles
 from checkpoint.integrations.trainer_ranks import from_all_ranks
-from checkpoint.integrations.trainer_weights import unwrapped
+from checkpoint.integrations.trainer_weights import outside_adapters, unwrapped
 from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.runs.save_folder import TRAINERS_STATE_FILE, SaveFolder, Staged, is_of_the_prefix
 from checkpoint.saving.background import can_run_in_background
 
 # Each of these modules has safetensors' `save_file` under a name of its own.
 _SAVE_FILE_USERS = ("safetensors.torch", "transformers.modeling_utils", "peft.peft_model")
+_FSDP_SAVERS = ("save_fsdp_model", "save_fsdp_optimizer")
 # A class that overrides one of these may use the files as soon as the stock method has returned.
 _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler")
 _NOT_PUSHED = "_saving"  # A push to the Hub leaves out the folders that begin with an underscore.
@@ -183,8 +183,10 @@ def _commit(trainer: Any, run: Run, files: _TakenFiles, options: CheckpointOptio
         elif trainer_objects.is_joint(trainer, options):
             prefix = SaveFolder.at(files.place, options).prefix
             run.writer.save(state, prefix, options, files.target.prefix)
-    elif staged:
-        if outside := peft_state.outside_adapters(unwrapped(trainer)):
+        return
+    outside = outside_adapters(trainer)
+    if staged:
+        if outside:
             files.take_tensors(outside, os.path.join(files.place, trainer_files.BESIDE_ADAPTERS))
 
         def write() -> None:
@@ -223,8 +225,7 @@ class _TakenFiles:
             return False
         if self._options.incremental:  # The prefix holds only the Trainer's own state.
             return trainer_files.is_own(name, self._adapters)
-        large = trainer_files.ANY_WEIGHTS, trainer_files.OPTIMIZER
-        return trainer_files.matches(os.path.basename(name), *large)
+        return trainer_files.matches(os.path.basename(name), *trainer_files.LARGE)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
@@ -241,10 +242,17 @@ class _TakenFiles:
             elif not self._options.incremental:
                 self.take_tensors(tensors, os.fspath(filename), metadata)
 
+        def our_save_fsdp(stock: Any, *arguments: Any, **keywords: Any) -> None:
+            if not (self._options.incremental and self.place in arguments):
+                stock(*arguments, **keywords)
+
         # Another thread may have patched it already.
         save_file = inspect.unwrap(sys.modules["safetensors.torch"].save_file)
         with contextlib.ExitStack() as held:
             held.enter_context(patches.in_this_thread(torch, "save", our_torch_save))
+            trainers = sys.modules["transformers.trainer"]
+            for name in vars(trainers).keys() & _FSDP_SAVERS:
+                held.enter_context(patches.in_this_thread(trainers, name, our_save_fsdp))
             for module in filter(None, map(sys.modules.get, _SAVE_FILE_USERS)):
                 for name, value in list(vars(module).items()):
                     if inspect.isfunction(value) and inspect.unwrap(value) is save_file:

@@ -57,7 +57,7 @@ def check_version() -> None:
             )
 
 
-def check_set_up(trainer: Any, options: CheckpointOptions) -> None:
+def check_set_up(trainer: Any, options: CheckpointOptions, resumes: bool) -> None:
     utils = library("transformers.utils", "transformers", "CheckpointMixin")
     arguments = trainer.args
     strategy = getattr(arguments.hub_strategy, "value", arguments.hub_strategy)
@@ -71,7 +71,32 @@ def check_set_up(trainer: Any, options: CheckpointOptions) -> None:
         'pushing incremental saves to the Hub; set hub_strategy="end"': arguments.push_to_hub
         and options.incremental
         and strategy != "end",
+        **_unsupported_layouts(trainer, options, resumes),
     }
     for what, applies in unsupported.items():
         if applies:
             raise UsageError(f"CheckpointMixin does not support {what}")
+
+
+def _unsupported_layouts(trainer: Any, options: CheckpointOptions, resumes: bool) -> dict[str, Any]:
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    is_presharded = getattr(trainer.model, "is_distributed_loading_by_transformers", False)
+    config = trainer.model.config.distributed_config if is_presharded else None
+    never_run = {
+        "tensor parallelism other than from_pretrained's": not is_presharded
+        and getattr(layout, "tp_enabled", False),
+        "context parallelism": getattr(layout, "cp_enabled", False),
+        "sequence parallelism": getattr(layout, "sp_enabled", False),
+        "pipeline parallelism": (getattr(config, "pp_size", None) or 1) > 1,
+        "expert parallelism": (getattr(config, "ep_size", None) or 1) > 1,
+        "fsdp=True for a model that from_pretrained has sharded": is_presharded
+        and trainer.is_fsdp_enabled,
+        "Megatron-LM": trainer.accelerator.distributed_type == "MEGATRON_LM",
+    }
+    way_out = "with which it has never been run; use the Trainer without the mixin"
+    reads = resumes or trainer.args.load_best_model_at_end
+    return {f"{what}, {way_out}": applies for what, applies in never_run.items()} | {
+        "a resume or load_best_model_at_end for a model that from_pretrained has sharded, since "
+        "the Trainer cannot load its own files into one; save with incremental=True, or shard "
+        "with fsdp=True": is_presharded and reads and not options.incremental
+    }

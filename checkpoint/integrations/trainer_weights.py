@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable
 from typing import Any
 
+from checkpoint.adapters.pytorch import dtensor
 from checkpoint.api.save_and_load import load
 from checkpoint.errors import MismatchError
 from checkpoint.formats.format import library
-from checkpoint.integrations import peft_state
+from checkpoint.integrations import patches, peft_state
 from checkpoint.integrations.trainer_files import ADAPTER, BESIDE_ADAPTERS, INDEX, WHOLE
+from checkpoint.integrations.trainer_ranks import from_all_ranks
 from checkpoint.opening.opener import opened
 from checkpoint.support.phrases import some_of
 
@@ -20,14 +23,41 @@ def unwrapped(trainer: Any) -> Any:
     return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
 
 
+def is_sharded(model: Any) -> bool:
+    # Between a forward pass and its backward pass, FSDP's parameters look whole.
+    is_fsdp = any(cls.__name__ == "FSDPModule" for cls in type(model).__mro__)
+    return is_fsdp or any(dtensor.local(each) is not each for each in model.parameters())
+
+
+def outside_adapters(trainer: Any) -> dict[str, Any]:
+    """Every rank must call this. Those that save get the tensors, whole."""
+    model, should_save = unwrapped(trainer), trainer.args.should_save
+    if not is_sharded(model):
+        return peft_state.outside_adapters(model) if should_save else {}
+    if not (peft_state.is_peft_model(model) or peft_state.has_added_adapter(model)):
+        return {}
+    # Tensors are told apart by their memory, and only rank 0 is sure to have a part of each.
+    names = from_all_ranks(list(peft_state.outside_adapters(model, active_only=True)))[0]
+    state, outside = model.state_dict(), {}
+    for name in names:
+        if dtensor.local(tensor := state[name]) is not tensor:
+            tensor = tensor.to(trainer.args.device).full_tensor()
+        if should_save:
+            outside[name] = tensor.cpu()
+    return outside
+
+
 def load_weights(trainer: Any, folder: str, load_as_stock: Callable[[], None]) -> None:
     model = unwrapped(trainer)
 
     def found(name: str) -> str | None:
         return path if os.path.isfile(path := os.path.join(folder, name)) else None
 
-    whole = None if trainer.is_fsdp_enabled else found(WHOLE) or found(INDEX)
-    if (path := found(ADAPTER)) and peft_state.has_added_adapter(model):
+    whole = found(WHOLE) or found(INDEX)
+    if trainer.is_fsdp_enabled:  # Its own files have the weights under the model's names.
+        with _taking_whole_tensors(model):
+            load_as_stock()
+    elif (path := found(ADAPTER)) and peft_state.has_added_adapter(model):
         # The Trainer cannot load it.
         peft_state.set_added_adapter(model, load(path, framework="torch"), folder)
     elif whole and _needs_converting(model, whole):
@@ -37,6 +67,18 @@ def load_weights(trainer: Any, folder: str, load_as_stock: Callable[[], None]) -
         load_as_stock()
     if path := found(BESIDE_ADAPTERS):
         peft_state.set_outside(model, load(path, framework="torch"), folder)
+
+
+def _taking_whole_tensors(model: Any) -> contextlib.AbstractContextManager[None]:
+    """PEFT gathers an adapter to save it, and does not shard it again in a checkpointed layer."""
+    if not peft_state.is_peft_model(model):
+        return contextlib.nullcontext()
+    stock = model.load_state_dict
+
+    def load_state_dict(state_dict: Any, *more: Any, **keywords: Any) -> Any:
+        return stock(peft_state.as_sharded(model, state_dict), *more, **keywords)
+
+    return patches.on_instance(model, "load_state_dict", load_state_dict)
 
 
 def _module(name: str) -> Any:

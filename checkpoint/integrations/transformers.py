@@ -60,7 +60,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         """Like the Trainer's. A resume passes over the checkpoints that are not whole."""
         trainer_support.check_version()
         stock_files.check_options(self.__options)
-        trainer_support.check_set_up(self, self.__options)
+        trainer_support.check_set_up(self, self.__options, bool(resume_from_checkpoint))
         self.__run.began = time.time()
         if resume_from_checkpoint:
             resume_from_checkpoint = self.__agreed(resume_from_checkpoint)
