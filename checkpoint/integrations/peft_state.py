@@ -56,8 +56,7 @@ def _not_among(adapters: dict[str, dict[str, Any]], model: Any) -> dict[str, Any
         # PEFT saves a prompt encoder's output, and loads that into the encoder's embedding.
         if (prompt := adapter.get("prompt_embeddings")) is not None:
             embedding = model.prompt_encoder[name].embedding.weight
-            is_same = dtensor.local(prompt).cpu().equal(dtensor.local(embedding).cpu())
-            saved |= {_address(embedding)} if is_same else set()
+            saved |= {embedding.data_ptr()} if prompt.cpu().equal(embedding.cpu()) else set()
     frozen = {_address(each) for each in model.parameters() if not each.requires_grad}
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     trained = {name for name, _ in model.named_parameters()} | buffers

@@ -95,8 +95,12 @@ def _unsupported_layouts(trainer: Any, options: CheckpointOptions, resumes: bool
     }
     way_out = "with which it has never been run; use the Trainer without the mixin"
     reads = resumes or trainer.args.load_best_model_at_end
+    adapters = getattr(trainer.model, "peft_config", None) or {}
+    has_prompt = any(adapter.is_prompt_learning for adapter in adapters.values())
     return {f"{what}, {way_out}": applies for what, applies in never_run.items()} | {
+        "prompt learning in a sharded model, which PEFT cannot save; use DDP": has_prompt
+        and (trainer.is_fsdp_enabled or is_presharded),
         "a resume or load_best_model_at_end for a model that from_pretrained has sharded, since "
         "the Trainer cannot load its own files into one; save with incremental=True, or shard "
-        "with fsdp=True": is_presharded and reads and not options.incremental
+        "with fsdp=True": is_presharded and reads and not options.incremental,
     }

@@ -38,6 +38,7 @@ from tests.interop.integrations.test_trainer import (
     small_llama,
     tiny,
     train,
+    with_a_prompt,
 )
 from tests.interop.launching import launch, start_torch
 
@@ -294,6 +295,9 @@ def refused_layouts(top):
         settings |= fsdp("FULL") if cause == "context" else {}
         with pytest.raises(checkpoint.UsageError, match=f"{cause} parallelism.*without the mixin"):
             train(Blocking, top / "refused", ddp_backend="gloo", **settings)
+    forget_accelerates_settings()
+    with pytest.raises(checkpoint.UsageError, match="prompt learning.*use DDP"):
+        train(Blocking, top / "refused", model=with_a_prompt(), ddp_backend="gloo", **fsdp("FULL"))
     assert not list(top.glob("refused/*"))
 
 
