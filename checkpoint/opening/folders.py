@@ -47,6 +47,8 @@ def latest_in(
         records = Records(storage, folder, state_name=state_name)
         newest = next(listing.prefixes(records), None)
     problem = records.state_damage and str(records.state_damage)
+    if problem and registry.is_marked(storage, folder):  # Another format has a file of that name.
+        problem = None
     if newest and newest.state is State.MISSING:
         problem = f"{records.path(state_name)} names {newest.name!r}, which is not in the folder"
         newest = next(committed(listing.prefixes(records)), None)
@@ -75,7 +77,7 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
 
 
 def _variants(names: list[str]) -> list[str]:
-    """Return the weights of each variant in a model's folder, such as pytorch_model.fp16.bin."""
+    """Return the weights of each variant in a model's folder, such as model.fp16.safetensors."""
     by_variant: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in names if _CONFIGURATION in names else ():
         if len(steps := name.rsplit(".", 2)) == 3 and "-of-" not in steps[1]:  # That is a shard.
