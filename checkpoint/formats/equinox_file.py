@@ -9,24 +9,21 @@ import contextlib
 import itertools
 import json
 import math
-import operator
 from typing import IO, Any
 
 import numpy as np
 
 from checkpoint.errors import CorruptCheckpointError, TooLargeError
-from checkpoint.formats.bundle.elements import object_array, string_items
 from checkpoint.formats.common.npy_header import MAGIC, read_header
 from checkpoint.formats.common.streams import blaming, stream_of
 from checkpoint.formats.format import Candidate, Format
-from checkpoint.formats.leaves import Block, Leaf, View, checked_shape, unreadable_leaf
+from checkpoint.formats.leaves import Block, Leaf, checked_shape, unreadable_leaf
+from checkpoint.formats.npy import array_leaf
 from checkpoint.formats.source import Source
 from checkpoint.formats.tree import Budget, hold_tree
 from checkpoint.graph.saved.dialect import HEADER, LEAVES
 from checkpoint.storage import ReadFile, Storage
-from checkpoint.tensor import dtypes, regions
-from checkpoint.tensor.regions import Box, Shape
-from checkpoint.tensor.tensors import Array
+from checkpoint.tensor import dtypes
 
 _SUFFIX = ".eqx"
 _MAX_LINE = 1 << 24
@@ -63,25 +60,10 @@ def _next_leaf(file: ReadFile, stream: IO[bytes]) -> Leaf:
         return unreadable_leaf("npy", "it holds Python objects, which hide the arrays after it")
     block = Block(file, stream.tell(), math.prod(shape) * stored.itemsize)
     stream.seek(block.offset + block.size)
-    if stored.kind in "SU" and stored.itemsize:
-        return _strings(block, stored, shape, is_fortran)
     # numpy has no name for bfloat16, and JAX takes any two raw bytes for it.
-    is_bfloat16 = stored == np.dtype("V2")
-    dtype = dtypes.BY_NAME["bfloat16"] if is_bfloat16 else dtypes.from_numpy(stored)
-    if dtype is None or not dtype.size:
-        return unreadable_leaf("npy", f"it holds {stored}, not numbers or strings")
-    strides = list(itertools.accumulate((1, *shape), operator.mul))[:-1] if is_fortran else None
-    return View(block, dtype, shape, 0, strides, big_endian=stored.str.startswith(">"))
-
-
-def _strings(block: Block, stored: np.dtype[Any], shape: Shape, is_fortran: bool) -> Leaf:
-    def load(box: Box) -> Array:
-        flat = np.frombuffer(block.read(0, block.size), stored)
-        array = flat.reshape(shape, order="F" if is_fortran else "C")
-        strings = object_array(string_items(array), array.size).reshape(shape)
-        return np.asarray(strings[regions.index_of(box)])
-
-    return Leaf(dtypes.STRING, shape, load)
+    dtype = dtypes.BY_NAME["bfloat16"].dtype if stored == np.dtype("V2") else stored
+    leaf = array_leaf(block, dtype, shape, is_fortran)
+    return leaf or unreadable_leaf("npy", f"it holds {stored}, not numbers or strings")
 
 
 def _recognizes(candidate: Candidate) -> bool:

@@ -15,9 +15,9 @@ with atheris.instrument_imports(include=["checkpoint"]):
     from checkpoint.formats.common import unread_formats  # noqa: F401
     from checkpoint.formats.pytorch import (
         export_source,  # noqa: F401
-        torch_source,  # noqa: F401  # noqa: F401
+        torch_source,  # noqa: F401
     )
-    from tests.fuzz import foreign_targets, jax_targets, wrapper_targets  # noqa: F401  # noqa: F401
+    from tests.fuzz import foreign_targets, jax_targets, wrapper_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
 
     list(registry.formats())
