@@ -48,6 +48,44 @@ print(json.dumps([[a.dtype.name, a.shape, digest(a)] for a in arrays if hasattr(
     assert wanted and not [each for each in wanted if each not in json.loads(printed)]
 
 
+MORE = os.environ.get("CHECKPOINT_CORPUS_MORE")
+MORE_REAL = sorted(Path(MORE).glob("*/expected.json")) if MORE else []
+assert MORE_REAL or not MORE, "CHECKPOINT_CORPUS_MORE has no checkpoints"
+THREE_WAYS = """
+import contextlib, io, json, sys, warnings
+sys.modules.update(dict.fromkeys(["torch", "jax", "keras", "tensorflow", "orbax", "deepspeed"]))
+warnings.simplefilter("error")
+import checkpoint, numpy
+from checkpoint.cli.commands import main
+from tests.helpers import digest
+
+def arrays_in(value):
+    if isinstance(value, numpy.ndarray | numpy.generic):
+        return [[value.dtype.name, value.shape, digest(numpy.asarray(value))]]
+    value = getattr(value, "__dict__", value) if not isinstance(value, dict) else value
+    items = list(value.values()) if isinstance(value, dict) else value
+    return sum(map(arrays_in, items), []) if isinstance(items, list | tuple) else []
+
+source, target = sys.argv[1:]
+with contextlib.redirect_stdout(io.StringIO()) as listing, contextlib.suppress(SystemExit):
+    main(["ls", source, "--json"])
+checkpoint.convert(source, target)
+listed = [[t["dtype"], t["shape"]] for t in json.loads(listing.getvalue())["tensors"]]
+print(json.dumps([listed, *map(arrays_in, map(checkpoint.load, [source, target]))]))
+"""
+
+
+@pytest.mark.parametrize("listing", MORE_REAL, ids=[each.parent.name for each in MORE_REAL])
+def test_real_files_are_listed_loaded_and_converted_without_a_warning(listing, prefix):
+    expected = json.loads(listing.read_text())
+    done = python("-c", THREE_WAYS, listing.parent / expected["file"], prefix)
+    listed, *loaded = json.loads(done.stdout)
+    wanted = [[t["dtype"], t["shape"], t["sha256"]] for t in expected["tensors"].values()]
+    assert wanted and done.stderr == ""
+    assert [each for each in wanted if each[:2] not in listed] == []
+    assert [each for arrays in loaded for each in wanted if each not in arrays] == []
+
+
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_command_takes_every_format_whatever_its_name(name, ckpt, tmp_path):
     path = tmp_path / "renamed.ckpt"
