@@ -44,6 +44,7 @@ class SavedObject:
     def __init__(self, name: str, fields: dict[Any, Any], is_module: bool = False) -> None:
         self.name, self.fields, self.is_module = name, fields, is_module
         self.other_attributes: dict[Any, Any] = {}
+        self.needs_node = is_module  # Whether its live counterpart is no plain data.
 
 
 class Tagged:
@@ -145,14 +146,17 @@ def hold_tree(
     itemize: bool = False,
     has_text_keys: bool = True,
     traits: TreeTraits | None = None,
+    beside: Any = None,
 ) -> Mapping[int, int]:
     """Give `source` its leaves and graph. Returns the node of each tensor and container, by `id`.
 
     With `itemize`, even a container of only plain values has a node for each item. With
-    `has_text_keys`, the format turns integer keys into text, and a restore turns them back.
+    `has_text_keys`, the format turns integer keys into text, and a restore turns them back. The
+    tensors in `beside` are no part of the state: they can be read by key, but are in no graph.
     """
     try:
         builder = _GraphBuilder(tree, budget, itemize, has_text_keys, traits or TreeTraits())
+        builder.add_other_tensors(beside)
     except UnsavableError as error:
         raise ValueError(error) from None
     source.leaves, source.tree_graph = builder.leaves, builder.graph
@@ -173,7 +177,6 @@ class _GraphBuilder:
         self._suffixes: collections.Counter[str] = collections.Counter()
         self._left_aside: list[tuple[str, Any]] = []
         self._add(tree, "", 0)
-        self._add_other_tensors()
 
     def _add(self, value: Any, path: str, depth: int) -> int:
         if id(value) in self.nodes:
@@ -235,7 +238,8 @@ class _GraphBuilder:
         if not all(type(name) in (str, int) and is_text(str(name)) for name in names):
             return False
         is_root = depth == 0 and isinstance(value, dict)
-        wanted = self._holds_state(value, depth) or self._itemize or is_root
+        is_empty = isinstance(value, SavedObject) and not names  # As optax's EmptyState is.
+        wanted = self._holds_state(value, depth) or self._itemize or is_root or is_empty
         return wanted and len(set(map(str, names))) == len(names)
 
     def _holds_state(self, value: Any, depth: int) -> bool:
@@ -249,7 +253,7 @@ class _GraphBuilder:
         if not isinstance(value, (dict, SavedObject, *_SEQUENCES)):
             return False
         if id(value) not in self._needs_nodes:
-            self._needs_nodes[id(value)] = getattr(value, "is_module", False) or any(
+            self._needs_nodes[id(value)] = getattr(value, "needs_node", False) or any(
                 self._holds_state(item, depth + 1)
                 or (isinstance(item, dict) and any(name in item for name in _OF_AN_OBJECT))
                 for _, item in _items(value)
@@ -257,8 +261,9 @@ class _GraphBuilder:
             )
         return self._needs_nodes[id(value)]
 
-    def _add_other_tensors(self) -> None:
+    def add_other_tensors(self, beside: Any) -> None:
         """A module's tensors that are not in its state dict can be read, but are in no graph."""
+        self._left_aside.append(("", beside))
         seen = {*self.nodes, *map(id, self.leaves.values())}
         for path, value in self._left_aside:  # It grows as we go.
             if id(value) in seen:
@@ -266,6 +271,9 @@ class _GraphBuilder:
             seen.add(id(value))
             if _is_tensor(value):
                 self.leaves[self._free_key(path)] = value
+            elif isinstance(value, Tagged) and value.tag == "parts":  # Quantized or sparse.
+                parts = {name: _as_tensor(part) for name, part in value.content[1]}
+                self._left_aside.append((path, parts))
             elif isinstance(value, (dict, SavedObject, *_SEQUENCES)):
                 for name, item in _items(value):
                     self._budget.spend(1, len(path))
@@ -281,6 +289,12 @@ def _beyond_usual(path: str) -> int:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Leaf) and not (value.tag and value.tag.family == SCALAR.family)
+
+
+def _as_tensor(part: Any) -> Any:
+    """Return a number such as a scale as a tensor, and anything else as it is."""
+    scalar = document.as_scalar(part) if type(part) in (int, float) else None
+    return part if scalar is None else in_memory(scalar)
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
