@@ -54,7 +54,7 @@ test-windows:
 	@command -v wine >/dev/null || { echo "This needs the program wine. On Debian: apt-get install wine wine64"; exit 1; }
 	@$(MAKE) --no-print-directory $(WINDOWS)/.ready
 	set -o pipefail; true | $(WINE) WINEPATH='Z:$(WINDOWS)/python/Library/bin' PYTHONPATH='Z:$(WINDOWS)/packages' \
-		CHECKPOINT_QUICK=1 wine $(WINDOWS)/python/python.exe $(PYTEST) $(TESTS) 2>&1 | cat
+		CHECKPOINT_QUICK=1 wine $(WINDOWS)/python/python.exe $(PYTEST) --color=no $(TESTS) 2>&1 | cat
 
 lint: $(PEERS)/.ready
 	$(PEERS)/ruff check .

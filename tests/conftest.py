@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")
+
+if sys.platform == "win32":  # Wine 8 lacks this call, and `shutil` can copy without it.
+    vars(sys.modules["_winapi"]).pop("CopyFile2", None)
 
 settings.register_profile(
     "seeded",

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +20,8 @@ NUMERIC = [d for d in dtypes.ALL if d.size and not d.is_quantized]
 CORPUS = Path(os.environ["CHECKPOINT_CORPUS"]) if os.environ.get("CHECKPOINT_CORPUS") else None
 # With this, the slowest sweeps take a fixed sample of their cases.
 QUICK = bool(os.environ.get("CHECKPOINT_QUICK"))
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+needs_thread_signals = pytest.mark.skipif(os.name == "nt", reason="sends a signal to a thread")
 
 
 class Node(Trackable):
@@ -94,10 +97,33 @@ def damage_file(path, key):
 
 def open_files(folder):
     """The files under `folder` that this process has open."""
+    if sys.platform == "win32":
+        paths = map(_path_on_windows, range(3, 1024))
+        return [path for path in paths if path.startswith(str(folder))]
     if not os.path.isdir("/proc/self/fd"):
         pytest.skip("needs /proc")
     links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     return [link for link in links if link.startswith(str(folder))]
+
+
+def _path_on_windows(descriptor):
+    import ctypes
+    import msvcrt
+
+    name = ctypes.create_unicode_buffer(1024)
+    with contextlib.suppress(OSError):
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        if ctypes.windll.kernel32.GetFileType(handle) == 1:  # A file, and no pipe.
+            ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, name, len(name), 0)
+    return name.value.removeprefix("\\\\?\\")
+
+
+def symlink(link, target):
+    """Windows lets only some users make links, and Wine 8 only pretends to."""
+    with contextlib.suppress(*[OSError] * (sys.platform == "win32")):
+        link.symlink_to(target)
+    if not link.is_symlink():
+        pytest.skip("needs symbolic links")
 
 
 def python(*args, check=True, **kwargs):

@@ -15,6 +15,7 @@ from checkpoint.cli.history import HEADING, UNWANTED, cells, total_text
 from checkpoint.cli.output import for_json
 from checkpoint.runs.finiteness import NAMES_KEPT
 from checkpoint.runs.history import SaveRecord
+from checkpoint.storage import pathnames
 from checkpoint.support.phrases import clipped, printable, some_of
 from checkpoint.tools.norms import RunNorms
 
@@ -86,7 +87,7 @@ def _series(name: str, values: Mapping[int, float]) -> dict[str, Any]:
 
 def _save_numbers(history: Sequence[SaveRecord]) -> list[int] | None:
     """Return the numbers in the saves' names, if each has one and they rise."""
-    matches = [_NUMBER.search(record.path.rpartition("/")[2]) for record in history]
+    matches = [_NUMBER.search(pathnames.basename(record.path)) for record in history]
     numbers = [int(match[1] or match[2]) for match in matches if match]
     is_rising = all(a < b for a, b in itertools.pairwise(numbers))
     return numbers if is_rising and len(numbers) == len(history) else None

@@ -53,7 +53,11 @@ class OrbaxFolder(Source):
     def __init__(self, storage: Storage, path: str) -> None:
         super().__init__(storage, path)
         # The folder of one item is committed with the step that it lies in, if we may look there.
-        step = path if self._has(path, _STEP) else pathnames.dirname(absolute(path).rstrip("/"))
+        step = (
+            path
+            if self._has(path, _STEP)
+            else pathnames.dirname(absolute(path).rstrip("/" + os.sep))
+        )
         with contextlib.suppress(PermissionError), storage_errors(f"read {step}"):
             if not self._has(path, _COMMIT) and _is_unfinished(storage, step, None):
                 raise CorruptCheckpointError(
@@ -212,7 +216,8 @@ class OrbaxFolder(Source):
         return copy
 
     def _array(self, folder: str, name: str, metadata: dict[str, Any], limit: int) -> Leaf:
-        if "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
+        is_rooted = "\\" in name or os.path.splitdrive(name)[0]
+        if "\0" in name or is_rooted or {"", ".", ".."} & set(name.split("/")):
             return unreadable_leaf("array", "its name would lead out of the folder")
         store: dict[str, Any] = {"driver": "file", "path": os.path.join(folder, name, "")}
         if os.path.exists(os.path.join(folder, "manifest.ocdbt")):

@@ -8,6 +8,7 @@ reaches the state file, the save is still found.
 from __future__ import annotations
 
 import heapq
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -206,7 +207,7 @@ class Records:
             return listed
         base = self.path("")
         meanings = [
-            p.removeprefix(base)
+            p.removeprefix(base).replace(os.sep, "/")
             for p in state_paths.meanings(self.folder, listed)
             if p.startswith(base)
         ]

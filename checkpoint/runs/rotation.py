@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import time
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
-from checkpoint.errors import storage_errors, warn
+from checkpoint.errors import StorageError, storage_errors, warn
 from checkpoint.formats.bundle.commit import remove_bundle
 from checkpoint.runs import retention
 from checkpoint.runs.listing import Listing
@@ -98,7 +99,12 @@ class Rotation:
             # The new save is named before any goes, and those stay listed until they are gone.
             records.write_state()
             for save in doomed:
-                remove_bundle(records.storage, records.path(save.name))
+                try:
+                    remove_bundle(records.storage, records.path(save.name))
+                except StorageError as error:
+                    if error.errno != errno.EBUSY:
+                        raise
+                    staying[save.name] = ["in use"]  # The next rotation tries again.
         # A save that is preserved leaves the rotation, so nothing deletes it later either.
         records.take_out(preserved)
         records.saves = [save for save in records.saves if save.name in staying]

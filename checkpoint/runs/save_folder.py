@@ -33,7 +33,7 @@ def is_of_the_prefix(name: str) -> bool:
 
 class SaveFolder:
     def __init__(self, storage: Storage, path: str) -> None:
-        self.storage, self.path = storage, absolute(path).rstrip("/")
+        self.storage, self.path = storage, absolute(path).rstrip("/" + os.sep)
         self.prefix = pathnames.join(self.path, TRAINERS_PREFIX)
         self.parent, self.name = pathnames.split(self.path)
         self.mark = pathnames.join(self.path, _MARK)

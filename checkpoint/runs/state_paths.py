@@ -45,17 +45,23 @@ def meanings(folder: str, listed: str) -> list[str]:
         return []
     steps = [step for step in re.split(r"[/\\]", listed) if step != "."] or [""]
     paths = [pathnames.join(folder, steps[-1])] if steps[-1] else []
-    foreign = is_url(listed) or listed.startswith(("//", "\\\\")) or re.match("[A-Za-z]:", listed)
+    has_drive = re.match("[A-Za-z]:", listed)
+    foreign = is_url(listed) or listed.startswith(("//", "\\\\"))
+    foreign = foreign or bool(has_drive and not _is_on_a_drive_here(listed))
     if len(steps) > 1 and not foreign:
-        if steps[0] and ".." not in steps:
-            paths.insert(0, pathnames.join(folder, *steps))
+        if steps[0] and ".." not in steps and not has_drive:
+            paths.insert(0, pathnames.join(folder, "/".join(steps)))
         elif not is_url(folder):
             paths.append(pathnames.join(folder, listed))
     return paths
 
 
+def _is_on_a_drive_here(path: str) -> bool:
+    return os.path.isabs(path) and os.path.isdir(path[:3])
+
+
 def is_inside(storage: Storage, folder: str, name: str) -> bool:
-    steps = name.split("/")
+    steps = name.replace(os.sep, "/").split("/")
     if os.path.isabs(name) or ".." in steps or not steps[-1]:
         return False
     if len(steps) == 1:

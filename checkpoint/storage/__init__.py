@@ -66,7 +66,8 @@ def _plain_url(url: str) -> str:
     scheme = scheme.lower()
     # A local file must not go through fsspec, which neither syncs nor locks.
     if scheme in ("file", "local") and rest:
-        return re.sub("^localhost/", "/", rest)
+        path = re.sub("^localhost/", "/", rest)
+        return path[1:] if os.name == "nt" and re.match("/[A-Za-z]:", path) else path
     # In an object store a doubled slash names another object, which no folder listing shows.
     return f"{scheme}://{rest if scheme in WEB_SCHEMES else re.sub('//+', '/', rest)}"
 

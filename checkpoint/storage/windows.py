@@ -14,6 +14,7 @@ assert sys.platform == "win32"
 import _winapi
 import contextlib
 import ctypes
+import errno
 import functools
 import hashlib
 import msvcrt
@@ -45,6 +46,7 @@ _PATIENCE_SECONDS = 1.0
 _LOCKED_BYTE = 1 << 30  # A lock keeps readers out too, so it lies beyond the content.
 _DELETED = re.compile(r"\.ckpt-deleted-[0-9a-f]{16}")
 _REPLACED = ".ckpt-replaced"
+_CLOSE_IT = "a program has it open and lets no other change it; close it there"
 
 
 def open_file(path: str, flags: int, mode: int = 0o666) -> int:
@@ -64,8 +66,9 @@ def replace(source: str, target: str) -> None:
     """Like `os.replace`, also if the target is open. The caller holds the folder's lock."""
     try:
         return _patiently(lambda: _replace_at_once(source, target))
-    except PermissionError:
-        if os.path.isdir(source) or not os.path.isfile(target):
+    except OSError as error:
+        is_in_use = error.errno in (errno.EACCES, errno.EBUSY)
+        if not is_in_use or os.path.isdir(source) or not os.path.isfile(target):
             raise
     # This file system cannot replace an open file, so the old one makes way first. If we are
     # killed between the two renames, `sweep` puts it back.
@@ -233,7 +236,10 @@ def _patiently(action: Callable[[], T], passing: Container[int] = _IN_USE) -> T:
         try:
             return action()
         except PermissionError as error:
-            if error.winerror not in passing or time.monotonic() > deadline:
+            is_late = time.monotonic() > deadline
+            if is_late and error.winerror == _SHARING_VIOLATION:
+                raise OSError(errno.EBUSY, _CLOSE_IT) from error
+            if is_late or error.winerror not in passing:
                 raise
         time.sleep(0.005)
 

@@ -95,11 +95,14 @@ def test_bare_arrays_are_restored_in_place_unless_read_only(prefix):
 
 def test_save_counts_and_records(tmp_path):
     root = Checkpoint(v=Variable(1))
-    assert [root.save(tmp_path / "c") for _ in range(2)] == [f"{tmp_path}/c-1", f"{tmp_path}/c-2"]
-    assert checkpoint.latest_checkpoint(tmp_path) == f"{tmp_path}/c-2"
+    assert [root.save(tmp_path / "c") for _ in range(2)] == [
+        str(tmp_path / "c-1"),
+        str(tmp_path / "c-2"),
+    ]
+    assert checkpoint.latest_checkpoint(tmp_path) == str(tmp_path / "c-2")
     fresh = Checkpoint(v=Variable(0))
     fresh.restore(tmp_path).assert_consumed()
-    assert fresh.save(tmp_path / "c") == f"{tmp_path}/c-3"
+    assert fresh.save(tmp_path / "c") == str(tmp_path / "c-3")
     reading = Checkpoint(v=Variable(0))
     status = reading.read(tmp_path)
     assert status.unused == ["save_counter"]

@@ -231,7 +231,7 @@ def test_v1_shards_open_on_demand(tmp_path):
     pattern = tmp_path / "m[1]-?????-of-00003"
     reader = load_checkpoint(pattern, preferred_shard=2)
     assert (reader.get_tensor("only2"), reader.get_slice("t", 2)) == (2, 2)
-    assert open_files(tmp_path) == [f"{tmp_path}/m[1]-00002-of-00003"]
+    assert open_files(tmp_path) == [str(tmp_path / "m[1]-00002-of-00003")]
     for path in pattern, tmp_path, tmp_path / "m[1]", tmp_path / "m[1]-00001-of-00003":
         assert checkpoint.load_variable(path, "t").tolist() == [0, 1, 2]
     (tmp_path / "m[1]-00001-of-00003").write_bytes(b"\0\0")

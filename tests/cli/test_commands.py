@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import shlex
 import subprocess
@@ -176,7 +175,7 @@ def test_names_from_a_file_stay_text(ckpt, prefix):
 
 
 def in_a_terminal(*arguments, **env):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     program = (
         "from checkpoint.cli import commands, output; output._PROGRESS_AFTER = 0; commands.main()"
     )
@@ -198,6 +197,7 @@ def in_a_terminal(*arguments, **env):
     return output
 
 
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 def test_a_terminal_gets_colour_and_progress(run):
     assert "\x1b[1m" in in_a_terminal("ls", run) and "\x1b" not in in_a_terminal(
         "ls", run, NO_COLOR="1"
@@ -208,9 +208,21 @@ def test_a_terminal_gets_colour_and_progress(run):
 
 def test_a_closed_pipe_is_quiet(prefix):
     checkpoint.save_tensors(prefix, {f"t{i}": 1.0 for i in range(9000)})
-    command = shlex.join([sys.executable, "-m", "checkpoint.cli", "ls", prefix]) + " | head -1"
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, cwd=ROOT)
-    assert done.stderr == "" and "named tensors" in done.stdout
+    command, pipe = [sys.executable, "-m", "checkpoint.cli", "ls", prefix], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, cwd=ROOT) as child:
+        assert "named tensors" in child.stdout.readline()
+        child.stdout.close()
+        assert child.stderr.read() == ""
+
+
+def test_a_pipe_gets_every_character(prefix):
+    checkpoint.save({"größe": {"重み": np.ones(2), "b": np.ones(2)}}, prefix)
+    command = [sys.executable, "-m", "checkpoint.cli", "tree"]
+    tree = subprocess.run([*command, prefix], capture_output=True, cwd=ROOT).stdout.decode()
+    assert "└" in tree and "größe" in tree and "重み" in tree and "?" not in tree
+    assert (
+        "重み" in subprocess.run([*command, "重み"], capture_output=True, cwd=ROOT).stderr.decode()
+    )
 
 
 @corpus("names", "objects", "v1")

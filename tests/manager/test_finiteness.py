@@ -86,7 +86,9 @@ def test_one_element_is_found_wherever_the_windows_cut(layout, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"enable_async": True}, {"incremental": True}], ids=str)
 def test_the_last_finite_save_stays_until_the_run_is_finite_again(options, tmp_path):
     manager = diverged(tmp_path, **options)
-    assert kept(tmp_path) == [2, 5, 6] and manager.last_finite_checkpoint == f"{tmp_path}/ckpt-2"
+    assert kept(tmp_path) == [2, 5, 6] and manager.last_finite_checkpoint == str(
+        tmp_path / "ckpt-2"
+    )
     assert [(each.finite, each.turned, each.kept) for each in manager.history] == [
         (True, (), ("last finite",)),
         *[(False, ("w",), ("latest",))] * 2,
@@ -95,14 +97,14 @@ def test_the_last_finite_save_stays_until_the_run_is_finite_again(options, tmp_p
     assert np.isfinite(manager.checkpoint.w).all()
     manager.save(7)
     manager.sync()
-    assert kept(tmp_path) == [6, 7] and manager.last_finite_checkpoint == f"{tmp_path}/ckpt-7"
+    assert kept(tmp_path) == [6, 7] and manager.last_finite_checkpoint == str(tmp_path / "ckpt-7")
 
 
 def test_the_pin_outlives_a_restart_and_the_resume_warns(tmp_path):
     diverged(tmp_path)
     manager = manager_of(tmp_path)
     with pytest.warns(CheckpointWarning, match="ckpt-6, in which w had.*checkpoint is .*ckpt-2$"):
-        assert manager.restore_or_initialize() == f"{tmp_path}/ckpt-6"
+        assert manager.restore_or_initialize() == str(tmp_path / "ckpt-6")
     for _ in range(3):
         manager.save()
     assert kept(tmp_path) == [2, 8, 9]
@@ -175,7 +177,7 @@ def test_saves_that_nobody_checked_are_read(tmp_path):
     os.remove(tmp_path / "checkpoint.notes.json")
     later = manager_of(tmp_path, 1, m=np.zeros(2))
     assert [each.finite for each in later.history] == [None] * 3
-    assert later.last_finite_checkpoint == f"{tmp_path}/ckpt-1"
+    assert later.last_finite_checkpoint == str(tmp_path / "ckpt-1")
     later.restore_or_initialize()
     with turning("m, w", "ckpt-1"):
         later.save()

@@ -24,7 +24,7 @@ def test_a_record_for_each_save(tmp_path):
     notes.clear()
     manager.sync()
     first, second = manager_of(tmp_path).history
-    assert (first.path, first.metric, first.notes) == (f"{tmp_path}/ckpt-1", None, None)
+    assert (first.path, first.metric, first.notes) == (str(tmp_path / "ckpt-1"), None, None)
     assert (second.metric, second.notes, second.finite) == (0.5, NOTES, True)
     assert start <= first.time <= second.time <= time.time()
     assert second.size == sum(path.stat().st_size for path in tmp_path.glob("ckpt-2.*"))
@@ -88,7 +88,7 @@ def test_saving_by_the_clock(clock, tmp_path):
     resumed.restore_or_initialize()
     assert resumed.save() is None
     clock[0] += 60
-    assert resumed.save() == f"{tmp_path}/ckpt-5"
+    assert resumed.save() == str(tmp_path / "ckpt-5")
 
 
 def test_with_two_intervals_the_first_to_pass_counts(clock, tmp_path):

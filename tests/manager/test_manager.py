@@ -13,7 +13,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointWarning, Corrupt
 from checkpoint.runs.rotation import Rotation
 from checkpoint.runs.state_file import write_state
 from checkpoint.storage import LocalStorage
-from tests.helpers import FIXTURES, VALUE, Node, damage, python
+from tests.helpers import FIXTURES, VALUE, Node, damage, needs_fork, python, symlink
 from trackable import Variable
 
 
@@ -38,8 +38,8 @@ def test_rotation_continues_across_restarts(tmp_path):
     assert (first.restore_or_initialize(), first.latest_checkpoint, calls) == (None, None, [1])
     run(first, None, None, None)
     second = manager_of(tmp_path, init_fn=lambda: calls.append(2))
-    assert second.restore_or_initialize() == f"{tmp_path}/ckpt-3"
-    assert run(second, None).checkpoints == [f"{tmp_path}/ckpt-3", f"{tmp_path}/ckpt-4"]
+    assert second.restore_or_initialize() == str(tmp_path / "ckpt-3")
+    assert run(second, None).checkpoints == [str(tmp_path / "ckpt-3"), str(tmp_path / "ckpt-4")]
     assert (second.checkpoint.v, calls, len(os.listdir(tmp_path))) == (4, [1], 6)
 
 
@@ -51,7 +51,7 @@ def test_the_best_two_and_the_last_one(sign, tmp_path):
     restarted.restore_or_initialize()
     run(restarted, 2 * sign, 4 * sign, 6 * sign)
     assert kept(tmp_path) == [2, 4, 6]
-    assert restarted.best_checkpoint == f"{tmp_path}/ckpt-2"
+    assert restarted.best_checkpoint == str(tmp_path / "ckpt-2")
 
 
 def test_the_golden_notes_of_version_1(tmp_path):
@@ -90,7 +90,7 @@ def test_the_interval(tmp_path):
     for _ in range(8):
         manager.save(step)
         step.assign_add(1)
-    assert manager.save(step, check_interval=False) == f"{tmp_path}/a/b-8"
+    assert manager.save(step, check_interval=False) == os.path.join(tmp_path, "a/b-8")
     assert manager.save(step, check_interval=False) is None
     assert kept(tmp_path / "a") == [0, 3, 6, 8] and len(manager.checkpoints) == 4
 
@@ -99,10 +99,12 @@ def test_a_flipped_bit_falls_back_with_a_warning(tmp_path):
     damage(run(manager_of(tmp_path, keep_best=1), 3, 2, 1).latest_checkpoint, "v" + VALUE)
     manager = manager_of(tmp_path, keep_best=1)
     with pytest.warns(CheckpointWarning, match=r"from .*ckpt-2.*\n.*ckpt-3.*tensor 'v/.*checksum"):
-        assert manager.restore_or_initialize() == manager.best_checkpoint == f"{tmp_path}/ckpt-2"
+        assert (
+            manager.restore_or_initialize() == manager.best_checkpoint == str(tmp_path / "ckpt-2")
+        )
     assert manager.checkpoint.v == 2
     run(manager, 0)
-    assert manager_of(tmp_path).restore_or_initialize() == f"{tmp_path}/ckpt-3"
+    assert manager_of(tmp_path).restore_or_initialize() == str(tmp_path / "ckpt-3")
 
 
 def test_damage_to_a_value_that_would_wait_counts_too(tmp_path):
@@ -120,7 +122,7 @@ def test_a_missing_file_falls_back(lost, tmp_path):
     run(manager_of(tmp_path), None, None)
     os.remove(tmp_path / lost)
     with pytest.warns(CheckpointWarning, match="ckpt-2.* is missing"):
-        assert manager_of(tmp_path).restore_or_initialize() == f"{tmp_path}/ckpt-1"
+        assert manager_of(tmp_path).restore_or_initialize() == str(tmp_path / "ckpt-1")
 
 
 def test_it_raises_if_none_is_whole(tmp_path):
@@ -140,7 +142,7 @@ def test_a_mismatch_never_falls_back(tmp_path):
 def test_a_lost_state_file_does_not_restart_the_run(tmp_path):
     run(manager_of(tmp_path), *[None] * 10)
     os.remove(tmp_path / "checkpoint")
-    assert manager_of(tmp_path).restore_or_initialize() == f"{tmp_path}/ckpt-10"
+    assert manager_of(tmp_path).restore_or_initialize() == str(tmp_path / "ckpt-10")
 
 
 def test_damaged_notes_delete_nothing(tmp_path):
@@ -165,13 +167,13 @@ def test_it_deletes_only_inside_its_own_folder(tmp_path):
     for number in range(3):
         checkpoint.save_tensors(other / f"x-{number}", {"n": 1})
     own.mkdir()
-    (own / "link").symlink_to(other)
-    listed = [f"{other}/x-0", "../other/x-1", "link/x-2"]
+    symlink(own / "link", other)
+    listed = [f"{other.as_posix()}/x-0", "../other/x-1", "link/x-2"]
     lines = [
         f'all_model_checkpoint_paths: "{p}" all_model_checkpoint_timestamps: 5' for p in listed
     ]
     (own / "checkpoint").write_text("\n".join(['model_checkpoint_path: "link/x-2"', *lines]))
-    assert run(manager_of(own, 1), None, None).checkpoints == [f"{own}/ckpt-2"]
+    assert run(manager_of(own, 1), None, None).checkpoints == [str(own / "ckpt-2")]
     assert kept(other) == [0, 1, 2]
 
 
@@ -201,9 +203,9 @@ def test_the_iterator_yields_each_new_checkpoint(tmp_path):
 
     for path in checkpoint.checkpoints_iterator(tmp_path, timeout=0.01, timeout_fn=on_timeout):
         seen.append(path)
-    assert seen == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-2"]
+    assert seen == [str(tmp_path / "ckpt-1"), str(tmp_path / "ckpt-2")]
     threading.Timer(0.05, manager.save).start()
-    assert f"{tmp_path}/ckpt-3" in checkpoint.checkpoints_iterator(tmp_path)
+    assert str(tmp_path / "ckpt-3") in checkpoint.checkpoints_iterator(tmp_path)
 
 
 def test_sigterm_saves_at_the_next_step_boundary(tmp_path):
@@ -216,7 +218,7 @@ with SaveOnSignal(manager) as guard:
     for step in range(1, 9):
         run.a = step
         if step == 4:
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         run.b = step
         guard.step_done()
 """
@@ -259,7 +261,7 @@ def test_a_damaged_save_pushes_out_no_whole_one(tmp_path):
     with pytest.warns(CheckpointWarning, match=r"from .*ckpt-1.*\n.*ckpt-2.*checksum"):
         manager.restore_or_initialize()
     manager.save(5, metric=3)
-    assert manager_of(tmp_path).checkpoints == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-5"]
+    assert manager_of(tmp_path).checkpoints == [str(tmp_path / "ckpt-1"), str(tmp_path / "ckpt-5")]
 
 
 def test_a_save_that_died_before_it_was_listed_keeps_its_place_and_metric(tmp_path, monkeypatch):
@@ -271,7 +273,7 @@ def test_a_save_that_died_before_it_was_listed_keeps_its_place_and_metric(tmp_pa
     assert manager.best_checkpoint.endswith("ckpt-2") and manager.latest_checkpoint.endswith("-1")
     manager.checkpoint.write(tmp_path / "ckpt-9")  # As another library's manager would.
     write_state(LocalStorage(), str(tmp_path), ["ckpt-9"], [time.time()])
-    assert manager.checkpoints == [f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-9"]
+    assert manager.checkpoints == [str(tmp_path / "ckpt-1"), str(tmp_path / "ckpt-9")]
     assert manager.latest_checkpoint.endswith("ckpt-9")
 
 
@@ -288,6 +290,7 @@ def test_a_failed_background_save_does_not_cancel_the_last_one(tmp_path):
     assert len(manager.checkpoints) == 1
 
 
+@needs_fork
 def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
     program = f"""
 import os, signal

@@ -8,7 +8,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, UsageError
-from tests.helpers import files
+from tests.helpers import files, symlink
 from tests.manager.test_manager import kept, manager_of, run
 from trackable import Variable
 
@@ -35,7 +35,7 @@ def test_they_are_still_safe_once_the_script_is_mended(tmp_path):
     finished(tmp_path)
     run(manager_of(tmp_path), None)
     mended = manager_of(tmp_path)
-    assert mended.restore_or_initialize() == f"{tmp_path}/ckpt-1"
+    assert mended.restore_or_initialize() == str(tmp_path / "ckpt-1")
     run(mended, *[None] * 5)
     assert kept(tmp_path) == [4, 5, 7, 8]
     assert [each.kept for each in mended.history[:2]] == [("earlier run",)] * 2
@@ -70,7 +70,8 @@ def kept_numbers(folder):
 @pytest.mark.parametrize("spelling", ["run", "./run/ckpt-5", "link/ckpt-4.index"])
 def test_any_restore_from_the_folder_is_a_resume(spelling, tmp_path, monkeypatch):
     finished(tmp_path / "run")
-    (tmp_path / "link").symlink_to("run")
+    if "link" in spelling:
+        symlink(tmp_path / "link", "run")
     monkeypatch.chdir(tmp_path)
     root = Checkpoint(v=Variable(0))
     root.restore(spelling)
@@ -110,11 +111,11 @@ def test_only_an_integer_is_a_number(loss, tmp_path):
 
 def test_milestones_stay_for_good_with_their_records(tmp_path):
     manager = run(manager_of(tmp_path, 1, keep_every=3), 7, 6, 1, 4, 3, 2)
-    assert kept(tmp_path) == [3, 6] and manager.checkpoints == [f"{tmp_path}/ckpt-6"]
+    assert kept(tmp_path) == [3, 6] and manager.checkpoints == [str(tmp_path / "ckpt-6")]
     later = manager_of(tmp_path, 1)  # It has never heard of milestones.
     later.checkpoint.restore(f"{tmp_path}/ckpt-3")
     run(later, None, None, None)
-    assert kept(tmp_path) == [3, 6, 7] and later.best_checkpoint == f"{tmp_path}/ckpt-3"
+    assert kept(tmp_path) == [3, 6, 7] and later.best_checkpoint == str(tmp_path / "ckpt-3")
     assert [(each.metric, each.kept) for each in later.history] == [
         (1, ("milestone",)),
         (2, ("milestone",)),

@@ -1,6 +1,7 @@
 """Programs written against a release keep working, and the files that it wrote still open."""
 
 import json
+import os
 import shlex
 import shutil
 
@@ -123,8 +124,8 @@ def test_its_run_folder_goes_on(version, tmp_path):
     folder = shutil.copytree(FOLDERS[version] / "manager", tmp_path / "run")
     manager = runs.train_with_a_manager(folder, [2])
     assert (manager.checkpoint.step, manager.checkpoint.w.tolist()) == (5, [15, 15])
-    assert manager.checkpoints == [f"{folder}/ckpt-{n}" for n in (2, 4, 5)]
-    assert manager.best_checkpoint == f"{folder}/ckpt-2"
+    assert manager.checkpoints == [os.path.join(folder, f"ckpt-{n}") for n in (2, 4, 5)]
+    assert manager.best_checkpoint == str(folder / "ckpt-2")
     assert [(each.metric, each.finite) for each in manager.history] == [
         (1, None),
         (4, None),

@@ -1,6 +1,7 @@
 """A process that keeps all its saves, and `ckpt prune` at work beside it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -28,7 +29,7 @@ for step in range(1, count + 1):
     root.w[...] = step, np.nan if step > count - 5 else 0
     manager.save(metric=abs(step - 3))
     for wanted in {step, min(step, 3), min(step, count - 5)}:
-        path = f"{folder}/ckpt-{wanted}"
+        path = os.path.join(folder, f"ckpt-{wanted}")
         assert load_variable(path, "w/.ATTRIBUTES/VARIABLE_VALUE", options)[0] == wanted
     if step == 1:
         print(flush=True)
@@ -56,7 +57,9 @@ def prune_beside_a_live_run(ckpt, folder, mirror, settings, count):
     root = Checkpoint(w=np.zeros(2))
     history = CheckpointManager(root, folder, None, options=options).history
     wanted = sorted({3, count - 5, count, *range(10, count, 10)})
-    assert [record.path for record in history] == [f"{folder}/ckpt-{n}" for n in wanted]
+    assert [record.path for record in history] == [
+        os.path.join(folder, f"ckpt-{n}") for n in wanted
+    ]
     for place, numbers in (folder, wanted), (mirror, range(1, count + 1) if mirror else []):
         for n in numbers:
             assert checkpoint.load_variable(f"{place}/ckpt-{n}", "w" + VALUE, options)[0] == n

@@ -9,6 +9,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, latest_checkpoint
 from checkpoint.runs.rotation import Rotation
 from checkpoint.storage.local import LocalStorage
+from tests.helpers import symlink
 
 
 def save(path, n):
@@ -57,7 +58,7 @@ def beside_the_final_model(folder):
 
 def named_folders(folder):
     os.utime(save(folder / "loss=0.9.ckpt" / "state", 9) + ".index", (0, 0))
-    (folder / "last.ckpt").symlink_to("loss=0.9.ckpt")
+    symlink(folder / "last.ckpt", "loss=0.9.ckpt")
     return save(folder / "loss=0.1.ckpt" / "state", 10)
 
 
@@ -141,14 +142,14 @@ def test_a_manager_refuses_the_notes_of_a_later_release(tmp_path):
 
 def test_a_link_that_leads_nowhere_is_passed_over_with_a_warning(tmp_path):
     newest = step_folders(tmp_path)
-    (tmp_path / "checkpoint-12").symlink_to("unmounted")
+    symlink(tmp_path / "checkpoint-12", "unmounted")
     with pytest.warns(checkpoint.CheckpointWarning, match="checkpoint-12 is a link that leads"):
         assert latest_checkpoint(tmp_path) == newest
 
 
 def test_a_link_to_a_deleted_save_does_not_hide_a_file(tmp_path):
     np.savez(tmp_path / "a.npz", n=1)
-    (tmp_path / "last.ckpt").symlink_to("deleted.ckpt")
+    symlink(tmp_path / "last.ckpt", "deleted.ckpt")
     assert latest_checkpoint(tmp_path) is None and checkpoint.load(tmp_path)["n"] == 1
 
 

@@ -288,8 +288,8 @@ def test_pruning_plans_again_when_the_run_has_saved_meanwhile(ckpt):
         mock.patch.object(RemoteStorage, "lock", lambda *_: contextlib.nullcontext()),
     ):
         report = ckpt("prune", folder, "--keep", 1, "--json")
-    assert report["deleted"] == removed == [f"{folder}/ckpt-{n}" for n in (1, 3, 4)]
-    assert manager.checkpoints == [f"{folder}/ckpt-2"]
+    assert report["deleted"] == removed == [os.path.join(folder, f"ckpt-{n}") for n in (1, 3, 4)]
+    assert manager.checkpoints == [str(folder / "ckpt-2")]
 
 
 @pytest.mark.parametrize("second", [None, "copy"])

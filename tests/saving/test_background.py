@@ -11,7 +11,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from tests.api.test_named_tensors import Partitioned
 from tests.graph.test_serialization import Text
-from tests.helpers import VALUE, adam_for, dense, files, python
+from tests.helpers import VALUE, adam_for, dense, files, needs_fork, needs_thread_signals, python
 from trackable import SaveSpec, Trackable
 
 ASYNC = CheckpointOptions(enable_async=True)
@@ -130,9 +130,9 @@ if __name__ == "__main__":
         ("save()", 1),
         ("save(); sys.exit(0)", 1),
         ("save(handle)", 0),
-        ("in_child('fork')", 41),
+        pytest.param("in_child('fork')", 41, marks=needs_fork),
         ("in_child('spawn')", 41),
-        ("in_child('fork', handle)", 40),
+        pytest.param("in_child('fork', handle)", 40, marks=needs_fork),
     ],
 )
 def test_a_failure_that_no_call_raised_fails_the_program(ending, status, tmp_path):
@@ -155,6 +155,7 @@ def test_retention_waits_for_the_commit(tmp_path):
     assert manager.checkpoints == [second] and len(os.listdir(tmp_path)) == 4
 
 
+@needs_thread_signals
 def test_sync_still_waits_after_ctrl_c(prefix):
     root, (release, options) = Checkpoint(n=1), held()
     root.write(prefix, options)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
@@ -125,7 +125,8 @@ def damage(file, keeps_its_time=True):
     with open(file, "r+b") as opened:
         opened.seek(5000)
         opened.write(b"damage")
-    os.utime(file, ns=(0, status.st_mtime_ns + (not keeps_its_time)))
+    tick = 100 if os.name == "nt" else 1  # The least change of a file's time.
+    os.utime(file, ns=(0, status.st_mtime_ns + tick * (not keeps_its_time)))
 
 
 @pytest.mark.parametrize("keeps_its_time", [False, True])
@@ -297,12 +298,13 @@ class Run(RuleBasedStateMachine):
         if resume and (resumed := self.manager.restore_or_initialize()):
             assert_holds(resumed, self.live)
 
+    @precondition(lambda _: hasattr(os, "fork"))
     @rule(calls=st.integers(0, 12))
     def killed_save(self, calls):
         """A child saves, and dies just before one of its changes to the folder."""
         values = {name: np.array(each, order="C") for name, each in self.live.items()}
         number = 1000 + len(self.expected)
-        self.expected[f"{self.folder}/ckpt-{number}"] = values
+        self.expected[os.path.join(self.folder, f"ckpt-{number}")] = values
         if (child := os.fork()) == 0:
             countdown = iter(range(calls))
 
@@ -336,6 +338,7 @@ TestRun = Run.TestCase
 TestRun.settings = settings(max_examples=25, stateful_step_count=25)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
 def test_other_saves_keep_their_mode_and_a_backup_stays_its_own(tmp_path):
     saver = Checkpoint(**state())
     backup = saver.write(tmp_path / "backup")

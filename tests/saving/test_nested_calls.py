@@ -17,7 +17,7 @@ from checkpoint.formats.bundle import commit
 from checkpoint.save_util import serialize_graph_view
 from checkpoint.saving.joint_save import _steps_in
 from checkpoint.support.cleanup import always, guarded
-from tests.helpers import VALUE, Node, open_files, python
+from tests.helpers import VALUE, Node, needs_fork, needs_thread_signals, open_files, python
 from tests.saving.test_background import ASYNC, held
 
 
@@ -94,6 +94,7 @@ def test_waiting_for_a_save_that_waits_for_us_is_refused(tmp_path, monkeypatch):
     assert saved == [1, 2]
 
 
+@needs_thread_signals
 def test_a_handler_can_save_while_the_main_thread_only_waits(tmp_path):
     manager, (release, options) = CheckpointManager(Checkpoint(n=1), tmp_path, 5), held()
 
@@ -121,6 +122,7 @@ def test_a_save_that_is_not_due_does_not_wait_for_the_last(tmp_path):
     manager.sync()
 
 
+@needs_fork
 def test_a_forked_childs_thread_is_not_taken_for_the_background_save(tmp_path):
     program = """
 import os, threading

@@ -12,6 +12,7 @@ from checkpoint.api.session import Session
 from checkpoint.integrations.data_writer import DataWriter
 from checkpoint.saving import save_plan
 from checkpoint.saving.background import Task
+from tests.helpers import needs_fork
 
 
 def held_by(gate, failure=None, done=None):
@@ -100,6 +101,7 @@ def test_a_save_from_inside_another_leaves_that_its_value(tmp_path, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@needs_fork
 def test_a_failure_is_logged_at_once_and_is_not_a_forked_childs(prefix, caplog):
     writer, gate = DataWriter(), threading.Event()
     gate.set()

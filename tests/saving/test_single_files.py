@@ -326,6 +326,7 @@ def test_another_programs_index_is_left_alone(prefix):
     assert os.path.exists(prefix + ".index") and checkpoint.load(prefix) == {"n": 2}
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a pipe in a folder")
 def test_only_a_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "folder").mkdir()
@@ -361,7 +362,7 @@ def test_a_background_failure_is_raised_once_and_the_exit_waits(tmp_path):
 def test_a_mapped_load_gives_private_views_that_outlast_an_overwrite(format, prefix):
     checkpoint.save({"w": np.arange(1e6)}, prefix, FAST, format=format)
     mapped = checkpoint.load(prefix, mmap=True)["w"]
-    assert type(mapped.base).__name__ == "mmap"
+    assert (type(mapped.base).__name__ == "mmap") == (os.name != "nt")  # There it is read.
     mapped[0] = -1
     assert checkpoint.load(prefix)["w"][0] == 0
     checkpoint.save({"w": np.zeros(1)}, prefix, FAST, format=format)

@@ -28,6 +28,8 @@ def plain_file_name(name: Any) -> str:
     """Return `name` if it is a bare file name, so that an index cannot point out of its folder."""
     if not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/\\\0"):
         raise ValueError(f"the shard {name!r:.80} is not a file name")
+    if os.path.splitdrive(name)[0]:
+        raise ValueError(f"the shard {name!r:.80} is not a file name: it names a drive")
     os.fsencode(name)
     return name
 
