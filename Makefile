@@ -47,14 +47,15 @@ test-floors: $(FLOORS)/.ready $(PEERS)/.ready
 	PYTHONPATH=$(CURDIR)/build/old-jax $(PEERS)/python $(PYTEST) tests/interop/adapters/test_jax.py
 
 # Wine's own C library lacks calls that numpy needs, and its WMI crashes Python's `platform`.
+# Its mount manager makes each `stat` twice as slow.
 # Python cannot start under Wine with a file as a standard stream, so all three are pipes.
-WINE = WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;wbemprox,mscoree,mshtml='
+WINE = WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;wbemprox,mountmgr.sys,mscoree,mshtml='
 test-windows: SHELL = bash
 test-windows:
 	@command -v wine >/dev/null || { echo "This needs the program wine. On Debian: apt-get install wine wine64"; exit 1; }
 	@$(MAKE) --no-print-directory $(WINDOWS)/.ready
 	set -o pipefail; true | $(WINE) WINEPATH='Z:$(WINDOWS)/python/Library/bin' PYTHONPATH='Z:$(WINDOWS)/packages' \
-		CHECKPOINT_QUICK=1 wine $(WINDOWS)/python/python.exe $(PYTEST) --color=no $(TESTS) 2>&1 | cat
+		CHECKPOINT_QUICK=1 CHECKPOINT_SEEDS=3 wine $(WINDOWS)/python/python.exe $(PYTEST) --color=no $(TESTS) 2>&1 | cat
 
 lint: $(PEERS)/.ready
 	$(PEERS)/ruff check .

@@ -15,6 +15,8 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from tests.helpers import VALUE, continuing
 
 OPERATIONS = ["open", "write", "pwritev", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"]
+if os.name == "nt":  # It has no pwritev, and a file is renamed before it is deleted.
+    OPERATIONS[OPERATIONS.index("pwritev")] = "rename"
 OLD, NEW = 1, 2
 SIZE = 1000
 

@@ -2,6 +2,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from trackable import Optimizer, Trackable, Variable
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+SEP = re.escape(os.sep)  # For patterns.
 NUMERIC = [d for d in dtypes.ALL if d.size and not d.is_quantized]
 CORPUS = Path(os.environ["CHECKPOINT_CORPUS"]) if os.environ.get("CHECKPOINT_CORPUS") else None
 # With this, the slowest sweeps take a fixed sample of their cases.

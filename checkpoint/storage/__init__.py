@@ -43,7 +43,7 @@ def path_text(path: PathArg) -> str:
     if is_url(text):
         return _plain_url(text)
     # A URL that has lost a slash would be taken for a folder on this machine.
-    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", text):
+    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", text.replace(os.sep, "/")):
         raise UsageError(
             f"{text}: expected scheme://... or a local path. pathlib.Path turns a URL's // into /, "
             "so pass it as a str; for a folder of this name, begin with ./"

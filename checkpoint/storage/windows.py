@@ -7,10 +7,6 @@ keeps its name until it is closed.
 
 from __future__ import annotations
 
-import sys
-
-assert sys.platform == "win32"
-
 import _winapi
 import contextlib
 import ctypes
@@ -21,12 +17,15 @@ import msvcrt
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Callable, Container, Iterator
 from ctypes.wintypes import BOOL, DWORD, HANDLE, INT, LPCWSTR, LPVOID, WCHAR
 from typing import Any, TypeVar
 
 from checkpoint.support.cleanup import always, guarded_context
+
+assert sys.platform == "win32"  # For other systems, mypy stops here.
 
 T = TypeVar("T")
 

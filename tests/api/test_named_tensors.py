@@ -25,7 +25,17 @@ from checkpoint import (
 from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
 from checkpoint.formats.common.checksum import crc32c, join, mask
 from checkpoint.tensor import dtypes
-from tests.helpers import FIXTURES, NUMERIC, Node, bits, damage, files, open_files, random_array
+from tests.helpers import (
+    FIXTURES,
+    NUMERIC,
+    SEP,
+    Node,
+    bits,
+    damage,
+    files,
+    open_files,
+    random_array,
+)
 from trackable import Optimizer, SaveSpec, Trackable, Variable
 
 TENSORFLOW = FIXTURES / "tensorflow"
@@ -269,7 +279,7 @@ def test_merge(tmp_path):
     empty = save_tensors(tmp_path / "parts" / "empty", {})
     with pytest.raises(FileNotFoundError, match="absent"):
         merge_checkpoints([*parts, tmp_path / "absent"], tmp_path / "all")
-    with pytest.raises(MismatchError, match="'n0' is int32.* in .*parts/0"):
+    with pytest.raises(MismatchError, match=f"'n0' is int32.* in .*parts{SEP}0"):
         merge_checkpoints([*parts, parts[0]], tmp_path / "all")
     merged = merge_checkpoints(
         [empty, *parts, tmp_path / "absent"], tmp_path / "all", allow_missing_files=True

@@ -17,7 +17,7 @@ from checkpoint import Checkpoint, CheckpointManager, CheckpointWarning, Storage
 from checkpoint.runs import mirror, pruning
 from checkpoint.storage.remote import RemoteStorage
 from tests.crashes import before_each_operation
-from tests.helpers import QUICK, VALUE, damage
+from tests.helpers import QUICK, SEP, VALUE, damage
 from tests.runs.live_run import prune_beside_a_live_run
 from tests.runs.outages import outage, wait_for_copies
 
@@ -117,7 +117,7 @@ def test_a_resume_with_the_mirror_away():
         shutil.rmtree("run")
         with pytest.raises(StorageError, match="the mount is away"):
             start()
-    assert start(resume=False).restore_or_initialize() == "copy/ckpt-1"
+    assert start(resume=False).restore_or_initialize() == f"copy{os.sep}ckpt-1"
 
 
 def test_sync_alone_deletes_nothing_that_an_unrestored_manager_found():
@@ -139,7 +139,7 @@ def test_an_earlier_run_in_a_mirror_that_was_away_outlives_a_restart():
         save(start(resume=False), 10)
     manager = start()
     save(manager, 20)
-    with pytest.raises(UsageError, match=r"copy/ckpt-2 is kept for good \(earlier run\)"):
+    with pytest.raises(UsageError, match=rf"copy{SEP}ckpt-2 is kept for good \(earlier run\)"):
         manager.sync()
     assert held("copy") == {1: 10, 2: 2, 3: 3} and held("run")[2] == 20
 
@@ -164,14 +164,16 @@ def test_a_run_stays_turned_while_its_last_finite_save_is_out_of_reach():
     with pytest.warns(CheckpointWarning, match="w turned"):
         save(start(), 1, np.nan)
     shutil.rmtree("run")
-    with pytest.warns(CheckpointWarning, match="last_finite_checkpoint is copy/ckpt-1"):
+    with pytest.warns(CheckpointWarning, match=rf"last_finite_checkpoint is copy{SEP}ckpt-1"):
         save(start(), np.nan)
     with away():
         with pytest.warns(CheckpointWarning, match="only the saves|had turned"):
             manager = start()
         save(manager, np.nan)
     manager.sync()
-    assert held("copy") == {1: 1, 4: "nan"} and manager.last_finite_checkpoint == "copy/ckpt-1"
+    assert (
+        held("copy") == {1: 1, 4: "nan"} and manager.last_finite_checkpoint == f"copy{os.sep}ckpt-1"
+    )
 
 
 def test_a_mask_does_not_turn_while_the_save_before_is_out_of_reach():
@@ -180,14 +182,14 @@ def test_a_mask_does_not_turn_while_the_save_before_is_out_of_reach():
     manager = start()
     with away():
         save(manager, 2)
-    assert manager.last_finite_checkpoint == "run/ckpt-2"
+    assert manager.last_finite_checkpoint == f"run{os.sep}ckpt-2"
 
 
 def test_a_new_run_is_not_compared_with_an_earlier_one():
     save(start(), 1, checkpoint_number=100)
     manager = start(resume=False, mask=-np.inf)
     save(manager, 2)
-    with pytest.warns(CheckpointWarning, match="^w turned.*last finite save, run/ckpt-1,"):
+    with pytest.warns(CheckpointWarning, match=rf"^w turned.*last finite save, run{SEP}ckpt-1,"):
         save(manager, np.nan, np.nan)
     assert held("run") == held("copy") == {100: 1, 1: 2, 3: "nan"}
 
@@ -196,20 +198,20 @@ def test_a_save_that_the_comparison_finds_damaged_is_not_the_last_finite():
     manager = start(keep=2, mask=-np.inf, mirror=None)
     save(manager, 1, 2)
     damage("run/ckpt-2", "w" + VALUE)
-    with pytest.warns(CheckpointWarning, match="last finite save, run/ckpt-1,"):
+    with pytest.warns(CheckpointWarning, match=rf"last finite save, run{SEP}ckpt-1,"):
         save(manager, np.nan, np.nan)
-    assert manager.last_finite_checkpoint == "run/ckpt-1"
+    assert manager.last_finite_checkpoint == f"run{os.sep}ckpt-1"
 
 
 def test_the_copy_of_a_damaged_last_finite_save_stays():
     manager = start(mask=-np.inf)
     save(manager, 1)
     damage("run/ckpt-1", "w" + VALUE)
-    with pytest.warns(CheckpointWarning, match="turned NaN or infinite in run/ckpt-2$"):
+    with pytest.warns(CheckpointWarning, match=rf"turned NaN or infinite in run{SEP}ckpt-2$"):
         save(manager, np.nan, np.nan)
-    assert manager.last_finite_checkpoint == "copy/ckpt-1"
+    assert manager.last_finite_checkpoint == f"copy{os.sep}ckpt-1"
     save(manager, 4)
-    assert held("copy") == {4: 4} and manager.last_finite_checkpoint == "run/ckpt-4"
+    assert held("copy") == {4: 4} and manager.last_finite_checkpoint == f"run{os.sep}ckpt-4"
 
 
 def test_a_damaged_save_is_not_copied_and_sync_says_so_until_there_is_a_newer():
@@ -219,7 +221,7 @@ def test_a_damaged_save_is_not_copied_and_sync_says_so_until_there_is_a_newer():
         save(manager, 2)
     damage("run/ckpt-2", "w" + VALUE)
     for _ in range(2):
-        with pytest.raises(checkpoint.CorruptCheckpointError, match="run/ckpt-2"):
+        with pytest.raises(checkpoint.CorruptCheckpointError, match=rf"run{SEP}ckpt-2"):
             manager.sync()
     assert held("copy") == {1: 1}
     save(manager, 3)
@@ -273,7 +275,9 @@ def test_a_milestone_is_one_from_its_commit_on(tmp_path):
 def test_pruning_plans_again_when_the_run_has_saved_meanwhile(ckpt):
     """A store has no lock that would keep a manager in another process waiting."""
     root = Checkpoint(w=np.zeros(2))
-    manager = CheckpointManager(root, folder := f"memory://{os.getcwd()[1:]}/run", None)
+    manager = CheckpointManager(
+        root, folder := f"memory://{os.path.basename(os.getcwd())}/run", None
+    )
     save(manager, 1, 2, 3, 4)
     remove, removed = pruning.remove_bundle, []
 
@@ -288,8 +292,8 @@ def test_pruning_plans_again_when_the_run_has_saved_meanwhile(ckpt):
         mock.patch.object(RemoteStorage, "lock", lambda *_: contextlib.nullcontext()),
     ):
         report = ckpt("prune", folder, "--keep", 1, "--json")
-    assert report["deleted"] == removed == [os.path.join(folder, f"ckpt-{n}") for n in (1, 3, 4)]
-    assert manager.checkpoints == [str(folder / "ckpt-2")]
+    assert report["deleted"] == removed == [f"{folder}/ckpt-{n}" for n in (1, 3, 4)]
+    assert manager.checkpoints == [f"{folder}/ckpt-2"]
 
 
 @pytest.mark.parametrize("second", [None, "copy"])

@@ -224,7 +224,9 @@ class Life:
             ]
         else:
             saves = self.model.maybe_found
-        assert any(f"/{s.name}" in message and number in (None, s.number) for s in saves), message
+        assert any(os.sep + s.name in message and number in (None, s.number) for s in saves), (
+            message
+        )
 
     def note_save(self, serial):
         """Return the save, if it was committed."""
@@ -369,7 +371,7 @@ class Life:
     def live(self):
         weights = {
             self.save: 20,
-            self.kill: 4,
+            self.kill: 4 * hasattr(os, "fork"),
             self.restart: 3,
             self.sync: 1,
             self.go_back: 1,

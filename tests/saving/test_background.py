@@ -61,10 +61,12 @@ def test_the_file_is_the_state_at_the_call(tmp_path, monkeypatch):
 
 def test_one_snapshot_is_held_and_reused(prefix):
     root = Checkpoint(a=np.zeros(10**7, np.uint8))
+    # On Windows each thread that writes has a buffer of its own.
+    options = ASYNC if os.name != "nt" else CheckpointOptions(enable_async=True, threads=1)
     tracemalloc.start()
     for n in range(1, 5):
         root.a[:] = n
-        root.write(prefix, ASYNC)
+        root.write(prefix, options)
     root.sync()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

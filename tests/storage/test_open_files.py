@@ -1,4 +1,4 @@
-"""Saves that meet open files and other processes. Windows must be asked for what POSIX just does."""
+"""Saves that meet open files and other processes, which is where Windows differs."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions
 from checkpoint.storage import LocalStorage, system
 from tests.helpers import ROOT, VALUE, python
+from trackable import Variable
 
 only_windows = pytest.mark.skipif(sys.platform != "win32", reason="tests Windows' own calls")
 SIZE = 1 << 18
@@ -54,12 +55,12 @@ def test_an_open_reader_keeps_its_save_and_holds_up_no_other(format, tmp_path, p
 
 
 def test_values_that_wait_after_a_partial_read_outlast_an_overwrite(prefix):
-    Checkpoint(**weights(1)).write(prefix)
+    Checkpoint(w=Variable(np.ones(SIZE)), b=np.ones(3, int)).write(prefix)
     root = Checkpoint(b=np.zeros(3, int))
     root.read(prefix).expect_partial()
     Checkpoint(**weights(2)).write(prefix)
-    root.w = np.zeros(SIZE)
-    assert (root.w == 1).all() and checkpoint.load(prefix)["w"][0] == 2
+    root.w = Variable(np.zeros(SIZE))
+    assert (root.w.numpy() == 1).all() and checkpoint.load(prefix)["w"][0] == 2
 
 
 @pytest.mark.parametrize("incremental", [False, True])
