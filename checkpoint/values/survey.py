@@ -150,7 +150,7 @@ class _Surveyor:
             if array.dtype.kind in "SU" and (excess := padding_excess(array, array.dtype)):
                 raise excess.unsavable(_label(path), "Save it in a narrower dtype, or as objects")
             traits["dtype"] = "T" if array.dtype.kind == "T" else array.dtype.str
-        return traits | ({"order": "F"} if np.isfortran(array) else {})
+        return traits | ({"order": "F"} if array.flags.fnc else {})
 
     def _of_container(self, value: Any, path: Path) -> Traits:
         kind, is_dict = type(value), isinstance(value, dict)

@@ -284,7 +284,7 @@ def described(value):
             numbers[id(value)] = len(numbers), value
         if isinstance(value, np.ndarray):
             held = list(map(visit, value.flat)) if value.dtype == object else value.tobytes()
-            return kind, value.dtype, value.shape, np.isfortran(value), held
+            return kind, value.dtype, value.shape, value.flags.fnc, held
         attributes = getattr(value, "__dict__", {})
         if isinstance(value, dict):
             extra = [(name, visit(item)) for name, item in attributes.items()]

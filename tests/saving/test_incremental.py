@@ -20,7 +20,7 @@ from checkpoint.formats.bundle import series, sharing, stored_digests
 from checkpoint.formats.common.checksum import crc32c
 from checkpoint.storage import system
 from checkpoint.storage.local import LocalStorage
-from tests.helpers import python
+from tests.helpers import continuing, python
 from trackable import Variable
 
 INCREMENTAL = CheckpointOptions(incremental=True, durable=False)
@@ -293,7 +293,7 @@ class Run(RuleBasedStateMachine):
     def restart(self, resume):
         forget()
         self.live = self.new_values() if resume else self.live
-        self.manager = CheckpointManager(Checkpoint(**self.live), self.folder, 3)
+        self.manager = continuing(CheckpointManager(Checkpoint(**self.live), self.folder, 3))
         if resume and (resumed := self.manager.restore_or_initialize()):
             assert_holds(resumed, self.live)
 

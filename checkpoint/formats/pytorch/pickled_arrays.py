@@ -106,7 +106,7 @@ def array_of(
     leaf = in_memory(stored, TEXT if dtype.kind == "U" else ARRAY)
     if dtype.kind in "SU":
         traits.of(leaf)["dtype"] = dtype.str
-    if np.isfortran(array):
+    if array.flags.fnc:
         traits.of(leaf)["order"] = "F"
     if maker[1] == "_reconstruct" and (cls := arguments[0].name) not in _PLAIN_ARRAYS:
         traits.of(leaf)["class"] = cls
