@@ -36,7 +36,7 @@ class Safetensors(Source):
         headers: list[_Header] = []
 
         def read(shard: str) -> dict[str, Leaf]:
-            headers.append(_read_header(self.open_file(shard)))
+            headers.append(read_header(self.open_file(shard)))
             return headers[-1].leaves
 
         self.leaves = joined_shards(storage, path, read) if is_index(path) else read(path)
@@ -53,7 +53,7 @@ class Safetensors(Source):
         }
 
 
-def _read_header(file: ReadFile) -> _Header:
+def read_header(file: ReadFile) -> _Header:
     size = int.from_bytes(file.read(0, min(8, file.size)), "little")
     # A length that was damaged is unlikely to lead to the end of a header.
     if seal.MAX_HEADER < size <= file.size - 8 and _ends_a_header(file, 8 + size):
