@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import importlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,13 @@ class Candidate:
                 return list(Archive(file, self.storage).members)
             except CorruptCheckpointError:
                 return []
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The names in the folder, or none if the path is no folder that can be listed."""
+        is_folder = not self.head and self.storage.lists_folders
+        is_folder = is_folder and self.storage.is_folder(self.path)
+        return self.storage.names_in(self.path) if is_folder else []
 
     def holds(self, name: str) -> bool:
         """Tell whether the path is a folder with this file in it."""
@@ -159,6 +166,9 @@ class Format(NamedTuple):
     # For one whose markers are there before the commit: whether the save in a folder lacks that.
     # It is also given the folder of the run's step before, if there is one.
     is_unfinished: Callable[[Storage, str, str | None], bool] | None = None
+    # For a folder that has no one marker: given its names, the checkpoint that it stands for.
+    # It raises `CheckpointNotFoundError` if the names show that the save is not all there.
+    checkpoint_in: Callable[[Storage, str, Collection[str]], str | None] | None = None
 
     def fits_name(self, path: str) -> bool:
         return path.lower().endswith(self.suffixes)

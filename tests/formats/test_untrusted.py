@@ -18,7 +18,7 @@ from checkpoint import CorruptCheckpointError
 from checkpoint.formats.bundle.index import Entry, encode_index, encode_records
 from checkpoint.graph.keys import GRAPH_KEY
 from checkpoint.tensor import dtypes
-from tests.fuzz import foreign_targets  # noqa: F401
+from tests.fuzz import foreign_targets, rank_targets  # noqa: F401
 from tests.fuzz.targets import SEPARATOR, TARGETS, TENSORFLOW
 from tests.helpers import bits, flip
 

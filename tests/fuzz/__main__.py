@@ -13,7 +13,7 @@ with atheris.instrument_imports(include=["checkpoint"]):
         getattr(checkpoint, name)
     from checkpoint.formats import registry
     from checkpoint.formats.pytorch import torch_source  # noqa: F401
-    from tests.fuzz import foreign_targets  # noqa: F401
+    from tests.fuzz import foreign_targets, rank_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
 
     list(registry.formats())
