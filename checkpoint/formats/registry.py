@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from checkpoint.formats.format import Format, Writer
 from checkpoint.storage import Storage, pathnames
@@ -15,12 +15,14 @@ MODULES = [
     "checkpoint.formats.v1.v1_format",
     "checkpoint.formats.safetensors.safetensors_format",
     "checkpoint.formats.npz",
+    "checkpoint.formats.pytorch.distributed_folder",  # Its metadata is a pickle too.
     "checkpoint.formats.pytorch.torch_format",
     "checkpoint.formats.keras.keras_format",
-    "checkpoint.formats.pytorch.distributed_folder",
     "checkpoint.formats.orbax_folder",
     "checkpoint.formats.flax_msgpack",
     "checkpoint.formats.huggingface.huggingface_format",
+    "checkpoint.formats.pytorch.deepspeed_folder",
+    "checkpoint.formats.safetensors.rank_shards",
 ]
 # A destination with one of these endings was hardly meant as the prefix of a checkpoint.
 UNWRITTEN_SUFFIXES = (".h5", ".keras", ".onnx", ".index")
@@ -46,6 +48,12 @@ def usual_name_among(names: Container[str]) -> str | None:
 def markers() -> set[str]:
     """Return the names of the files by which the formats that are folders are known."""
     return {name for each in formats() for name in each.markers}
+
+
+def checkpoint_among(storage: Storage, folder: str, names: Collection[str]) -> str | None:
+    """Return the checkpoint that a folder with these names stands for, though it has no marker."""
+    found = (each.checkpoint_in(storage, folder, names) for each in formats() if each.checkpoint_in)
+    return next(filter(None, found), None)
 
 
 def is_unfinished(storage: Storage, folder: str, previous: str | None) -> bool:

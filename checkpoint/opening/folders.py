@@ -66,8 +66,9 @@ def _as_a_whole(storage: Storage, folder: str, listing: Listing) -> str | None:
         return variables
     if registry.is_marked(storage, folder):
         return folder.removesuffix("/.") or "."
-    usual = registry.usual_name_among(listing.names)
-    return usual and pathnames.join(folder, usual)
+    if usual := registry.usual_name_among(listing.names):
+        return pathnames.join(folder, usual)
+    return registry.checkpoint_among(storage, folder.removesuffix("/.") or ".", listing.names)
 
 
 def _files_by_suffix(names: list[str]) -> list[str]:

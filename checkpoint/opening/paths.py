@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from checkpoint.errors import CheckpointNotFoundError
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import (
@@ -17,6 +19,7 @@ from checkpoint.storage import Storage, pathnames
 from checkpoint.support.phrases import did_you_mean, natural
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_OF_A_RANK = re.compile(r".*\.distcp|shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
 
 
 def resolve(storage: Storage, path: str) -> str:
@@ -65,6 +68,9 @@ def _resolve_file(storage: Storage, path: str) -> str:
         name.endswith(".distcp") and registry.is_marked(storage, folder)
     ):
         return folder or "."
+    if _OF_A_RANK.fullmatch(name) and storage.lists_folders:
+        whole = registry.checkpoint_among(storage, folder or ".", storage.names_in(folder))
+        return whole or path
     if name not in (*_SAVED_MODEL_FILES, STATE_FILE) or shard_names.has_footer(storage, path):
         return whole_of(storage, path)
     variables = pathnames.join(folder, *SAVED_MODEL_PREFIX)

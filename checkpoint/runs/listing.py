@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from checkpoint.errors import CheckpointNotFoundError
 from checkpoint.formats import registry
 from checkpoint.formats.bundle.index import INDEX_SUFFIX, TRAINERS_PREFIX
 from checkpoint.formats.v1.shard_names import BESIDE_A_CHECKPOINT, V1_SHARD, has_footer
@@ -147,6 +148,9 @@ class Listing:
         weights = registry.usual_name_among(names) if TRAINERS_STATE_FILE in names else None
         if weights:
             return Save(name, path=self._path(name, weights))
+        with contextlib.suppress(CheckpointNotFoundError):  # It may be unfinished.
+            if found := registry.checkpoint_among(self._storage, self._path(name), names):
+                return Save(name, path=found)
         return Save(name, path=self._path(name), state=State.UNKNOWN)
 
     def named_saves(self) -> list[Save]:

@@ -44,6 +44,10 @@ class TorchSource(Source):
                     return
                 tree = reader.tree(file, archive)
             with blaming(path, "its pickle"):
+                if isinstance(tree, dict) and {"buffer_names", "ds_version"} <= tree.keys():
+                    from checkpoint.formats.pytorch.zero_weights import fill_placeholders
+
+                    fill_placeholders(self, reader, tree)
                 hold_tree(self, tree, reader.budget, has_text_keys=False, traits=reader.traits)
         self.has_checksums, self.pickled_names = reader.has_checksums, reader.traits.names
 
