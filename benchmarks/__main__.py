@@ -17,6 +17,7 @@ from benchmarks.managed import finiteness
 from benchmarks.other_formats import other_formats
 from benchmarks.store import store
 from benchmarks.trainers import trainers
+from benchmarks.zero_folder import zero_folder
 from checkpoint import CheckpointOptions
 from tests.interop.launching import launch
 
@@ -211,6 +212,7 @@ PARTS = {
         memory,
         surgery,
         other_formats,
+        zero_folder,
         trainers,
         distributed,
     )
