@@ -5,6 +5,7 @@ import math
 import shutil
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -62,8 +63,6 @@ def test_no_framework_is_imported():
 
 def test_the_masters_of_the_bfloat16_optimizer_round_to_the_live_weights():
     """The converter refuses this save, as it does not say its stage."""
-    import ml_dtypes
-
     loaded = load(RUNS / "zero1-float32-gradients")
     live = dict(np.load(RUNS / "zero1-float32-gradients.live.npz"))
     assert loaded.keys() == live.keys() and loaded["mix.weight"].dtype == np.float32
@@ -134,6 +133,8 @@ def test_a_ranks_model_file_has_the_weights_or_is_refused(tmp_path):
     alone = shutil.copy(RUNS / "zero3" / TAG / MODEL.format(0), tmp_path)
     with pytest.raises(CheckpointNotFoundError, match=f"lacks {OPTIMIZER.format(0)}"):
         checkpoint.convert(alone, tmp_path / "m.safetensors")
+    with open(alone, "rb") as file, pytest.raises(UsageError, match="only empty placeholders"):
+        load(file)
     with pytest.raises(UsageError, match="ZeRO-3, which has only empty placeholders"):
         checkpoint.convert(shutil.move(alone, tmp_path / "model.pt"), tmp_path / "m.safetensors")
     assert not open_files(tmp_path)

@@ -31,11 +31,14 @@ def test_a_save_without_collectives_gives_whole_tensors(name):
     assert described(loaded["model"]) == MODEL and loaded["step"] == 3
 
 
-def test_what_differs_by_rank_needs_a_rank(ckpt):
+def test_what_differs_by_rank_needs_a_rank():
     for key, like in ("seed", 0), ("noise", np.zeros(2, int)), ("seen", np.zeros(1, "f4")):
         with pytest.raises(MismatchError, match=f"'own.{key}' each had their own.*__0.metadata"):
             checkpoint.load(SEPARATE, include=f"own/{key}")
-        with pytest.raises(MismatchError, match="each had their own|differs by rank"):
+        with pytest.raises(
+            MismatchError,
+            match=r"own.seen: .*__N\.metadata" if key == "seen" else "each had their own",
+        ):
             Checkpoint(own={key: like}).read(SEPARATE).expect_partial()
     for rank in range(3):
         loaded = checkpoint.load(SEPARATE / f"__{rank}.metadata", framework="numpy")

@@ -174,7 +174,8 @@ class _Undecided(Leaf):
     """Stands for a value of which the ranks had different copies."""
 
     def __init__(self) -> None:
-        super().__init__(unreadable_leaf("differs by rank", "").dtype, (), None)
+        listed = unreadable_leaf(f"differs by rank: name a __N{_METADATA}", "")
+        super().__init__(listed.dtype, (), None)
 
     def stored_parts(self, box: Box | None, path: str, key: str) -> NoReturn:
         raise _undecided(path, key)

@@ -32,6 +32,7 @@ from checkpoint.tensor.regions import Shape
 
 _FLOAT32 = dtypes.BY_NAME["float32"]
 _OF_STAGE_3, _OF_STAGES_1_AND_2 = "fp32_flat_groups", "single_partition_of_fp32_groups"
+_OLD = "the layout of an early version"
 
 State = dict[Any, Any]
 
@@ -105,11 +106,13 @@ class _Weights:
             self._files.refuse("a mixture of experts", name)
         if degrees.get("pp_degree", 1) > 1 or model["module"] is None:
             self._files.refuse("pipeline parallelism", name)
-        if degrees.get("tp_degree", model.get("mp_world_size", 1)) > 1:
+        if (degrees.get("tp_degree") or model.get("mp_world_size") or 1) > 1:
             self._files.refuse("tensor parallelism", name)
 
     def by_name(self) -> dict[str, Any]:
         optimizers = self._optimizer_states()
+        if "param_shapes" not in self._model:
+            self._files.refuse(_OLD, pathnames.basename(self._files.model()))
         groups = _groups(self._model)
         self._reader.budget.spend(sum(map(len, groups)))
         if self._files.is_partitioned:
@@ -125,11 +128,9 @@ class _Weights:
         weights = self._with_other_names(known)
         if not all(isinstance(name, str) and is_text(name) for name in weights):
             raise ValueError("a weight's name is not text")
-        for leaf, uses in collections.Counter(
-            each for each in weights.values() if isinstance(each, Leaf)
-        ).items():
-            if uses > 1:
-                self._reader.traits.note_repeat(leaf)
+        uses = collections.Counter(each for each in weights.values() if isinstance(each, Leaf))
+        for tied in (leaf for leaf, count in uses.items() if count > 1):
+            self._reader.traits.note_repeat(tied)
         return weights
 
     def _optimizer_states(self) -> list[State]:
@@ -138,7 +139,7 @@ class _Weights:
         while len(states) < count:
             state = self._state(path := files.optimizer(len(states)))["optimizer_state_dict"]
             if not {_OF_STAGE_3, _OF_STAGES_1_AND_2} & state.keys():
-                files.refuse("a layout older than that of version 0.4", pathnames.basename(path))
+                files.refuse(_OLD, pathnames.basename(path))
             given = state["partition_count"]
             counts = set(map(operator.index, given if isinstance(given, list) else [given]))
             if len(counts) > 1:
@@ -193,8 +194,8 @@ class _Weights:
     def _frozen(self, ranks: int) -> dict[str, Leaf]:
         if not (shapes := _shapes(self._model.get("frozen_param_shapes") or {})):
             return {}
-        self._reader.budget.spend(len(shapes) * ranks)
         models = [self._model, *(self._state(self._files.model(n)) for n in range(1, ranks))]
+        self._reader.budget.spend(len(shapes) * ranks)
         for rank, model in enumerate(models):
             if model.get("global_steps") != self._model.get("global_steps"):
                 self._files.refuse_mixture(pathnames.basename(self._files.model(rank)))
