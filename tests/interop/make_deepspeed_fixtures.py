@@ -81,7 +81,7 @@ def train(rank, name, meeting):
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
     torch.manual_seed(0)
     model, groups = model_and_groups(deepspeed, name)
-    zero = {"stage": stage, "reduce_bucket_size": 1000}
+    zero = {"stage": stage, "reduce_bucket_size": 1000, "parameter_alignment": name == "zero1"}
     if stage == 3:
         zero |= {"stage3_param_persistence_threshold": 0, "sub_group_size": 10}
     config = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True}
