@@ -1,5 +1,6 @@
 """Targets for folders with files of each rank. Importing this adds them to `TARGETS`."""
 
+import contextlib
 import shutil
 import zipfile
 
@@ -22,31 +23,38 @@ def members(file):
 MEMBERS = list(map(members, FILES))
 
 
+@contextlib.contextmanager
 def in_a_copy(file, folder):
-    return (
-        shutil.copytree(file.parent, folder / file.parent.relative_to(FIXTURES), dirs_exist_ok=True)
-        / file.name
-    )
+    """Yield the file in a copy of its folder, and put its content back afterwards."""
+    if not (copy := folder / file.relative_to(FIXTURES)).exists():
+        shutil.copytree(file.parent, copy.parent)
+    try:
+        yield copy
+    finally:
+        shutil.copy(file, copy)
 
 
 @target(lambda: [bytes([number]) + each["data.pkl"] for number, each in enumerate(MEMBERS)])
 def deepspeed(data, folder):
     """The first byte chooses the file whose pickle the rest is."""
     number = sum(data[:1]) % len(FILES)
-    with zipfile.ZipFile(file := in_a_copy(FILES[number], folder), "w") as archive:
-        for name, content in (MEMBERS[number] | {"data.pkl": data[1:]}).items():
-            archive.writestr(f"a/{name}", content)
-    use(file if file.name.startswith("zero_pp_rank_1_mp_rank_00_model") else file.parent)
+    with in_a_copy(FILES[number], folder) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, content in (MEMBERS[number] | {"data.pkl": data[1:]}).items():
+                archive.writestr(f"a/{name}", content)
+        use(file if file.name.startswith("zero_pp_rank_1_mp_rank_00_model") else file.parent)
 
 
 @target(lambda: [WITHOUT_COLLECTIVES.read_bytes()])
 def torch_without_collectives(data, folder):
-    (file := in_a_copy(WITHOUT_COLLECTIVES, folder)).write_bytes(data)
-    accepted(use, file.parent)  # Even the seed is refused here, as its ranks differ.
-    use(file)
+    with in_a_copy(WITHOUT_COLLECTIVES, folder) as file:
+        file.write_bytes(data)
+        accepted(use, file.parent)  # Even the seed is refused here, as its ranks differ.
+        use(file)
 
 
 @target(lambda: [SHARD.read_bytes()])
 def torch_rank_shards(data, folder):
-    (file := in_a_copy(SHARD, folder)).write_bytes(data)
-    use(file.parent)
+    with in_a_copy(SHARD, folder) as file:
+        file.write_bytes(data)
+        use(file.parent)
