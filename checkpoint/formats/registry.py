@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection, Container, Iterator
 
-from checkpoint.formats.format import Format, Writer
+from checkpoint.formats.format import Candidate, Format, Writer
 from checkpoint.storage import Storage, pathnames
 
 # Each module has a `FORMAT`. The first that recognizes a path opens it, and later ones are then
@@ -14,11 +14,17 @@ MODULES = [
     "checkpoint.formats.bundle.bundle_format",
     "checkpoint.formats.v1.v1_format",
     "checkpoint.formats.safetensors.safetensors_format",
+    "checkpoint.formats.equinox_file",
     "checkpoint.formats.npz",
     "checkpoint.formats.pytorch.distributed_folder",  # Its metadata is a pickle too.
     "checkpoint.formats.pytorch.torch_format",
     "checkpoint.formats.keras.keras_format",
     "checkpoint.formats.orbax_folder",
+    "checkpoint.formats.npy",
+    "checkpoint.formats.pytorch.export_format",
+    "checkpoint.formats.wrappers.stable_baselines",
+    "checkpoint.formats.wrappers.nemo",
+    "checkpoint.formats.wrappers.gzip_file",
     "checkpoint.formats.flax_msgpack",
     "checkpoint.formats.huggingface.huggingface_format",
     "checkpoint.formats.pytorch.deepspeed_folder",
@@ -30,6 +36,10 @@ UNWRITTEN_SUFFIXES = (".h5", ".keras", ".onnx", ".index")
 
 def formats() -> Iterator[Format]:
     return (importlib.import_module(name).FORMAT for name in MODULES)
+
+
+def format_of_content(candidate: Candidate) -> Format | None:
+    return next((each for each in formats() if each.recognizes(candidate)), None)
 
 
 def format_of_name(path: str) -> Format | None:
@@ -63,4 +73,9 @@ def is_unfinished(storage: Storage, folder: str, previous: str | None) -> bool:
 
 
 def is_marked(storage: Storage, folder: str) -> bool:
-    return any(storage.is_file(pathnames.join(folder, name)) for name in markers())
+    """Tell whether the folder is itself a save of a format that is a folder."""
+    if any(storage.is_file(pathnames.join(folder, name)) for name in markers()):
+        return True
+    return any(
+        each.is_unmarked_save(storage, folder) for each in formats() if each.is_unmarked_save
+    )
