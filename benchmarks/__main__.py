@@ -18,6 +18,7 @@ from benchmarks.many_parameters import many_parameters
 from benchmarks.other_formats import other_formats
 from benchmarks.store import store
 from benchmarks.trainers import trainers
+from benchmarks.zero_folder import zero_folder
 from checkpoint import CheckpointOptions
 from tests.interop.launching import launch
 
@@ -216,6 +217,7 @@ PARTS = {
         memory,
         surgery,
         other_formats,
+        zero_folder,
         trainers,
         distributed,
     )

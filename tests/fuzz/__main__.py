@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["checkpoint"]):
         export_source,  # noqa: F401
         torch_source,  # noqa: F401
     )
-    from tests.fuzz import foreign_targets, jax_targets, wrapper_targets  # noqa: F401
+    from tests.fuzz import foreign_targets, jax_targets, rank_targets, wrapper_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
 
     list(registry.formats())
