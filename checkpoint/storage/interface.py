@@ -326,6 +326,9 @@ class RenamingStorage(Storage):
     @abc.abstractmethod
     def rename(self, source: str, target: str) -> None: ...
 
+    def make_way(self, path: str) -> None:
+        """Prepare for a rename over a file that no save needs, but that a reader may have open."""
+
     @abc.abstractmethod
     def copy_mode(self, model: str, path: str) -> None:
         """Give `path` the permissions of `model`, if that exists and `path` has no hard links."""

@@ -246,6 +246,10 @@ class LocalStorage(RenamingStorage):
     def rename(self, source: str, target: str) -> None:
         system.replace(source, target)
 
+    def make_way(self, path: str) -> None:
+        if sys.platform == "win32":  # There a rename might first wait for the reader.
+            self.remove(path)
+
     def copy_mode(self, model: str, path: str) -> None:
         with contextlib.suppress(DanglingLink):
             status = _status(model)
@@ -272,7 +276,9 @@ class LocalStorage(RenamingStorage):
     def names_in(self, folder: str) -> list[str]:
         try:
             return system.names_in(folder or ".")
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno != errno.ENOENT and not system.is_impossible_name(error):
+                raise
             _status(folder or ".")
             return []
 

@@ -71,6 +71,7 @@ def _made_by(module: str, name: str, *kinds: type) -> Callable[[Any, Any], Any]:
 
 ATOMS = {
     "pathlib.PurePath": Atom("Path", lambda path: path.as_posix(), _path),
+    "pathlib.Path": Atom("Path", lambda path: path.as_posix(), _path),  # On Windows too.
     "pathlib.PureWindowsPath": Atom(
         "WindowsPath",
         lambda path: path.as_posix(),

@@ -54,7 +54,8 @@ def test_the_commands_in_the_docs_print_what_the_docs_say(run, ckpt):
     shown = re.findall(r"^\$ ckpt (.*)\n((?:[^$].*\n|\n)*)", "".join(sessions), re.MULTILINE)
     assert len(shown) > 4
     for command, output in shown:
-        assert ckpt(*shlex.split(command), status=int("diff" in command)) == output
+        printed = ckpt(*shlex.split(command), status=int("diff" in command))
+        assert printed.replace(os.sep, "/") == output
 
 
 def test_ls(run, ckpt):
@@ -175,6 +176,8 @@ def test_names_from_a_file_stay_text(ckpt, prefix):
 
 
 def in_a_terminal(*arguments, **env):
+    if not hasattr(os, "openpty"):
+        pytest.skip("needs a pseudo-terminal")
     ours, theirs = os.openpty()
     program = (
         "from checkpoint.cli import commands, output; output._PROGRESS_AFTER = 0; commands.main()"
@@ -197,7 +200,6 @@ def in_a_terminal(*arguments, **env):
     return output
 
 
-@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 def test_a_terminal_gets_colour_and_progress(run):
     assert "\x1b[1m" in in_a_terminal("ls", run) and "\x1b" not in in_a_terminal(
         "ls", run, NO_COLOR="1"

@@ -88,7 +88,7 @@ def test_json(ckpt, run):
     *_, last = ckpt("history", run, "--json")["saves"]
     assert last.pop("time") == pytest.approx(os.path.getmtime("run/ckpt-6.index"), abs=60)
     assert last == {
-        "path": "run/ckpt-6",
+        "path": os.path.join("run", "ckpt-6"),
         "size": sum(path.stat().st_size for path in Path(run).glob("ckpt-6.*")),
         "metric": "nan",
         "notes": {"lr": 0.75},
@@ -111,11 +111,12 @@ def test_what_is_no_run(ckpt, run, command):
 def test_damaged_notes_are_reported_and_nothing_is_pruned(ckpt, run):
     Path(run, NOTES_FILE).write_text("{")
     shown = ckpt("history", run)
-    assert "6 saves" in shown and f"warning: run/{NOTES_FILE} is damaged" in shown
+    assert "6 saves" in shown and f"warning: run{os.sep}{NOTES_FILE} is damaged" in shown
     assert "is damaged" in ckpt("prune", run, "--keep", 1, status=1)
     assert numbers_in(run) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="no file's name has a control character there")
 def test_notes_and_names_stay_text(ckpt, tmp_path):
     root = Checkpoint(m={HOSTILE: np.zeros(1)})
     manager = CheckpointManager(root, tmp_path, None, checkpoint_name="a\x1b[2J")
@@ -139,7 +140,7 @@ def test_prune_and_its_dry_run(ckpt, run):
     assert re.fullmatch("Would delete 3 saves, .*B, and keep 3 saves, .*B", summary[0])
     assert contents(run) == before
     done = ckpt("prune", run, "--keep", 1, "--json")
-    assert done["deleted"] == ["run/ckpt-1", "run/ckpt-3", "run/ckpt-5"] and not done["dry_run"]
+    assert done["deleted"] == [f"run{os.sep}ckpt-{n}" for n in (1, 3, 5)] and not done["dry_run"]
     assert numbers_in(run) == [2, 4, 6] and len(contents(run)) == len(before) - 6
     assert "Deleted 0 saves, 0 B, and kept 3 saves" in ckpt("prune", run, "--keep", 1)
 
@@ -180,6 +181,7 @@ def many_saves(folder, count):
     write_state(LocalStorage(), str(folder), [s.name for s in saves], [s.time for s in saves], 0.0)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Wine lists the folder for each new file in it")
 def test_10000_saves_are_shown_without_opening_one(ckpt, plotted, folder_in_memory, monkeypatch):
     many_saves(folder_in_memory, 10_000)
     opened, real = set(), LocalStorage.open

@@ -1,6 +1,7 @@
 """A run whose values turn NaN or infinite keeps its last finite save."""
 
 import os
+import re
 
 import ml_dtypes
 import numpy as np
@@ -23,7 +24,8 @@ def manager_of(folder, max_to_keep=2, options=None, **values):
 
 
 def turning(name, last_finite):
-    return pytest.warns(CheckpointWarning, match=f"^{name} turned NaN .*{last_finite}, is kept")
+    words = f"^{name} turned NaN .*{re.escape(str(last_finite))}, is kept"
+    return pytest.warns(CheckpointWarning, match=words)
 
 
 def diverged(folder, **options):

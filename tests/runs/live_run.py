@@ -29,7 +29,7 @@ for step in range(1, count + 1):
     root.w[...] = step, np.nan if step > count - 5 else 0
     manager.save(metric=abs(step - 3))
     for wanted in {step, min(step, 3), min(step, count - 5)}:
-        path = os.path.join(folder, f"ckpt-{wanted}")
+        path = f"{folder}/ckpt-{wanted}"
         assert load_variable(path, "w/.ATTRIBUTES/VARIABLE_VALUE", options)[0] == wanted
     if step == 1:
         print(flush=True)

@@ -381,8 +381,8 @@ def test_a_zip_with_more_members_than_its_small_records_can_count(tmp_path):
 
 
 def test_habits_get_the_result_or_the_advice(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert checkpoint.save({"n": 1}, "~/m") == str(tmp_path / "m")
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
+    assert checkpoint.save({"n": 1}, "~/m") == f"{tmp_path}/m"
     assert checkpoint.load("~/m", "cpu", weights_only=False) == {"n": 1}
     for call, words in [
         (lambda: checkpoint.save("m", {"n": 1}), r"swapped: the order is save\(value, path\)"),

@@ -129,7 +129,8 @@ class _ByRenaming(BundleCommit):
         self._storage.copy_mode(self._prefix + INDEX_SUFFIX, index)
         self._keep_modes(data)
         for shard, path in enumerate(data):
-            self._storage.rename(path, data_path(self._prefix, shard, len(data)))
+            self._storage.make_way(target := data_path(self._prefix, shard, len(data)))
+            self._storage.rename(path, target)
         self._storage.sync_folder(folder)
         self._storage.rename(index, self._prefix + INDEX_SUFFIX)
         self._storage.sync_folder(folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import datetime
 import functools
+import os
 import pathlib
 import re
 from collections.abc import Callable, Iterable
@@ -170,7 +171,8 @@ class Interpreter:
             self.budget.spend(0, sum(map(len, arguments)))
             is_windows = "Windows" in name
             path = (pathlib.PureWindowsPath if is_windows else pathlib.PurePosixPath)(*arguments)
-            tagged = Tagged("WindowsPath" if is_windows else "Path", path.as_posix())
+            is_only_text = is_windows and ("Pure" in name or os.name != "nt")
+            tagged = Tagged("WindowsPath" if is_only_text else "Path", path.as_posix())
             if "Pure" in name:
                 self.traits.of(tagged)["pure"] = True
             return tagged
