@@ -1,4 +1,4 @@
-"""The one table of file formats. docs/architecture.md says how to add one."""
+"""The one table of file formats. CONTRIBUTING.md says how to add one."""
 
 from __future__ import annotations
 
