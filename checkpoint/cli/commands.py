@@ -53,7 +53,8 @@ def ckpt() -> None:
     """Look inside, check, compare and convert checkpoints.
 
     A PATH is a checkpoint prefix or any of its files, a run or model folder, or a file or folder of
-    torch, Lightning, Keras, Orbax, Flax, safetensors or numpy. No code in it is run.
+    torch, Lightning, DeepSpeed, safetensors, Keras, Orbax, Flax, Equinox, Stable-Baselines3, NeMo
+    or numpy. No code in it is run.
 
     The exit status is 0 if all is fine, 1 for differences or damage, and 2 otherwise.
     """

@@ -49,7 +49,7 @@ def check_tensors(export: Export) -> None:
         if _entry(export, name, tensor) is None:
             kind = export.bit_type(name) or layout_of(tensor)[0]
             raise UnsavableError(
-                f"{name}: safetensors cannot hold {kind}; exclude it or take only weights"
+                f"{name}: safetensors cannot hold {kind}; exclude it, or choose another format"
             )
     if export.options.experimental_sharding_callback is not None:
         raise UsageError(
