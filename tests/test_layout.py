@@ -29,7 +29,7 @@ FRAMEWORKS = re.compile(
 
 @pytest.mark.parametrize("folder", CORE)
 def test_the_core_names_no_framework(folder):
-    texts = {path.name: path.read_text() for path in (SOURCE / folder).rglob("*.py")}
+    texts = {path.name: path.read_text("utf-8") for path in (SOURCE / folder).rglob("*.py")}
     assert len(texts) > 1
     assert {
         name: found for name, text in texts.items() if (found := FRAMEWORKS.findall(text))

@@ -25,7 +25,9 @@ def _rules(path: str) -> Any:
 
 
 def join(folder: str, *names: str) -> str:
-    return str(_rules(folder).join(folder, *names))
+    """On Windows a folder without backslashes gets none, so "run" gives "run/ckpt-1" everywhere."""
+    joined = str(_rules(folder).join(folder, *names))
+    return joined if os.sep == "/" or os.sep in folder else joined.replace(os.sep, "/")
 
 
 def split(path: str) -> tuple[str, str]:

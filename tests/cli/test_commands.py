@@ -54,8 +54,7 @@ def test_the_commands_in_the_docs_print_what_the_docs_say(run, ckpt):
     shown = re.findall(r"^\$ ckpt (.*)\n((?:[^$].*\n|\n)*)", "".join(sessions), re.MULTILINE)
     assert len(shown) > 4
     for command, output in shown:
-        printed = ckpt(*shlex.split(command), status=int("diff" in command))
-        assert printed.replace(os.sep, "/") == output
+        assert ckpt(*shlex.split(command), status=int("diff" in command)) == output
 
 
 def test_ls(run, ckpt):

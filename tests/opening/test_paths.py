@@ -11,7 +11,7 @@ from checkpoint import CheckpointWarning, latest_checkpoint, load_variable, save
 
 @pytest.fixture
 def run(tmp_path):
-    folder = tmp_path / "lr[0.1] é*"
+    folder = tmp_path / ("lr[0.1] é" if os.name == "nt" else "lr[0.1] é*")
     for number in 10, 9:
         save_tensors(folder / f"m.ckpt-{number}", {"n": number})
     return folder
@@ -20,7 +20,7 @@ def run(tmp_path):
 def state(run, *paths):
     lines = [f'model_checkpoint_path: "{paths[-1]}"']
     lines += [f'all_model_checkpoint_paths: "{path}"' for path in paths]
-    (run / "checkpoint").write_text("\n".join(lines))
+    (run / "checkpoint").write_text("\n".join(lines), "utf-8")
 
 
 @pytest.mark.parametrize("suffix", ["", ".index", ".data-00000-of-00001", ".meta"])
@@ -63,7 +63,7 @@ def test_another_machines_path_means_the_file_here(listed, run):
 
 
 def test_a_copied_run_never_reads_its_original(run, tmp_path):
-    state(run, str(run / "m.ckpt-9"))
+    state(run, (run / "m.ckpt-9").as_posix())
     copy = shutil.copytree(run, tmp_path / "copy")
     assert latest_checkpoint(copy) == str(copy / "m.ckpt-9")
 

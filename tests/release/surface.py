@@ -13,7 +13,7 @@ ONLY_RETURNED = {"CheckpointReader", "RestoreStatus", "Dataset", "DatasetIterato
 
 
 def shown(default):
-    return re.sub(" at 0x[0-9a-f]+", "", repr(default))  # An address differs from run to run.
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(default))  # An address differs from run to run.
 
 
 def parameters(function):
@@ -36,7 +36,7 @@ def members(cls, documented):
 
 def surface():
     docs = Path(checkpoint.__file__).parents[1] / "docs"
-    text = "".join(page.read_text() for page in docs.glob("*.md"))
+    text = "".join(page.read_text("utf-8") for page in docs.glob("*.md"))
     documented = set(re.findall(r"[`.](\w+)", text))
     names, bases = {}, {}
     for module in [*MODULES, checkpoint.analysis.ops]:

@@ -117,7 +117,7 @@ def test_a_resume_with_the_mirror_away():
         shutil.rmtree("run")
         with pytest.raises(StorageError, match="the mount is away"):
             start()
-    assert start(resume=False).restore_or_initialize() == f"copy{os.sep}ckpt-1"
+    assert start(resume=False).restore_or_initialize() == "copy/ckpt-1"
 
 
 def test_sync_alone_deletes_nothing_that_an_unrestored_manager_found():
@@ -164,16 +164,14 @@ def test_a_run_stays_turned_while_its_last_finite_save_is_out_of_reach():
     with pytest.warns(CheckpointWarning, match="w turned"):
         save(start(), 1, np.nan)
     shutil.rmtree("run")
-    with pytest.warns(CheckpointWarning, match=rf"last_finite_checkpoint is copy{SEP}ckpt-1"):
+    with pytest.warns(CheckpointWarning, match="last_finite_checkpoint is copy/ckpt-1"):
         save(start(), np.nan)
     with away():
         with pytest.warns(CheckpointWarning, match="only the saves|had turned"):
             manager = start()
         save(manager, np.nan)
     manager.sync()
-    assert (
-        held("copy") == {1: 1, 4: "nan"} and manager.last_finite_checkpoint == f"copy{os.sep}ckpt-1"
-    )
+    assert held("copy") == {1: 1, 4: "nan"} and manager.last_finite_checkpoint == "copy/ckpt-1"
 
 
 def test_a_mask_does_not_turn_while_the_save_before_is_out_of_reach():
@@ -182,14 +180,14 @@ def test_a_mask_does_not_turn_while_the_save_before_is_out_of_reach():
     manager = start()
     with away():
         save(manager, 2)
-    assert manager.last_finite_checkpoint == f"run{os.sep}ckpt-2"
+    assert manager.last_finite_checkpoint == "run/ckpt-2"
 
 
 def test_a_new_run_is_not_compared_with_an_earlier_one():
     save(start(), 1, checkpoint_number=100)
     manager = start(resume=False, mask=-np.inf)
     save(manager, 2)
-    with pytest.warns(CheckpointWarning, match=rf"^w turned.*last finite save, run{SEP}ckpt-1,"):
+    with pytest.warns(CheckpointWarning, match="^w turned.*last finite save, run/ckpt-1,"):
         save(manager, np.nan, np.nan)
     assert held("run") == held("copy") == {100: 1, 1: 2, 3: "nan"}
 
@@ -198,20 +196,20 @@ def test_a_save_that_the_comparison_finds_damaged_is_not_the_last_finite():
     manager = start(keep=2, mask=-np.inf, mirror=None)
     save(manager, 1, 2)
     damage("run/ckpt-2", "w" + VALUE)
-    with pytest.warns(CheckpointWarning, match=rf"last finite save, run{SEP}ckpt-1,"):
+    with pytest.warns(CheckpointWarning, match="last finite save, run/ckpt-1,"):
         save(manager, np.nan, np.nan)
-    assert manager.last_finite_checkpoint == f"run{os.sep}ckpt-1"
+    assert manager.last_finite_checkpoint == "run/ckpt-1"
 
 
 def test_the_copy_of_a_damaged_last_finite_save_stays():
     manager = start(mask=-np.inf)
     save(manager, 1)
     damage("run/ckpt-1", "w" + VALUE)
-    with pytest.warns(CheckpointWarning, match=rf"turned NaN or infinite in run{SEP}ckpt-2$"):
+    with pytest.warns(CheckpointWarning, match="turned NaN or infinite in run/ckpt-2$"):
         save(manager, np.nan, np.nan)
-    assert manager.last_finite_checkpoint == f"copy{os.sep}ckpt-1"
+    assert manager.last_finite_checkpoint == "copy/ckpt-1"
     save(manager, 4)
-    assert held("copy") == {4: 4} and manager.last_finite_checkpoint == f"run{os.sep}ckpt-4"
+    assert held("copy") == {4: 4} and manager.last_finite_checkpoint == "run/ckpt-4"
 
 
 def test_a_damaged_save_is_not_copied_and_sync_says_so_until_there_is_a_newer():

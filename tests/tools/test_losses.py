@@ -10,7 +10,7 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointWarning, MismatchError, convert
 from checkpoint.analysis import Recipe
-from tests.helpers import Node, dense
+from tests.helpers import SEP, Node, dense
 from trackable import Variable
 
 
@@ -127,7 +127,7 @@ def test_a_constant_in_the_place_of_a_weight_that_an_optimizer_lists(prefix):
 def test_writing_to_the_name_of_a_folder_that_holds_a_checkpoint(write, tmp_path):
     Checkpoint(w=np.zeros(1)).save(tmp_path / "run" / "ckpt")
     (tmp_path / "logs").mkdir()
-    with pytest.warns(CheckpointWarning, match="run is a folder that holds .*run/ckpt-1"):
+    with pytest.warns(CheckpointWarning, match=f"run is a folder that holds .*run{SEP}ckpt-1"):
         write(tmp_path / "run", Checkpoint(w=np.ones(1)).write(tmp_path / "other"))
     with warnings.catch_warnings(action="error"):
         write(tmp_path / "logs", Checkpoint(w=np.ones(1)).write(tmp_path / "other"))
