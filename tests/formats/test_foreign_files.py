@@ -253,13 +253,13 @@ def write_version(path, value):
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.h5", "chunks.h5"])
-@pytest.mark.parametrize("replace", [shutil.copyfile, os.replace])
+@pytest.mark.parametrize("replace", [shutil.copyfile, system.replace])
 def test_an_open_file_never_gives_the_values_of_its_successor(name, replace, tmp_path):
     old, new = write_version(tmp_path / name, 1), write_version(tmp_path / f"new-{name}", 2)
     os.utime(old, (1, 1))  # The clock of some file systems ticks only every few milliseconds.
     with checkpoint.load_checkpoint(old) as reader:
-        replace(new, old)
-        if replace is os.replace:
+        replace(str(new), str(old))
+        if replace is system.replace:
             assert (reader.get_tensor("w") == 1).all()
         else:
             with pytest.raises(StorageError, match=f"{name}.*written to after it was opened"):
