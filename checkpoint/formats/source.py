@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -45,7 +45,21 @@ class Info(NamedTuple):
     shape: Shape
 
 
-class Source:
+class _ClosedOnFailure(type):
+    """An error's traceback keeps a half-built source alive, and with it its open files."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        source: Any = object.__new__(cls)  # type: ignore[arg-type]
+        try:
+            source.__init__(*args, **kwargs)
+        except BaseException:
+            for file in vars(source).get("_open_files", ()):
+                file.close()
+            raise
+        return source
+
+
+class Source(metaclass=_ClosedOnFailure):
     """One open save. It keeps giving that save's values even if its files are replaced.
 
     A format subclasses this, and puts a `Leaf` for each tensor into `leaves`. For nested data,

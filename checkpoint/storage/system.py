@@ -264,6 +264,8 @@ def _file_system_at(path: str) -> int | None:
 
 def is_on_this_machine(path: str) -> bool:
     """Tell whether a path is known to be on a file system that no other machine writes to."""
+    if sys.platform == "win32":
+        return windows.is_on_a_fixed_drive(path)
     return _file_system_at(path) in _OWN_FILE_SYSTEMS
 
 

@@ -33,7 +33,7 @@ _READ, _WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
 _SHARE_ALL = 7  # Others may read, write, rename and delete.
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _FOLDERS_TOO, _THE_LINK_ITSELF = 0x02000000, 0x00200000
-_FILE_RENAME_INFO_EX = 22
+_FILE_RENAME_INFO_EX, _FIXED_DRIVE = 22, 3
 _REPLACE, _POSIX_SEMANTICS, _EVEN_IF_READ_ONLY = 0x1, 0x2, 0x40
 _ACCESS_DENIED, _SHARING_VIOLATION, _ALREADY_EXISTS = 5, 32, 183
 _IN_USE = (_ACCESS_DENIED, _SHARING_VIOLATION)
@@ -216,6 +216,11 @@ def _namespace() -> str:
         return ""
     _winapi.CloseHandle(held.pop())
     return "Global\\"
+
+
+def is_on_a_fixed_drive(path: str) -> bool:
+    root = os.path.splitdrive(os.path.realpath(path))[0] + os.sep
+    return bool(_call("GetDriveTypeW", DWORD, LPCWSTR)(root) == _FIXED_DRIVE)
 
 
 def is_running(process: int) -> bool:

@@ -15,6 +15,7 @@ import pytest
 
 import checkpoint
 from checkpoint import Checkpoint, CorruptCheckpointError, StorageError
+from checkpoint.storage import system
 from tests.helpers import FIXTURES, digest, flip, open_files, python
 
 FOREIGN = FIXTURES / "foreign"

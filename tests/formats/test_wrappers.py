@@ -158,7 +158,9 @@ def test_no_member_is_written_under_its_name(write, tmp_path, monkeypatch):
     before = set(tmp_path.rglob("*"))
     for path in paths:
         with checkpoint.load_checkpoint(path):
-            assert set(tmp_path.rglob("*")) == before
+            # On Windows a temporary file has a random name for as long as it is open.
+            temporary = set(scratch.glob("tmp????????")) if os.name == "nt" else set()
+            assert set(tmp_path.rglob("*")) - temporary == before
 
 
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
