@@ -8,7 +8,6 @@ import pytest
 import checkpoint
 from checkpoint import Checkpoint, CheckpointError, CheckpointOptions, average, convert, diff
 from checkpoint.analysis import Recipe
-from checkpoint.formats.common.file_writer import WINDOW
 from tests.graph.test_serialization import Text
 from tests.helpers import FIXTURES, Node, adam_for, corpus, expected_of
 from tests.restoring.test_partial_restores import keras_3, net
@@ -186,7 +185,7 @@ def test_memory_follows_the_largest_tensor(name, prefix, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     # On Windows each thread that writes has a buffer of its own.
-    buffers = (os.name == "nt") * min(os.cpu_count(), 6) * WINDOW
+    buffers = (os.name == "nt") * min(os.cpu_count(), 6) * 2**22
     assert peak < 3.6 * 24e6 + buffers
 
 
