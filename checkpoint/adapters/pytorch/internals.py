@@ -35,6 +35,7 @@ OPTIMIZER_BOOKKEEPING = re.compile(
     r"|_\w*accelerate_\w+"
 )
 FSDP1_MARK = "_fsdp_flattened"  # On the parameters of `FullyShardedDataParallel`.
+HAS_ADAPTER = "_hf_peft_config_loaded"  # On a model of transformers, after `add_adapter`.
 NEW_SLOT_METHOD = "_new_buffer"  # How torchao's optimizers make a quantized moment.
 ITERATOR_METHOD = "_get_iterator"  # Where a data loader draws the seed of an epoch.
 

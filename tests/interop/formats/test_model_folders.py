@@ -153,3 +153,55 @@ def test_an_adapter_that_does_not_fit_changes_nothing_or_is_named(tmp_path):
         *[[True, False]] * 2,
         *[[False, True]] * 2,
     ]
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize("how", ["whole", "trainable_only", "state dict"])
+def test_saves_that_are_not_pefts_restore_into_a_model_with_an_adapter(how, is_added, tmp_path):
+    saved, path = adapted("dora and a head", 1, is_added=is_added), tmp_path / "saved"
+    if how == "state dict":
+        torch.save({"model": saved.state_dict()}, path)
+    else:
+        options = checkpoint.CheckpointOptions(trainable_only=how == "trainable_only")
+        Checkpoint(model=saved).write(path, options=options)
+    ours = adapted("dora and a head", 2, is_added=is_added)
+    Checkpoint(model=ours).read(path).assert_consumed()
+    assert bytes_of(ours) == bytes_of(saved)
+
+
+def changed_by(restore, model):
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    restore(Checkpoint(model))
+    return {key for key, tensor in model.state_dict().items() if not tensor.equal(before[key])}
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize(
+    ("pattern", "word"),
+    [
+        ("**/lm_head", "lm_head"),
+        *((f"**/lora_A{end}", "_A") for end in ("", "/default", "/weight")),
+    ],
+)
+def test_a_part_of_pefts_folder_is_excluded(pattern, word, is_added, tmp_path):
+    adapted("dora and a head", 1).save_pretrained(tmp_path)
+    whole, part = (adapted("dora and a head", 2, is_added=is_added) for _ in range(2))
+    every = changed_by(lambda root: root.read(tmp_path), whole)
+    some = changed_by(lambda root: root.read(tmp_path, exclude=pattern).assert_consumed(), part)
+    assert some == {key for key in every if word not in key} != every
+
+
+def test_a_head_that_pefts_folder_lacks_is_missing(tmp_path):
+    peft.get_peft_model(llama(), peft.LoraConfig(use_dora=True, **QUERY)).save_pretrained(tmp_path)
+    with pytest.warns(CheckpointWarning, match="no value for .*lm_head"):
+        status = Checkpoint(adapted("dora and a head", 2)).read(tmp_path)
+    assert list(status.missing) == ["base_model/model/lm_head/modules_to_save/default/weight"]
+
+
+def test_pefts_folder_fills_an_adapter_on_the_meta_device(tmp_path):
+    (saved := adapted("lora", 1)).save_pretrained(tmp_path)
+    ours = peft.get_peft_model(llama(), CONFIGS["lora"](), low_cpu_mem_usage=True)
+    Checkpoint(ours).check(tmp_path)
+    assert all(tensor.is_meta == ("lora" in key) for key, tensor in ours.state_dict().items())
+    Checkpoint(ours).read(tmp_path).assert_consumed()
+    assert bytes_of(ours) == bytes_of(saved)
