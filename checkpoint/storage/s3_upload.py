@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import queue
 from typing import Any
 
@@ -43,7 +44,7 @@ class _Multipart:
     def send(self, method: str, at_once: int, **arguments: Any) -> None:
         if not self.parts:
             self._target["UploadId"] = self._call("create_multipart_upload")["UploadId"]
-        self._wait_for(at_once - 1)
+        self.wait_for(at_once - 1)
         part: dict[str, Any] = {"PartNumber": len(self.parts) + 1}
         self.parts.append(part)
 
@@ -63,7 +64,7 @@ class _Multipart:
         except RuntimeError:  # No thread can be started, as when the interpreter is ending.
             send()
 
-    def _wait_for(self, most_in_flight: int) -> None:
+    def wait_for(self, most_in_flight: int) -> None:
         while self._in_flight > most_in_flight or not self._ended.empty():
             failure = self._ended.get()
             self._in_flight -= 1
@@ -71,7 +72,7 @@ class _Multipart:
                 raise failure
 
     def complete(self) -> None:
-        self._wait_for(0)
+        self.wait_for(0)
         self._call("complete_multipart_upload", MultipartUpload={"Parts": self.parts})
         del self._target["UploadId"]
 
@@ -158,8 +159,8 @@ def copy_within_s3(fs: Any, source: str, target: str, connections: int) -> None:
     }
     arguments["CopySource"] = _address(fs, source)
     with as_os_errors():
-        size = fs.info(source)["size"]
-        if size <= _COPY_PART_SIZE:
+        before = fs.info(source)
+        if (size := before["size"]) <= _COPY_PART_SIZE:
             fs.call_s3("copy_object", **_address(fs, target), **arguments)
             return
     upload, step = _Multipart(fs, target), part_size(_COPY_PART_SIZE, size)
@@ -167,6 +168,11 @@ def copy_within_s3(fs: Any, source: str, target: str, connections: int) -> None:
     for start in range(0, size, step):
         span = f"bytes={start}-{min(start + step, size) - 1}"
         upload.send("upload_part_copy", connections, CopySourceRange=span, **arguments)
+    # Each part is a request of its own, and the store would join those of two versions.
+    upload.wait_for(0)
+    with as_os_errors():
+        if fs.info(source).get("ETag") != before.get("ETag"):
+            raise OSError(errno.ESTALE, "it was replaced while it was being copied")
     upload.complete()
 
 

@@ -144,3 +144,30 @@ def test_a_store_that_cannot_copy_gets_an_upload(store, request, monkeypatch):
     for root.step in range(3):
         root.write(prefix, options)
     assert refused and checkpoint.load(prefix, options=options)["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("event", "error", "message"),
+    [
+        ("replaced", OSError, "replaced while it was being copied"),
+        ("deleted", FileNotFoundError, "Not Found"),
+        ("interrupted", KeyboardInterrupt, "stop"),
+    ],
+)
+def test_a_copy_that_is_disturbed_leaves_nothing(event, error, message, s3, monkeypatch):
+    def disturbed(upload, *given, real=s3_upload._Multipart.send, **arguments):
+        if upload.parts:
+            upload.wait_for(0)
+            if event == "interrupted":
+                raise KeyboardInterrupt("stop")
+            fs.pipe_file(source, b"b" * 7 * MIB) if event == "replaced" else fs.rm_file(source)
+        real(upload, *given, **arguments)
+
+    source, target = f"bucket/{event}/source", f"bucket/{event}/target"
+    (fs := storage_for(f"s3://{source}", s3.options).fs).pipe_file(source, b"a" * 7 * MIB)
+    monkeypatch.setattr(s3_upload, "_COPY_PART_SIZE", 6 * MIB)
+    monkeypatch.setattr(s3_upload._Multipart, "send", disturbed)
+    with pytest.raises(error, match=message):
+        s3_upload.copy_within_s3(fs, source, target, 1)
+    unfinished = fs.call_s3("list_multipart_uploads", Bucket="bucket", Prefix=event)
+    assert not fs.exists(target) and not unfinished.get("Uploads")
