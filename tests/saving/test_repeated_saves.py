@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
-from checkpoint import Checkpoint, CheckpointOptions
+from checkpoint import Adapter, Checkpoint, CheckpointOptions, register_adapter
 from checkpoint.formats.bundle import table_layout
 from checkpoint.graph import serialization
 from tests.helpers import QUICK, Node, files
@@ -101,3 +101,18 @@ def test_no_dropped_model_is_kept_alive(in_background, prefix):
     root.model = None
     gc.collect()
     assert [each() for each in alive] == [None] * 3
+
+
+def test_an_adapter_may_be_given_its_children_method_when_it_is_made(tmp_path):
+    class Box:
+        def __init__(self, value):
+            self.array = np.full(2, value)
+
+    class ByFunction(Adapter):
+        def __init__(self, children):
+            self.children = children
+
+    register_adapter(Box, ByFunction(vars))
+    path = Checkpoint(box=Box(1.0)).write(tmp_path / "c", FAST)
+    Checkpoint(box=(box := Box(0.0))).read(path).assert_consumed()
+    assert box.array.tolist() == [1, 1]

@@ -181,6 +181,9 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
 
     def values_in_bulk(self, objs: Sequence[Any]) -> Sequence[Array | None]:
         view = torch.Tensor.numpy
+        # These have no memory to show, and copies of them all must not be held at once.
+        if any(map(torch.Tensor.is_conj, objs)) or any(map(torch.Tensor.is_neg, objs)):
+            objs = [None if t.is_conj() or t.is_neg() else t for t in objs]
         arrays = [
             None
             if type(t) not in _PLAIN_TYPES or not t.is_cpu or hasattr(t, internals.FSDP1_MARK)

@@ -52,7 +52,8 @@ class Walk:
             if adapter.is_optimizer:
                 optimizers.append(node)
             is_variable = adapter is VARIABLE and type(obj) is Variable and not obj.__dict__
-            if (is_variable or (adapter.is_leaf and not asks_leaves)) and node:
+            is_leaf = adapter.is_leaf and not asks_leaves and "children" not in adapter.__dict__
+            if (is_variable or is_leaf) and node:
                 add_edges(())
                 continue
             edges = []

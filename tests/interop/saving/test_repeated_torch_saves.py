@@ -58,7 +58,14 @@ def test_tensors_in_bulk_are_saved_as_each_alone_would_be(device, tmp_path, monk
     tensors += [nn.Parameter(torch.ones(()).to(device)), torch.ones(2, dtype=torch.cfloat).conj()]
     Checkpoint(t=tensors).write(tmp_path / "bulk" / "c")
     arrays = TorchTensorAdapter().values_in_bulk(tensors)
-    assert [a is None for a in arrays] == [not t.is_cpu and t.nbytes > 2**14 for t in tensors]
+    are_lazy = [t.is_conj() or (not t.is_cpu and t.nbytes > 2**14) for t in tensors]
+    assert [a is None for a in arrays] == are_lazy
     monkeypatch.setattr(TorchTensorAdapter, "values_in_bulk", lambda *_: None)
     Checkpoint(t=tensors).write(tmp_path / "singly" / "c")
     assert files(tmp_path / "bulk") == files(tmp_path / "singly")
+
+
+def test_conjugate_and_negative_views_are_not_all_copied_at_once():
+    plain = torch.ones(2, dtype=torch.complex64)
+    arrays = TorchTensorAdapter().values_in_bulk([plain, plain.conj(), plain.conj().imag])
+    assert [array is None for array in arrays] == [False, True, True]
