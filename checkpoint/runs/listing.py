@@ -179,7 +179,10 @@ class Listing:
         if saves or any(map(_TRAINERS_FILE.fullmatch, names)):
             files = (name for name in names if self._storage.is_file(self._path(name)))
             saves += (Save(name, path=self._path(name)) for name in files)
-        timed = (save._replace(time=self._time_of(save)) for save in saves)
+        timed = []
+        for save in saves:
+            with contextlib.suppress(FileNotFoundError):  # A trainer may have deleted it since.
+                timed.append(save._replace(time=self._time_of(save)))
         return sorted(timed, key=lambda save: (save.time, natural(save.name)), reverse=True)
 
     def _time_of(self, save: Save) -> float:

@@ -159,3 +159,15 @@ def test_a_long_state_file_from_another_machine_costs_few_requests(tmp_path, mon
     asked, is_file = [], LocalStorage.is_file
     monkeypatch.setattr(LocalStorage, "is_file", lambda *a: asked.append(a) or is_file(*a))
     assert latest_checkpoint(tmp_path) == newest and 0 < len(asked) < 10
+
+
+def test_a_file_that_its_trainer_deletes_during_the_listing_is_passed_over(tmp_path, monkeypatch):
+    def deleting(self, path, real=LocalStorage.modified):
+        if path.endswith("epoch=1.ckpt"):
+            os.remove(path)
+        return real(self, path)
+
+    for epoch in 1, 2:
+        newest = checkpoint.save({"n": epoch}, tmp_path / f"epoch={epoch}.ckpt")
+    monkeypatch.setattr(LocalStorage, "modified", deleting)
+    assert latest_checkpoint(tmp_path) == newest
