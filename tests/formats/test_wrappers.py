@@ -329,3 +329,14 @@ def test_an_npy_file_that_is_cut_short_or_holds_records(tmp_path, write):
     np.save(tmp_path / "w.npy", np.zeros(2, "i4,f4"))
     with pytest.raises(UsageError, match=r"is an \.npy array of \[\('f0'.*Use numpy.load"):
         checkpoint.load(tmp_path / "w.npy")
+
+
+def test_a_dotted_name_is_excluded_as_the_warning_spells_it(tmp_path):
+    saved = {"policy": {"w": np.ones(1)}, "policy.optimizer": {"m": np.ones(1)}}
+    path = checkpoint.save(saved, tmp_path / "a.pt")
+    root = Checkpoint(policy={"w": (weight := np.zeros(1))})
+    with pytest.warns(checkpoint.CheckpointWarning, match="has policy/optimizer"):
+        root.read(path)
+    weight[:] = 0
+    root.read(path, exclude="policy/optimizer").assert_consumed()
+    assert weight == 1

@@ -66,13 +66,16 @@ class Pattern:
     def find(self, graph: SavedGraph) -> list[Found]:
         """Return each edge at which the pattern ends, by the shortest route to it."""
         found = self._find(graph)
-        return self._with_slashes.find(graph) if not found and "." in self.text else found
+        if not found and "." in self.text:
+            return self._with_slashes.find(graph)
+        # A restore takes "a.b" beside "a" for a/b, and its messages call it so.
+        return found or (self._find(graph, beside_heads=True) if graph.has_compound_names else [])
 
     @functools.cached_property
     def _with_slashes(self) -> Pattern:
         return Pattern(self.text.replace(".", "/"))
 
-    def _find(self, graph: SavedGraph) -> list[Found]:
+    def _find(self, graph: SavedGraph, beside_heads: bool = False) -> list[Found]:
         queue = [(Found(None, "", graph.root), 0)]
         seen = {(graph.root, 0)}
         found: dict[object, Found] = {}
@@ -89,7 +92,7 @@ class Pattern:
                     if after == len(self._steps) or (children[name], after) not in seen:
                         seen.add((children[name], after))
                         queue.append((Found(at, name, children[name]), after))
-                if "." in name and name.partition(".")[0] not in children:
+                if "." in name and (beside_heads or name.partition(".")[0] not in children):
                     for edge, after in self._through_dots(
                         Found(at, name, children[name]), position
                     ):
