@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from checkpoint.support.cleanup import always, guarded_context
-from checkpoint.support.phrases import as_message
+from checkpoint.support.phrases import as_message, redacted
 
 
 class CheckpointError(Exception):
@@ -23,6 +23,9 @@ class CheckpointError(Exception):
 
     def __str__(self) -> str:
         return as_message(self.args[0] if self.args else "")
+
+    def __repr__(self) -> str:
+        return redacted(super().__repr__())
 
 
 class StorageError(CheckpointError, OSError):

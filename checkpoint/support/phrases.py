@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 MAX_MESSAGE = 2000  # Characters. A restore's status has the lists in full.
 _MAX_NAME = 160
+_UNSPELLABLE = 10**4300  # Python refuses to write an integer from here on in digits.
+_PASSWORD = re.compile(r"(://[^/:\s]{0,200}:)[^/\s]{1,2000}(?=@)")
+_SIGNATURE = re.compile(r"([?&][\w-]{0,40}(?:signature|sig|token)=)[^&\s'\"):,]+", re.IGNORECASE)
 
 
 class Lines(str):
@@ -18,8 +21,27 @@ def is_text(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
+def is_spellable_integer(key: object) -> bool:
+    """Tell whether a dict's key is an integer whose digits can be a name."""
+    return type(key) is int and abs(key) < _UNSPELLABLE
+
+
+def spelled(key: object, spell: Callable[[object], str] = str) -> str:
+    """Return a key as text, even if it is or holds an integer that is too long for that."""
+    try:
+        return spell(key)
+    except ValueError:
+        return f"<{type(key).__name__} of too many digits>"
+
+
+def redacted(text: str) -> str:
+    """Hide the passwords and signatures of URLs, since messages end up in logs."""
+    return _SIGNATURE.sub(r"\1***", _PASSWORD.sub(r"\1***", text)) if "://" in text else text
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a file cannot drive a terminal."""
+    text = redacted(text)
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -27,6 +49,7 @@ def printable(text: str) -> str:
 
 def clipped(text: str, limit: int = _MAX_NAME) -> str:
     """Shorten a text in the middle, since a path's or message's end says as much as its start."""
+    text = redacted(text)  # What is left of a URL might not be known for one.
     if len(text) <= limit:
         return text
     return f"{text[: limit * 2 // 3 - 3]} … {text[-(limit // 3) :]}"

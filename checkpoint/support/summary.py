@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from checkpoint.support.phrases import redacted
+
 
 class Summary(NamedTuple):
     heading: str
@@ -12,14 +14,14 @@ class Summary(NamedTuple):
     def as_text(self) -> str:
         width = max([8, *(len(label) for label, _ in self.rows)])
         lines = (f"  {label:{width}} {text}" for label, text in self.rows)
-        return "\n".join([self.heading, *lines])
+        return redacted("\n".join([self.heading, *lines]))
 
     def as_html(self) -> str:
         from html import escape
 
         cell = '<td style="text-align:left">'
         body = (
-            f"<tr>{cell}{escape(label)}{cell}<code>{escape(text)}</code>"
+            f"<tr>{cell}{escape(label)}{cell}<code>{escape(redacted(text))}</code>"
             for label, text in self.rows
         )
-        return f"<b>{escape(self.heading)}</b><table>{''.join(body)}</table>"
+        return f"<b>{escape(redacted(self.heading))}</b><table>{''.join(body)}</table>"

@@ -18,6 +18,7 @@ import numpy as np
 
 from checkpoint.errors import Misfit, past_the_stack
 from checkpoint.protocol.registry import adapter_of_tag
+from checkpoint.support.phrases import is_spellable_integer
 from checkpoint.tensor import dtypes
 from checkpoint.tensor.tag import Tag
 from checkpoint.tensor.tensors import Array
@@ -249,7 +250,9 @@ class _Decoder:
 
     def _pairs(self, pairs: Any, like: Any, path: Path) -> dict[Any, Any]:
         likes = like if isinstance(like, dict) else {}
-        numbers = {str(key): key for key in likes if type(key) is int and str(key) not in likes}
+        numbers = {
+            str(key): key for key in likes if is_spellable_integer(key) and str(key) not in likes
+        }
         found = {}
         given = self._keys([encoded_key for encoded_key, _ in pairs], path)
         is_all_text = self._has_text_keys and all(type(key) is str for key in given)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint.errors import OverLimit, UnsavableError
-from checkpoint.support.phrases import is_text, some_of
+from checkpoint.support.phrases import is_spellable_integer, is_text, some_of
 from checkpoint.values.config_types import atom_of, record_of
 from checkpoint.values.document import CONTAINERS, FACTORIES, MAX_DEPTH, METADATA, is_usual_metadata
 from checkpoint.values.encoder import Classifier, inline
@@ -177,7 +177,7 @@ class _Surveyor:
         odd = [key for key in mapping if type(key) is not str or not is_text(key)]
         if not odd:
             return {}
-        odd = [key for key in odd if type(key) is not int or str(key) in mapping]
+        odd = [key for key in odd if not is_spellable_integer(key) or str(key) in mapping]
         for key in odd:
             self.visit(key, path)
         if odd and all(isinstance(key, str) and is_text(key) for key in odd):

@@ -32,6 +32,7 @@ from checkpoint.formats.bundle.stored_digests import (
 )
 from checkpoint.formats.common.checksum import crc32c
 from checkpoint.storage import ReadFile, Storage
+from checkpoint.support.phrases import printable
 from checkpoint.support.workers import Workers
 from checkpoint.tensor import digests, tensors
 from checkpoint.tensor.tensors import Array, Lazy
@@ -217,7 +218,7 @@ def _is_sound(shared: Shared, bundle: Bundle, workers: Workers) -> bool:
         # save.
         logging.getLogger("checkpoint").warning(
             "%s %s, which affects every save that shares it. This save writes its tensors afresh",
-            shared.file.path,
+            printable(shared.file.path),
             problem,
         )
     return False
@@ -251,7 +252,7 @@ def _share(storage: Storage, shared: Shared, path: str) -> bool:
             logging.getLogger("checkpoint").warning(
                 "a link to %s was refused, so this save writes its tensors afresh. Later saves "
                 "try again",
-                shared.file.path,
+                printable(shared.file.path),
             )
         if is_linked and not shared.file.replaced():
             shared.known.shares += 1

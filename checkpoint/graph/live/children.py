@@ -24,6 +24,7 @@ from checkpoint.graph.live.contents import (
 from checkpoint.graph.live.registered_savers import SAVERS, registered_saver_of
 from checkpoint.protocol.adapter import Adapted, Adapter, Kind
 from checkpoint.protocol.registry import UNSAVABLE, by_class_name
+from checkpoint.support.phrases import is_spellable_integer, spelled
 from checkpoint.values.config_types import record_of
 from checkpoint.values.traits import SURVEY
 from trackable.base import Untracked
@@ -65,7 +66,7 @@ class Lister(Contents):
         # Most objects hold only variables and layers, which is quick to see.
         may_hold_data = not self._trackable_types.issuperset(map(type, candidates.values()))
         if may_hold_data and (changed := self._changed_among(candidates, obj, adapter, mode)):
-            self.changed[id(obj)] = {str(name): first for name, first in changed.items()}
+            self.changed[id(obj)] = {spelled(name): first for name, first in changed.items()}
             candidates = {n: Handed(c) if n in changed else c for n, c in candidates.items()}
         for name, value in candidates.items():
             found = settled.get(type(value))
@@ -78,14 +79,14 @@ class Lister(Contents):
                     found = builtin.PLAIN_VALUE
                 if found is None:
                     if not is_plain_scalar(self, value):
-                        self.opaque.append((obj, str(name), value))
+                        self.opaque.append((obj, spelled(name), value))
                     continue
             elif found is builtin.TRACKABLE and "_serialize_to_tensors" in value.__dict__:
                 found = builtin.HOOKED
             if type(name) is not str:
                 if isinstance(obj, dict) and not self._may_be_key(name, value, candidates):
                     found = _refusal_of_key(name, candidates)
-                name = str.__str__(name) if isinstance(name, str) else str(name)
+                name = str.__str__(name) if isinstance(name, str) else spelled(name)
             listed.append((name, value, found))
         if type(obj) not in PLAIN_CONTAINERS and adapter.is_container:
             self.opaque += [(obj, *item) for item in getattr(obj, "__dict__", {}).items()]
@@ -127,7 +128,9 @@ class Lister(Contents):
     def _may_be_key(self, key: object, value: Any, siblings: Any) -> bool:
         # TensorFlow takes strings only. Pytrees, which it cannot express, also have numbers.
         return isinstance(key, str) or (
-            type(key) is int and str(key) not in siblings and not self.has_trackables(value)
+            is_spellable_integer(key)
+            and str(key) not in siblings
+            and not self.has_trackables(value)
         )
 
     def classify(self, value: Any, mode: Mode) -> tuple[Any, Adapter | None]:
@@ -223,12 +226,13 @@ class RememberingLister(Lister):
 
 
 def _is_spelled_alike(key: object, siblings: Any) -> bool:
-    return type(key) is int and str(key) in siblings
+    return is_spellable_integer(key) and str(key) in siblings
 
 
 def _refusal_of_key(key: object, siblings: Any) -> Refusal:
     cause = f", when {str(key)!r} is a key too" if _is_spelled_alike(key, siblings) else ""
-    return Refusal(f"a dict key that leads to state must be a string, not {key!r}{cause}")
+    found = spelled(key, repr)
+    return Refusal(f"a dict key that leads to state must be a string, not {found}{cause}")
 
 
 def _why_unsavable(value: Any) -> str:

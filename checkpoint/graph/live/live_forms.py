@@ -17,6 +17,7 @@ from checkpoint.graph.live.bulk import Group
 from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.nodes import ancestors, variables_with_slots
 from checkpoint.protocol.adapter import Adapter, Kind, OptimizerAdapter, TensorAdapter
+from checkpoint.support.phrases import is_spellable_integer
 from checkpoint.tensor.tag import ARRAY
 from checkpoint.values.document import factory_name, metadata_of
 from checkpoint.values.encoder import encode_metadata
@@ -182,5 +183,7 @@ def _bare_form(obj: Any) -> Form:
     name, factory = next(kind.__name__ for kind in _CLASSES if isinstance(obj, kind)), None
     if isinstance(obj, collections.defaultdict):
         name, factory = "defaultdict", factory_name(obj)
-    integers = [str(key) for key in obj if type(key) is int] if isinstance(obj, dict) else []
+    integers = (
+        [str(key) for key in obj if is_spellable_integer(key)] if isinstance(obj, dict) else []
+    )
     return Form("container", name, factory, integers)
