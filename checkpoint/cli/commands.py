@@ -167,7 +167,7 @@ def verify(
         with open_source(path, options) as source, with_progress(options, "Verifying") as options:
             verdict = findings.Verdict(source.path, len(source.tensors), source.has_checksums)
             damage = verification.find_damage(source, options)
-            verdict = verdict._replace(damage=damage)
+            verdict = verdict._replace(damage=damage, unreadable=verification.unreadable_in(source))
             if salvage is not None:
                 count = verification.salvage(source, damage, salvage, options)
                 verdict = verdict._replace(salvaged=count)

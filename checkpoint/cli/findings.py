@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
     checksums: bool = True
     salvaged: int | None = None
     damage: Sequence[Damage] = ()
+    unreadable: Sequence[Damage] = ()
 
 
 def verdict_lines(verdict: Verdict, salvage: str | None) -> Iterator[str]:
@@ -28,12 +29,16 @@ def verdict_lines(verdict: Verdict, salvage: str | None) -> Iterator[str]:
     for key, cause in verdict.damage:
         yield styled(key, fg="red")
         yield "  " + printable(cause.removeprefix(folder))
+    for key, cause in verdict.unreadable:
+        yield styled(key, fg="yellow")
+        yield "  not checked: " + printable(cause)
     total = counted(verdict.tensors, "tensor")
     if verdict.damage:
         state = f"{len(verdict.damage):,} of {total} damaged" if verdict.tensors else "unreadable"
     else:
         caveat = "" if verdict.checksums else " (this format has no checksums)"
-        state = f"whole, {total}{caveat}"
+        unchecked = f", {len(verdict.unreadable):,} not checked" if verdict.unreadable else ""
+        state = f"whole, {total}{unchecked}{caveat}"
     yield styled(f"{verdict.path}: {state}", bold=True)
     if verdict.salvaged:
         yield printable(f"Wrote {counted(verdict.salvaged, 'tensor')} to {salvage}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint.errors import CorruptCheckpointError, OverLimit, over_limit
+from checkpoint.errors import CorruptCheckpointError, OverLimit, UsageError, over_limit
 from checkpoint.formats.common import checksum
 from checkpoint.formats.common.slices import overlapping
 from checkpoint.storage import ReadFile
@@ -40,6 +40,7 @@ class Leaf:
 
     tag: Tag | None = None  # The type that it had, if the file says.
     problem: str | OverLimit = ""  # Why it cannot be read, if it cannot.
+    is_damaged = False  # Otherwise the problem is no fault of the file.
     file: ReadFile | None = None  # The one that the function reads, if we hold it open.
 
     def __init__(self, dtype: DType, shape: Shape, load: Callable[[Box], Array] | None) -> None:
@@ -50,7 +51,7 @@ class Leaf:
         if isinstance(self.problem, OverLimit):
             raise self.problem.in_file(f"{path}: {key!r}", "Exclude it to read the rest")
         if self.problem:
-            raise CorruptCheckpointError(
+            raise (CorruptCheckpointError if self.is_damaged else UsageError)(
                 f"{path}: cannot read {key!r}: {self.problem:.200}. Exclude it to read the rest"
             )
         wanted = regions.whole(self.shape) if box is None else box
@@ -76,6 +77,13 @@ def unreadable_leaf(kind: str, problem: str | OverLimit) -> Leaf:
     """Return what to list for a member that cannot be read, so that it blocks only itself."""
     leaf = Leaf(DType(-1, f"unreadable({kind:.40})", 0, "object"), (), None)
     leaf.problem = problem
+    return leaf
+
+
+def damaged_leaf(kind: str, problem: str) -> Leaf:
+    """Like `unreadable_leaf`, for a member that no healthy file has."""
+    leaf = unreadable_leaf(kind, problem)
+    leaf.is_damaged = True
     return leaf
 
 
@@ -197,6 +205,8 @@ class Chunked(Leaf):
             part = locate()
             if isinstance(part.problem, OverLimit):
                 raise part.problem.in_file(subject)
+            if part.problem and not part.is_damaged:
+                raise UsageError(f"{subject} cannot be read: {part.problem:.200}")
             if part.problem or (part.dtype, part.shape) != (self.dtype, regions.shape_of(box)):
                 raise CorruptCheckpointError(
                     f"{subject} is damaged: its part {regions.describe_box(box)} is stored as "

@@ -24,7 +24,7 @@ from checkpoint.formats.common.streams import stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.common.zip_writer import Member, write_zip
 from checkpoint.formats.format import Candidate, Export, Format, Graph, Writer, refuse_shards
-from checkpoint.formats.leaves import Leaf, unreadable_leaf
+from checkpoint.formats.leaves import Leaf, damaged_leaf, unreadable_leaf
 from checkpoint.formats.source import Source
 from checkpoint.graph.keys import ATTRIBUTES, GRAPH_KEY
 from checkpoint.storage import Storage
@@ -61,13 +61,13 @@ class Npz(Source):
             if member.filename.endswith(".npy"):
                 key = member.filename.removesuffix(".npy")
                 try:
-                    self.leaves[key] = self._leaf(member)
+                    self.leaves[key] = self._leaf(member, directory)
                 except (StorageError, MemoryError):
                     raise
                 except OverLimit as error:
                     self.leaves[key] = unreadable_leaf("npy", OverLimit(str(error)))
                 except Exception as error:
-                    self.leaves[key] = unreadable_leaf("npy", str(error))
+                    self.leaves[key] = damaged_leaf("npy", str(error))
         if _NOTES in self.leaves:
             self._take_notes()
 
@@ -81,20 +81,20 @@ class Npz(Source):
         if notes.fit(our_notes, self._archive, _NOTES + ".npy", self.path):
             notes.join(self, our_notes)
 
-    def _leaf(self, member: zipfile.ZipInfo) -> Leaf:
-        # numpy uses no other method, and zipfile does not bound what those unpack at a time.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError("it is compressed by another method than deflate")
+    def _leaf(self, member: zipfile.ZipInfo, directory: ZipDirectory) -> Leaf:
+        if reason := directory.why_unread(member):
+            return unreadable_leaf("npy", f"it is {reason}")
         with self._archive.open(member) as stream:
             shape, is_fortran, numpy_dtype = read_header(stream, member.file_size)
             start = stream.tell()
         dtype = None if numpy_dtype.hasobject else dtypes.from_numpy(numpy_dtype)
-        if dtype is None:
-            raise ValueError(f"it holds {numpy_dtype}, not numbers or strings")
         shape = wire.parse_shape(wire.shape_proto(shape))
         count, room = math.prod(shape), self._file.size * MAX_DEFLATE_RATIO
         # The checksum is reached only by reading a member to its very end.
-        if start + count * numpy_dtype.itemsize != member.file_size or count > room:
+        fits = start + count * numpy_dtype.itemsize == member.file_size
+        if dtype is None and (fits or numpy_dtype.hasobject):  # Nothing states a pickle's size.
+            return unreadable_leaf("npy", f"it holds {numpy_dtype}, not numbers or strings")
+        if dtype is None or not fits or count > room:
             raise ValueError(f"it is damaged: its size does not fit the shape {shape}")
         if member.file_size > room:
             raise ValueError("it claims to be larger than the file can hold")

@@ -21,6 +21,7 @@ from checkpoint.formats.format import Candidate, Format, library
 from checkpoint.formats.leaves import (
     Leaf,
     checked_shape,
+    damaged_leaf,
     in_memory,
     unreadable_leaf,
 )
@@ -175,7 +176,7 @@ class OrbaxFolder(Source):
             elif kind in _EMPTY or kind == "NamedTuple":
                 value = _EMPTY.get(kind, tuple)()
             elif is_skipped:
-                value = unreadable_leaf(kind, f"expected it in the file `{AGGREGATE}`, found none")
+                value = damaged_leaf(kind, f"expected it in the file `{AGGREGATE}`, found none")
             else:
                 value = self._array(local, name, metadata, limit)
                 if kind == "scalar" and not (value.problem or value.shape):
@@ -213,7 +214,7 @@ class OrbaxFolder(Source):
 
     def _array(self, folder: str, name: str, metadata: dict[str, Any], limit: int) -> Leaf:
         if "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
-            return unreadable_leaf("array", "its name would lead out of the folder")
+            return damaged_leaf("array", "its name would lead out of the folder")
         store: dict[str, Any] = {"driver": "file", "path": os.path.join(folder, name, "")}
         if os.path.exists(os.path.join(folder, "manifest.ocdbt")):
             base = {"driver": "file", "path": os.path.join(folder, "")}
@@ -227,7 +228,7 @@ class OrbaxFolder(Source):
         try:
             array = self._tensorstore.open(spec, read=True, context=self._context).result()
         except ValueError as error:
-            return unreadable_leaf("array", str(error))
+            return damaged_leaf("array", str(error))
         dtype, shape = dtypes.from_numpy(array.dtype.numpy_dtype), checked_shape(array.shape)
         if dtype is None or not dtype.size:
             return unreadable_leaf(array.dtype.name, f"its dtype {array.dtype.name} is unknown")

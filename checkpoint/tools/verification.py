@@ -20,15 +20,23 @@ class Damage(NamedTuple):
     cause: str
 
 
+def unreadable_in(source: Source) -> list[Damage]:
+    """Return the tensors that cannot be read although nothing says that they are damaged."""
+    found = ((key, leaf.problem) for key, leaf in source.leaves.items() if not leaf.is_damaged)
+    return [Damage(key, problem) for key, problem in found if problem and isinstance(problem, str)]
+
+
 def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
     """Check every checksum, and that the index has each tensor that the object graph names."""
     damage: dict[str, str] = {}
     workers = source.workers(options)
+    unreadable = {each.key for each in unreadable_in(source)}
+    keys = [key for key in source.tensors if key not in unreadable]
     try:
-        source.fill([Read(key, None) for key in source.tensors], workers)
+        source.fill([Read(key, None) for key in keys], workers)
     except _DAMAGE:
         # A read of all tensors stops at the first damaged one, so read them one by one.
-        for key in source.tensors:
+        for key in keys:
             try:
                 source.fill([Read(key, None)], workers)
             except _DAMAGE as error:
@@ -48,7 +56,7 @@ def find_damage(source: Source, options: CheckpointOptions) -> list[Damage]:
 
 def salvage(source: Source, damage: list[Damage], target: str, options: CheckpointOptions) -> int:
     """Write all but the damaged values, and return how many tensors that is."""
-    lost = {each.key for each in damage}
+    lost = {each.key for each in [*damage, *unreadable_in(source)]}
     if GRAPH_KEY in lost or not (source.find(GRAPH_KEY) or source.noted_graph):
         whole = {key: source.lazy(key) for key in source.tensors if key not in lost}
         writer = writer_for(target, "names", has_objects=False)

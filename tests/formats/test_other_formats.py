@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import checkpoint
-from checkpoint import CheckpointError, CorruptCheckpointError, restore_tensors
+from checkpoint import CheckpointError, CorruptCheckpointError, UsageError, restore_tensors
 from checkpoint.analysis import Recipe
+from checkpoint.cli.commands import main
 from tests.tools.test_losses import header
 
 
@@ -71,7 +72,7 @@ def test_an_unreadable_member_blocks_only_itself(tmp_path):
             checkpoint.load_variable(path, "w") == 1 and len(checkpoint.list_variables(path)) == 2
         )
         assert list(checkpoint.convert(path, tmp_path / "out", exclude="odd")) == ["w"]
-        with pytest.raises(CorruptCheckpointError, match="cannot read 'odd': .*(F3|object)"):
+        with pytest.raises(UsageError, match="cannot read 'odd': .*(F3|object)"):
             checkpoint.convert(path, tmp_path / "out")
 
 
@@ -94,15 +95,38 @@ def test_no_flipped_bit_in_an_npz_member_gives_other_values(tmp_path):
     [
         (b"\x93NUMPY\2\0" + struct.pack("<I", 1 << 30), zipfile.ZIP_DEFLATED, "header claims"),
         (b"\x93NUMPY\1\0\x2f\0{'descr':(),'fortran_order':False,'shape':(1,)}", 0, "cannot read"),
-        (None, zipfile.ZIP_BZIP2, "another method"),
     ],
 )
 def test_a_malformed_npz_member(content, method, message, tmp_path):
-    np.save(good := io.BytesIO(), np.ones(1))
     with zipfile.ZipFile(tmp_path / "x.npz", "w", method) as archive:
-        archive.writestr("a.npy", content or good.getvalue())
+        archive.writestr("a.npy", content)
     with pytest.raises(CorruptCheckpointError, match=message):
         restore_tensors(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("name", ["a.npy", "archive/data.pkl"])
+@pytest.mark.parametrize(("at", "value", "cause"), [(8, 12, "another method"), (6, 1, "encrypted")])
+def test_a_zip_member_that_is_not_read_is_told_from_damage(name, at, value, cause, tmp_path):
+    np.save(good := io.BytesIO(), np.ones(1))
+    with zipfile.ZipFile(path := tmp_path / "x", "w") as archive:
+        archive.writestr(name, good.getvalue())
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\1\2") + at + 2] = value
+    path.write_bytes(data)
+    with pytest.raises(CorruptCheckpointError, match="stored in another way than it says"):
+        restore_tensors(path)
+    data[at] = value  # Now the member's own header agrees with the directory.
+    path.write_bytes(data)
+    with pytest.raises(UsageError, match=cause):
+        restore_tensors(path)
+
+
+def test_verify_takes_an_unreadable_member_for_no_damage(tmp_path, capsys):
+    np.savez(path := tmp_path / "x.npz", w=np.ones(1), odd=np.zeros(2, "f4,i2"))
+    with pytest.raises(SystemExit) as done:
+        main(["verify", str(path), "--salvage", str(tmp_path / "rest")])
+    assert done.value.code == 0 and "whole, 2 tensors, 1 not checked" in capsys.readouterr().out
+    assert list(restore_tensors(tmp_path / "rest")) == ["w"]
 
 
 @pytest.mark.parametrize("text", ["a." * 9999 + "a=1", "[" + '"a b" . ' * 9999 + "a]"], ids=len)

@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 
-from checkpoint.errors import CorruptCheckpointError, over_limit
+from checkpoint.errors import CorruptCheckpointError, UsageError, over_limit
 from checkpoint.formats.common.streams import Window, stream_of
 from checkpoint.formats.common.zip_directory import ZipDirectory
 from checkpoint.formats.leaves import Block
@@ -23,6 +23,7 @@ class Archive:
     def __init__(self, file: ReadFile, storage: Storage) -> None:
         self.file = file
         directory = ZipDirectory(stream_of(file, storage), file.path, "its list of members")
+        self._why_unread = directory.why_unread
         self.zip = directory.zip
         for member in self.zip.infolist():
             # torch numbers its many members of data. Its pickle names each, so a loss shows there.
@@ -43,11 +44,14 @@ class Archive:
         if name not in self.members:
             raise CorruptCheckpointError(f"{self.file.path} is damaged: it lacks {name!r:.200}")
         member = self.members[name]
-        if member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & 1:
+        if reason := self._why_unread(member):
+            raise UsageError(
+                f"{self.file.path}: {name!r:.200} is {reason}, which this library does not read. "
+                "Unpack the archive, and pack it again with deflate if it is one checkpoint"
+            )
+        if member.compress_type == zipfile.ZIP_STORED:
             crc = member.CRC if self.has_checksums else None
             return _Stored(self.file, member.header_offset, member.file_size, crc)
-        if member.compress_type != zipfile.ZIP_DEFLATED:
-            raise ValueError(f"{name!r} is encrypted, or compressed by another method than deflate")
         if member.file_size > MAX_DEFLATE_RATIO * min(member.compress_size, self.file.size):
             raise ValueError(f"{name!r} claims to be larger than the file can hold")
         return _Deflated(self.file, member.file_size, functools.partial(self._inflate, name))

@@ -17,9 +17,9 @@ from checkpoint.formats.common.streams import blaming
 _END, _END_SIZE = b"PK\x05\x06", 22
 _LARGE_END, _LARGE_SIZE = b"PK\x06\x06", 56 + 20
 _MAX_COMMENT = 1 << 16
-# A member's local header has its flags at byte 6 and the length of its name at 26.
-_LOCAL_HEADER = struct.Struct("<4s2xH18xH2x")
-_IS_UTF8 = 0x800
+# A member's local header has its flags at byte 6, its method at 8 and the length of its name at 26.
+_LOCAL_HEADER = struct.Struct("<4s2xHH16xH2x")
+_IS_ENCRYPTED, _IS_UTF8 = 1, 0x800
 
 
 class ZipDirectory:
@@ -48,12 +48,25 @@ class ZipDirectory:
         field = tail[large + 32 : large + 40] if is_large else tail[end + 10 : end + 12]
         return int.from_bytes(field, "little")
 
+    def why_unread(self, member: zipfile.ZipInfo) -> str | None:
+        """Return what keeps a healthy member from being read. Raise if that is only damage."""
+        is_encrypted = member.flag_bits & _IS_ENCRYPTED
+        # zipfile does not bound what the other methods unpack at a time.
+        if member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not is_encrypted:
+            return None
+        self._stream.seek(min(max(member.header_offset, 0), self._size))
+        header = self._stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size, b"\0")
+        _, flags, method, _ = _LOCAL_HEADER.unpack(header)
+        if (flags & _IS_ENCRYPTED, method) != (is_encrypted, member.compress_type):
+            raise self._damage(f"{member.filename!r:.200} is stored in another way than it says")
+        return "encrypted" if is_encrypted else "compressed by another method than deflate"
+
     def check_name(self, member: zipfile.ZipInfo) -> None:
         """Raise if the member's own header has another name. Other damage blocks only itself."""
         if not 0 <= member.header_offset <= self._size - _LOCAL_HEADER.size:
             return
         self._stream.seek(member.header_offset)
-        magic, flags, length = _LOCAL_HEADER.unpack(self._stream.read(_LOCAL_HEADER.size))
+        magic, flags, _, length = _LOCAL_HEADER.unpack(self._stream.read(_LOCAL_HEADER.size))
         name = self._stream.read(length).decode("utf-8" if flags & _IS_UTF8 else "cp437", "replace")
         if magic == b"PK\x03\x04" and name != member.orig_filename:
             raise self._damage(f"expected {name!r:.200}, found {member.orig_filename!r:.200}")

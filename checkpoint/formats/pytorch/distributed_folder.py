@@ -26,6 +26,7 @@ from checkpoint.formats.leaves import (
     Leaf,
     View,
     checked_shape,
+    damaged_leaf,
     unreadable_leaf,
 )
 from checkpoint.formats.pytorch.layouts import TorchReader
@@ -135,9 +136,7 @@ class DistributedFolder(Source):
         dtype, tag = torch_dtype(dtype_name)
         assert dtype is not None
         if dtype.nbytes(shape) > ALWAYS_AFFORDABLE + self._data_size:
-            return unreadable_leaf(
-                dtype_name, f"the data files are too small for the shape {shape}"
-            )
+            return damaged_leaf(dtype_name, f"the data files are too small for the shape {shape}")
         chunks = [
             (box, functools.cache(functools.partial(self._chunk, name, places)))
             for box, places in copies.items()
