@@ -149,7 +149,7 @@ def test_a_model_file_that_is_whole_is_a_torch_file():
 
 
 def test_a_parameter_that_was_not_saved_is_named():
-    with pytest.raises(CorruptCheckpointError, match="'scale': ZeRO-3 saves no values"):
+    with pytest.raises(checkpoint.UsageError, match="'scale': ZeRO-3 saves no values"):
         load(RUNS / "zero3-unoptimized")
     rest = load(RUNS / "zero3-unoptimized", exclude="scale")
     assert described(rest) == described(expected("zero3-unoptimized"))

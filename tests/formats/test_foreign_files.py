@@ -215,7 +215,7 @@ def test_hdf5_links_and_external_data_are_not_followed(tmp_path):
         layout[:] = h5py.VirtualSource(str(tmp_path / "other.h5"), "x", (4,))
         file.create_virtual_dataset("virtual", layout)
     for name in "link", "stored", "virtual":
-        with pytest.raises(CorruptCheckpointError, match=f"{name}.*not (followed|opened)"):
+        with pytest.raises(checkpoint.UsageError, match=f"{name}.*not (followed|opened)"):
             checkpoint.load_variable(tmp_path / "f.h5", name)
     assert checkpoint.load(tmp_path / "f.h5", include="fine")["fine"].tolist() == [0, 1, 2, 3]
 

@@ -165,4 +165,9 @@ class _Loader(Adapter):
         changing = [t for k, t in tensors if self._adapter in k.split(".") or _bare(k) in names]
         on_meta = [tensor for tensor in changing if getattr(tensor, "is_meta", False)]
         put_back = state_dicts.remembered(changing, {})
-        return lambda: (_move(on_meta, "meta"), put_back())
+
+        def undo() -> None:
+            _move(on_meta, "meta")
+            put_back()
+
+        return undo
