@@ -251,7 +251,8 @@ def test_a_file_object_gets_the_bytes_that_a_path_would(format, prefix):
     assert pipe.data == pathlib.Path(prefix).read_bytes()
     (file := io.BytesIO(b"before" + pipe.data)).seek(len("before"))
     assert described(checkpoint.load(file)) == described(value)
-    with subprocess.Popen(["cat", prefix], stdout=subprocess.PIPE) as cat:
+    program = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())"
+    with subprocess.Popen([sys.executable, "-c", program, prefix], stdout=subprocess.PIPE) as cat:
         live = Checkpoint(small=np.zeros(3, int))
         live.read(cat.stdout, include="small")
     assert live.small.tolist() == [0, 1, 2]
