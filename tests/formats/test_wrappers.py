@@ -335,7 +335,7 @@ def test_an_npy_file_that_is_cut_short_or_holds_records(tmp_path, write):
 
 def test_a_dotted_name_is_excluded_as_the_warning_spells_it(tmp_path):
     saved = {"policy": {"w": np.ones(1)}, "policy.optimizer": {"m": np.ones(1)}}
-    path = checkpoint.save(saved, tmp_path / "a.pt")
+    path = checkpoint.save(saved, tmp_path / "a.pt", format="torch")
     root = Checkpoint(policy={"w": (weight := np.zeros(1))})
     with pytest.warns(checkpoint.CheckpointWarning, match="has policy/optimizer"):
         root.read(path)
