@@ -241,7 +241,8 @@ class RemoteStorage(Storage):
                 raise
 
     def check_replaceable(self, path: str) -> None:
-        if self._scheme not in _ONE_STEP and self._durable and self.is_file(path):
+        is_safe = self._scheme in _ONE_STEP or self._is_web()  # The latter cannot be written.
+        if not is_safe and self._durable and self.is_file(path):
             raise UsageError(
                 f"{path} exists, and {self._scheme}:// is not known to replace a file in one step, "
                 "so a kill or a lost connection could lose both checkpoints. Save under a new "

@@ -83,6 +83,7 @@ def test_ranks_save_to_a_bucket(s3):
     launch(ranks.in_a_bucket, 2, json.dumps(s3.settings))
     assert [path.rpartition("/")[2] for path in s3.fs.ls("bucket/ranks")] == [
         "checkpoint",
+        "checkpoint.notes.json",
         "ckpt-2.data-00000-of-00002",
         "ckpt-2.data-00001-of-00002",
         "ckpt-2.index",

@@ -215,20 +215,20 @@ def test_a_lightning_file_with_optimizer_state(tmp_path):
     assert list(written) == list(model.state_dict())
 
 
-class Kind(enum.Enum):
+class Sort(enum.Enum):
     A, B = 1, 2
 
 
 @dataclasses.dataclass
 class Config:
-    kind: Kind = Kind.A
+    kind: Sort = Sort.A
     rate: float = 0.0
 
 
 def test_pickled_configuration_restores_into_live_classes(tmp_path):
     live = Checkpoint(config=Config())
-    live.read(saved({"config": Config(Kind.B, 0.5)}, tmp_path / "c.pt")).assert_consumed()
-    assert live.config == Config(Kind.B, 0.5)
+    live.read(saved({"config": Config(Sort.B, 0.5)}, tmp_path / "c.pt")).assert_consumed()
+    assert live.config == Config(Sort.B, 0.5)
 
 
 def normed(old):

@@ -15,7 +15,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import checkpoint
 from checkpoint import Checkpoint, CheckpointManager, CheckpointOptions, StorageError
 from checkpoint.storage import remote, s3_upload
-from tests.helpers import QUICK, VALUE
+from tests.helpers import QUICK, VALUE, continuing
 from tests.interop.servers import FileTransfer
 from tests.interop.storage.proxy import proxy_for
 from tests.storage.test_faults import check_faults, fill
@@ -75,13 +75,13 @@ def test_an_index_put_that_arrives_after_its_retry(store, which, request):
 
 def test_all_parts_but_the_last_are_one_size(s3, monkeypatch):
     monkeypatch.setattr(s3_upload, "_PART_SIZE", 6 << 20)
-    sizes, call = [], s3_upload.S3Upload._call
+    sizes, call = [], s3_upload._Multipart._call
 
     def record(self, method, *args, **kwargs):
         sizes.extend([len(kwargs["Body"])] if method == "upload_part" else [])
         return call(self, method, *args, **kwargs)
 
-    monkeypatch.setattr(s3_upload.S3Upload, "_call", record)
+    monkeypatch.setattr(s3_upload._Multipart, "_call", record)
     tensors = {f"w{i}": np.ones(700_001 + 99_999 * i, np.float32) for i in range(6)}
     for name in "c", "c.safetensors":
         sizes.clear()
@@ -96,7 +96,7 @@ def site(s3, monkeypatch):
     monkeypatch.setattr(remote, "_RETRY_PAUSES", (0, 0))
     public = s3.settings | {"s3_additional_kwargs": {"ACL": "public-read"}}
     options = CheckpointOptions(storage_options=public)
-    CheckpointManager(Checkpoint(n=7), "s3://bucket/site", 1, options=options).save(1)
+    continuing(CheckpointManager(Checkpoint(n=7), "s3://bucket/site", 1, options=options)).save(1)
     with proxy_for(s3) as proxy:
         yield proxy
 
@@ -136,7 +136,7 @@ def test_a_scheme_with_a_host_a_login_and_real_folders(tmp_path):
             manager.save(2)
         CheckpointManager(fresh := Checkpoint(w=np.zeros(3)), url, 1).restore_or_initialize()
     assert fresh.w[0] == 3 == checkpoint.load_variable(tmp_path / "new/run", "w" + VALUE)[0]
-    assert len(os.listdir(tmp_path / "new/run")) == 3
+    assert len(os.listdir(tmp_path / "new/run")) == 4
 
 
 def test_an_unknown_store_takes_new_names_and_refuses_an_overwrite():
@@ -204,4 +204,4 @@ def test_an_rclone_mount(mode, tmp_path):
                 time.sleep(0.2)
             time.sleep(1)  # The last upload has a name by now, but may not be whole.
             assert (reader.get_tensor("w") == 5).all()  # An upload does not count as a change.
-        assert value_in(mount) == value_in(behind) == 5 and len(names_in(mount)) == 6
+        assert value_in(mount) == value_in(behind) == 5 and len(names_in(mount)) == 7
