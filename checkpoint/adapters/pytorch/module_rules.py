@@ -48,7 +48,11 @@ def _has_own(module: Any, methods: Sequence[str], hooks: Sequence[str]) -> bool:
     for name in hooks:
         if held.get(name) and any(map(_is_custom, held[name].values())):
             return True
-    return _overrides(cls, methods) or any(n in held and _is_custom(held[n]) for n in methods)
+    if _overrides(cls, methods):
+        return True
+    return not held.keys().isdisjoint(methods) and any(
+        _is_custom(held[n]) for n in methods if n in held
+    )
 
 
 def saves_itself(module: Any) -> bool:

@@ -124,9 +124,19 @@ def _none_buffers(module: Any, saved: SavedNode) -> dict[str, Adapted]:
     }
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_fully_sharded(cls: Any) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
+
+
 def _reshard(module: Any) -> None:
-    if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+    if _is_fully_sharded(module.__class__):
         module.reshard()  # After a forward pass it may hold gathered copies of its parameters.
+
+
+@functools.lru_cache(maxsize=256)
+def _has_trackable_type(types: frozenset[type]) -> bool:
+    return any(issubclass(each, Trackable) for each in types)
 
 
 def _members(module: Any) -> dict[str, Any]:
@@ -139,7 +149,9 @@ def _members(module: Any) -> dict[str, Any]:
         | buffers
         | dict(internals.submodules(module).items())
     )
-    children |= {name: v for name, v in vars(module).items() if isinstance(v, Trackable)}
+    held = vars(module)
+    if _has_trackable_type(frozenset(map(type, held.values()))):
+        children |= {name: value for name, value in held.items() if isinstance(value, Trackable)}
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         children["_extra_state"] = StatePart(module.get_extra_state, module.set_extra_state)
     return children

@@ -250,10 +250,14 @@ def _settings(optimizer: Any) -> dict[str, Any]:
 def _group_shapes(optimizer: Any) -> list[str]:
     """A digest of each group's parameters, by which groups that changed places are noticed."""
     groups = [
-        sorted(tuple(p.shape) for p in group["params"] if not nn.parameter.is_lazy(p))
+        sorted(map(tuple, [p.shape for p in group["params"] if not _is_lazy(p)]))
         for group in optimizer.param_groups
     ]
     return [hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] for shapes in groups]
+
+
+def _is_lazy(parameter: Any) -> bool:
+    return type(parameter) is not nn.Parameter and nn.parameter.is_lazy(parameter)
 
 
 def _check_group_count(live: Sequence[Any], saved: Sequence[Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -181,6 +182,11 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
 
     def values_in_bulk(self, objs: Sequence[Any]) -> Sequence[Array | None]:
         view = torch.Tensor.numpy
+        is_plain = set(map(type, objs)).issubset(_PLAIN_TYPES)
+        if is_plain and not any(map(hasattr, objs, itertools.repeat(internals.FSDP1_MARK))):
+            # torch refuses any tensor that is elsewhere or that numpy cannot show as it is.
+            with contextlib.suppress(TypeError, RuntimeError), torch.no_grad():
+                return list(map(view, objs))
         # These have no memory to show, and copies of them all must not be held at once.
         if any(map(torch.Tensor.is_conj, objs)) or any(map(torch.Tensor.is_neg, objs)):
             objs = [None if t.is_conj() or t.is_neg() else t for t in objs]
@@ -197,13 +203,13 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
         return arrays
 
     def type_tags_in_bulk(self, objs: Sequence[Any]) -> Sequence[str]:
-        devices = map(_DEVICE, objs) if not all(map(_IS_CPU, objs)) else [None] * len(objs)
-        columns = map(type, objs), map(_NEEDS_GRAD, objs), map(_DTYPE, objs), devices
-        kinds = list(zip(*columns, strict=True))
-        tags = {
-            kind: self.type_tag(obj) for kind, obj in dict(zip(kinds, objs, strict=True)).items()
-        }
-        return list(map(tags.__getitem__, kinds))
+        columns: list[Any] = [map(type, objs), map(_NEEDS_GRAD, objs)]
+        if not (all(map(_IS_CPU, objs)) and _AS_BITS.keys().isdisjoint(map(_DTYPE, objs))):
+            columns += map(_DTYPE, objs), map(_DEVICE, objs)
+        tags: dict[Any, str] = {}
+        known = tags.get
+        kinds = zip(zip(*columns, strict=True), objs, strict=True)
+        return [known(kind) or tags.setdefault(kind, self.type_tag(obj)) for kind, obj in kinds]
 
     def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:
         return [

@@ -32,7 +32,9 @@ class _Piece(NamedTuple):
     content: memoryview | Array
     span: Span | None
     inspect: Inspect | None = None
-    elements: memoryview | None = None  # What to inspect, where a window may cut an element.
+    # A window may cut an element. These are the whole ones in the piece, and the one at its end.
+    whole: slice = slice(None)
+    cut: memoryview | None = None
 
 
 Window = list[_Piece]
@@ -126,13 +128,12 @@ class FileWriter:
         stop = 0
         while stop < len(data):
             start, stop = stop, min(stop + _WINDOW - self._queued % _WINDOW, len(data))
-            piece, elements = (
-                data[start:stop],
-                data[start - start % itemsize : stop - stop % itemsize],
-            )
+            piece, last = data[start:stop], stop - stop % itemsize
+            whole = slice(-start % itemsize, max(last - start, 0))
+            cut = data[last : last + itemsize] if last < stop else None
             if spans is not None:
                 spans.append([len(piece), 0])
-            self._window.append(_Piece(piece, spans[-1] if spans else None, inspect, elements))
+            self._window.append(_Piece(piece, spans[-1] if spans else None, inspect, whole, cut))
             self._queued += len(piece)
             if self._queued % _WINDOW == 0:
                 self._close_window()
@@ -152,10 +153,12 @@ class FileWriter:
         pieces = [p if isinstance(p, memoryview) else stored_bytes(p).data for p, *_ in window]
         # Another thread may be changing the arrays, so the checksum is taken of what was stored.
         stored = self._file.store(offset, pieces)
-        for piece, (_, span, inspect, elements) in zip(pieces, window, strict=True):
+        for piece, (_, span, inspect, whole, cut) in zip(pieces, window, strict=True):
             if span:  # The write has just brought the bytes into the processor's cache.
                 span[1] = self._scheme.update(stored[: len(piece)], 0)
             if inspect:
-                inspect(piece if elements is None else elements)
+                inspect(stored[: len(piece)][whole])
+            if inspect and cut:
+                inspect(cut)
             stored = stored[len(piece) :]
         self._file.written(offset, size)

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -134,7 +134,7 @@ def _form_text(walk: Walk, node: int, obj: Any, adapter: Adapter) -> str | None:
         return _container_text(walk, node, obj, adapter)
     if adapter.value_kind is Kind.TENSOR:
         return _tensor_text(obj, adapter)
-    groups = adapter.groups(obj) if isinstance(adapter, OptimizerAdapter) else ()
+    groups = cast(OptimizerAdapter, adapter).groups(obj) if adapter.is_optimizer else ()
     nodes = [walk.nodes_of(group) for group in groups]
     if (metadata := adapter.metadata(obj)) or nodes:
         entries = encode_metadata(metadata, walk.lister)
