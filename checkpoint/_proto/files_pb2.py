@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from checkpoint._proto import tensor_pb2 as checkpoint_dot___proto_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/files.proto\x12\x14trackable_checkpoint\x1a\x1e\x63heckpoint/_proto/tensor.proto\"\xc5\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x46\n\nendianness\x18\x02 \x01(\x0e\x32\x32.trackable_checkpoint.BundleHeaderProto.Endianness\x12\x31\n\x07version\x18\x03 \x01(\x0b\x32 .trackable_checkpoint.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\xb7\x01\n\x10\x42undleEntryProto\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\x12\n\x05shape\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12\x36\n\x06slices\x18\x07 \x03(\x0b\x32&.trackable_checkpoint.TensorSliceProtoB\x08\n\x06_shape\"\x9a\x01\n\x0eSavedSliceMeta\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x35\n\x05shape\x18\x02 \x01(\x0b\x32&.trackable_checkpoint.TensorShapeProto\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\x35\n\x05slice\x18\x04 \x03(\x0b\x32&.trackable_checkpoint.TensorSliceProto\"\x80\x01\n\x14SavedTensorSliceMeta\x12\x34\n\x06tensor\x18\x01 \x03(\x0b\x32$.trackable_checkpoint.SavedSliceMeta\x12\x32\n\x08versions\x18\x02 \x01(\x0b\x32 .trackable_checkpoint.VersionDef\"m\n\nSavedSlice\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x35\n\x05slice\x18\x02 \x01(\x0b\x32&.trackable_checkpoint.TensorSliceProto\x12\x11\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"}\n\x11SavedTensorSlices\x12\x38\n\x04meta\x18\x01 \x01(\x0b\x32*.trackable_checkpoint.SavedTensorSliceMeta\x12.\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32 .trackable_checkpoint.SavedSlice\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/files.proto\x12\x14trackable_checkpoint\x1a\x1e\x63heckpoint/_proto/tensor.proto\"\xc5\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x46\n\nendianness\x18\x02 \x01(\x0e\x32\x32.trackable_checkpoint.BundleHeaderProto.Endianness\x12\x31\n\x07version\x18\x03 \x01(\x0b\x32 .trackable_checkpoint.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\xb7\x01\n\x10\x42undleEntryProto\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\x12\n\x05shape\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12\x36\n\x06slices\x18\x07 \x03(\x0b\x32&.trackable_checkpoint.TensorSliceProtoB\x08\n\x06_shape\"$\n\x11SerializedEntries\x12\x0f\n\x07\x65ntries\x18\x01 \x03(\x0c\"H\n\rBundleEntries\x12\x37\n\x07\x65ntries\x18\x01 \x03(\x0b\x32&.trackable_checkpoint.BundleEntryProto\"\x9a\x01\n\x0eSavedSliceMeta\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x35\n\x05shape\x18\x02 \x01(\x0b\x32&.trackable_checkpoint.TensorShapeProto\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\x35\n\x05slice\x18\x04 \x03(\x0b\x32&.trackable_checkpoint.TensorSliceProto\"\x80\x01\n\x14SavedTensorSliceMeta\x12\x34\n\x06tensor\x18\x01 \x03(\x0b\x32$.trackable_checkpoint.SavedSliceMeta\x12\x32\n\x08versions\x18\x02 \x01(\x0b\x32 .trackable_checkpoint.VersionDef\"m\n\nSavedSlice\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x35\n\x05slice\x18\x02 \x01(\x0b\x32&.trackable_checkpoint.TensorSliceProto\x12\x11\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"}\n\x11SavedTensorSlices\x12\x38\n\x04meta\x18\x01 \x01(\x0b\x32*.trackable_checkpoint.SavedTensorSliceMeta\x12.\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32 .trackable_checkpoint.SavedSlice\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'checkpoint._proto.files_pb2', globals())
@@ -27,14 +27,18 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _BUNDLEHEADERPROTO_ENDIANNESS._serialized_end=285
   _BUNDLEENTRYPROTO._serialized_start=288
   _BUNDLEENTRYPROTO._serialized_end=471
-  _SAVEDSLICEMETA._serialized_start=474
-  _SAVEDSLICEMETA._serialized_end=628
-  _SAVEDTENSORSLICEMETA._serialized_start=631
-  _SAVEDTENSORSLICEMETA._serialized_end=759
-  _SAVEDSLICE._serialized_start=761
-  _SAVEDSLICE._serialized_end=870
-  _SAVEDTENSORSLICES._serialized_start=872
-  _SAVEDTENSORSLICES._serialized_end=997
-  _CHECKPOINTSTATE._serialized_start=1000
-  _CHECKPOINTSTATE._serialized_end=1159
+  _SERIALIZEDENTRIES._serialized_start=473
+  _SERIALIZEDENTRIES._serialized_end=509
+  _BUNDLEENTRIES._serialized_start=511
+  _BUNDLEENTRIES._serialized_end=583
+  _SAVEDSLICEMETA._serialized_start=586
+  _SAVEDSLICEMETA._serialized_end=740
+  _SAVEDTENSORSLICEMETA._serialized_start=743
+  _SAVEDTENSORSLICEMETA._serialized_end=871
+  _SAVEDSLICE._serialized_start=873
+  _SAVEDSLICE._serialized_end=982
+  _SAVEDTENSORSLICES._serialized_start=984
+  _SAVEDTENSORSLICES._serialized_end=1109
+  _CHECKPOINTSTATE._serialized_start=1112
+  _CHECKPOINTSTATE._serialized_end=1271
 # @@protoc_insertion_point(module_scope)

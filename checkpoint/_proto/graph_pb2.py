@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/graph.proto\x12\x14trackable_checkpoint\"\xb9\x06\n\x14TrackableObjectGraph\x12I\n\x05nodes\x18\x01 \x03(\x0b\x32:.trackable_checkpoint.TrackableObjectGraph.TrackableObject\x12\x16\n\rforms_version\x18\xe8\x07 \x01(\r\x1a\xbd\x05\n\x0fTrackableObject\x12\\\n\x08\x63hildren\x18\x01 \x03(\x0b\x32J.trackable_checkpoint.TrackableObjectGraph.TrackableObject.ObjectReference\x12_\n\nattributes\x18\x02 \x03(\x0b\x32K.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SerializedTensor\x12h\n\x0eslot_variables\x18\x03 \x03(\x0b\x32P.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SlotVariableReference\x12?\n\x10registered_saver\x18\x04 \x01(\x0b\x32%.trackable_checkpoint.RegisteredSaver\x12>\n\x15has_checkpoint_values\x18\x05 \x01(\x0b\x32\x1f.trackable_checkpoint.BoolValue\x12\r\n\x04\x66orm\x18\xe8\x07 \x01(\t\x1a\x36\n\x0fObjectReference\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\x12\n\nlocal_name\x18\x02 \x01(\t\x1aK\n\x10SerializedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfull_name\x18\x02 \x01(\t\x12\x16\n\x0e\x63heckpoint_key\x18\x03 \x01(\t\x1al\n\x15SlotVariableReference\x12!\n\x19original_variable_node_id\x18\x01 \x01(\x05\x12\x11\n\tslot_name\x18\x02 \x01(\t\x12\x1d\n\x15slot_variable_node_id\x18\x03 \x01(\x05\"4\n\x0fRegisteredSaver\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bobject_name\x18\x02 \x01(\t\"\x1a\n\tBoolValue\x12\r\n\x05value\x18\x01 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63heckpoint/_proto/graph.proto\x12\x14trackable_checkpoint\"\xb9\x06\n\x14TrackableObjectGraph\x12I\n\x05nodes\x18\x01 \x03(\x0b\x32:.trackable_checkpoint.TrackableObjectGraph.TrackableObject\x12\x16\n\rforms_version\x18\xe8\x07 \x01(\r\x1a\xbd\x05\n\x0fTrackableObject\x12\\\n\x08\x63hildren\x18\x01 \x03(\x0b\x32J.trackable_checkpoint.TrackableObjectGraph.TrackableObject.ObjectReference\x12_\n\nattributes\x18\x02 \x03(\x0b\x32K.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SerializedTensor\x12h\n\x0eslot_variables\x18\x03 \x03(\x0b\x32P.trackable_checkpoint.TrackableObjectGraph.TrackableObject.SlotVariableReference\x12?\n\x10registered_saver\x18\x04 \x01(\x0b\x32%.trackable_checkpoint.RegisteredSaver\x12>\n\x15has_checkpoint_values\x18\x05 \x01(\x0b\x32\x1f.trackable_checkpoint.BoolValue\x12\r\n\x04\x66orm\x18\xe8\x07 \x01(\t\x1a\x36\n\x0fObjectReference\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\x12\n\nlocal_name\x18\x02 \x01(\t\x1aK\n\x10SerializedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfull_name\x18\x02 \x01(\t\x12\x16\n\x0e\x63heckpoint_key\x18\x03 \x01(\t\x1al\n\x15SlotVariableReference\x12!\n\x19original_variable_node_id\x18\x01 \x01(\x05\x12\x11\n\tslot_name\x18\x02 \x01(\t\x12\x1d\n\x15slot_variable_node_id\x18\x03 \x01(\x05\"4\n\x0fRegisteredSaver\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bobject_name\x18\x02 \x01(\t\"\x1a\n\tBoolValue\x12\r\n\x05value\x18\x01 \x01(\x08\"\xb2\x02\n\x0cGraphColumns\x12\x37\n\x05nodes\x18\x01 \x01(\x0b\x32(.trackable_checkpoint.GraphColumns.Nodes\x1a,\n\x05\x45\x64ges\x12\x0f\n\x07node_id\x18\x01 \x03(\x05\x12\x12\n\nlocal_name\x18\x02 \x03(\t\x1a\x32\n\nAttributes\x12\x0c\n\x04name\x18\x01 \x03(\t\x12\x16\n\x0e\x63heckpoint_key\x18\x03 \x03(\t\x1a\x86\x01\n\x05Nodes\x12:\n\x08\x63hildren\x18\x01 \x01(\x0b\x32(.trackable_checkpoint.GraphColumns.Edges\x12\x41\n\nattributes\x18\x02 \x01(\x0b\x32-.trackable_checkpoint.GraphColumns.Attributes\"\x9c\x02\n\x0bNodeOutline\x12\x38\n\x08\x63hildren\x18\x01 \x03(\x0b\x32&.trackable_checkpoint.NodeOutline.Part\x12:\n\nattributes\x18\x02 \x03(\x0b\x32&.trackable_checkpoint.NodeOutline.Part\x12>\n\x0eslot_variables\x18\x03 \x03(\x0b\x32&.trackable_checkpoint.NodeOutline.Part\x12@\n\x10registered_saver\x18\x04 \x01(\x0b\x32&.trackable_checkpoint.NodeOutline.Part\x12\r\n\x04\x66orm\x18\xe8\x07 \x01(\t\x1a\x06\n\x04Part\"@\n\x0cNodeOutlines\x12\x30\n\x05nodes\x18\x01 \x03(\x0b\x32!.trackable_checkpoint.NodeOutline\" \n\x0fSerializedNodes\x12\r\n\x05nodes\x18\x01 \x03(\x0c\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'checkpoint._proto.graph_pb2', globals())
@@ -34,4 +34,20 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _REGISTEREDSAVER._serialized_end=935
   _BOOLVALUE._serialized_start=937
   _BOOLVALUE._serialized_end=963
+  _GRAPHCOLUMNS._serialized_start=966
+  _GRAPHCOLUMNS._serialized_end=1272
+  _GRAPHCOLUMNS_EDGES._serialized_start=1039
+  _GRAPHCOLUMNS_EDGES._serialized_end=1083
+  _GRAPHCOLUMNS_ATTRIBUTES._serialized_start=1085
+  _GRAPHCOLUMNS_ATTRIBUTES._serialized_end=1135
+  _GRAPHCOLUMNS_NODES._serialized_start=1138
+  _GRAPHCOLUMNS_NODES._serialized_end=1272
+  _NODEOUTLINE._serialized_start=1275
+  _NODEOUTLINE._serialized_end=1559
+  _NODEOUTLINE_PART._serialized_start=1553
+  _NODEOUTLINE_PART._serialized_end=1559
+  _NODEOUTLINES._serialized_start=1561
+  _NODEOUTLINES._serialized_end=1625
+  _SERIALIZEDNODES._serialized_start=1627
+  _SERIALIZEDNODES._serialized_end=1659
 # @@protoc_insertion_point(module_scope)

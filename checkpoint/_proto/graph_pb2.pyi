@@ -11,6 +11,56 @@ class BoolValue(_message.Message):
     value: bool
     def __init__(self, value: bool = ...) -> None: ...
 
+class GraphColumns(_message.Message):
+    __slots__ = ["nodes"]
+    class Attributes(_message.Message):
+        __slots__ = ["checkpoint_key", "name"]
+        CHECKPOINT_KEY_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        checkpoint_key: _containers.RepeatedScalarFieldContainer[str]
+        name: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[_Iterable[str]] = ..., checkpoint_key: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Edges(_message.Message):
+        __slots__ = ["local_name", "node_id"]
+        LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
+        NODE_ID_FIELD_NUMBER: _ClassVar[int]
+        local_name: _containers.RepeatedScalarFieldContainer[str]
+        node_id: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, node_id: _Optional[_Iterable[int]] = ..., local_name: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Nodes(_message.Message):
+        __slots__ = ["attributes", "children"]
+        ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+        CHILDREN_FIELD_NUMBER: _ClassVar[int]
+        attributes: GraphColumns.Attributes
+        children: GraphColumns.Edges
+        def __init__(self, children: _Optional[_Union[GraphColumns.Edges, _Mapping]] = ..., attributes: _Optional[_Union[GraphColumns.Attributes, _Mapping]] = ...) -> None: ...
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: GraphColumns.Nodes
+    def __init__(self, nodes: _Optional[_Union[GraphColumns.Nodes, _Mapping]] = ...) -> None: ...
+
+class NodeOutline(_message.Message):
+    __slots__ = ["attributes", "children", "form", "registered_saver", "slot_variables"]
+    class Part(_message.Message):
+        __slots__ = []
+        def __init__(self) -> None: ...
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    REGISTERED_SAVER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    attributes: _containers.RepeatedCompositeFieldContainer[NodeOutline.Part]
+    children: _containers.RepeatedCompositeFieldContainer[NodeOutline.Part]
+    form: str
+    registered_saver: NodeOutline.Part
+    slot_variables: _containers.RepeatedCompositeFieldContainer[NodeOutline.Part]
+    def __init__(self, children: _Optional[_Iterable[_Union[NodeOutline.Part, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[NodeOutline.Part, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[NodeOutline.Part, _Mapping]]] = ..., registered_saver: _Optional[_Union[NodeOutline.Part, _Mapping]] = ..., form: _Optional[str] = ...) -> None: ...
+
+class NodeOutlines(_message.Message):
+    __slots__ = ["nodes"]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeOutline]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeOutline, _Mapping]]] = ...) -> None: ...
+
 class RegisteredSaver(_message.Message):
     __slots__ = ["name", "object_name"]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +68,12 @@ class RegisteredSaver(_message.Message):
     name: str
     object_name: str
     def __init__(self, name: _Optional[str] = ..., object_name: _Optional[str] = ...) -> None: ...
+
+class SerializedNodes(_message.Message):
+    __slots__ = ["nodes"]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, nodes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class TrackableObjectGraph(_message.Message):
     __slots__ = ["forms_version", "nodes"]

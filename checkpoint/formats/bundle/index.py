@@ -9,7 +9,12 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from checkpoint._proto.files_pb2 import BundleEntryProto, BundleHeaderProto
+from checkpoint._proto.files_pb2 import (
+    BundleEntries,
+    BundleEntryProto,
+    BundleHeaderProto,
+    SerializedEntries,
+)
 from checkpoint._proto.tensor_pb2 import TensorShapeProto, VersionDef
 from checkpoint.errors import CorruptCheckpointError, over_limit
 from checkpoint.formats.bundle.table import Table
@@ -28,6 +33,7 @@ INDEX_SUFFIX = ".index"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 MAX_INDEX_SIZE = 1 << 30
 _FETCH_WHOLE = 1 << 28  # All of an index is read, so one request is the cheapest way.
+_PARSED_AT_ONCE = 512  # Entries. A call of protobuf costs more than parsing one.
 _VERSION = 1
 
 
@@ -101,20 +107,24 @@ def read_index(file: ReadFile) -> Index:
 def _parse_entries(keys: list[bytes], values: list[bytes]) -> dict[str, Entry]:
     entries = {}
     forms: dict[tuple[int, bytes], tuple[DType, Shape]] = {}
-    parse, new = BundleEntryProto.FromString, tuple.__new__
-    for key, value in zip(keys, values, strict=True):
-        proto = parse(value)
-        form = proto.dtype, proto.shape
+    new, starts = tuple.__new__, range(0, len(values), _PARSED_AT_ONCE)
+    batches = (_parse_together(values[start : start + _PARSED_AT_ONCE]) for start in starts)
+    for key, proto in zip(keys, itertools.chain.from_iterable(batches), strict=True):
+        form, size = (proto.dtype, proto.shape), proto.size
         if form not in forms:
             shape = wire.parse_shape(TensorShapeProto.FromString(form[1]))
             forms[form] = dtypes.by_number(form[0]), shape
         dtype, shape = forms[form]
-        size = proto.size
         slices = () if size else tuple(wire.parse_extents(s, shape) for s in proto.slices)
         entries[key.decode("utf-8", "surrogateescape")] = new(
             Entry, (dtype, shape, proto.shard_id, proto.offset, size, proto.crc32c, slices)
         )
     return entries
+
+
+def _parse_together(values: list[bytes]) -> list[BundleEntryProto]:
+    together = SerializedEntries(entries=values).SerializeToString()
+    return BundleEntries.FromString(together).entries[:]
 
 
 class Records(NamedTuple):

@@ -14,11 +14,12 @@ from checkpoint.errors import CorruptCheckpointError
 from checkpoint.graph import form, keys
 from checkpoint.graph.form import Form, parse_form
 from checkpoint.graph.nodes import SlotReference, ancestors
+from checkpoint.graph.saved.columns import columns_of
 from checkpoint.graph.saved.dialect import OBJECTS, TYPED_OBJECTS, Dialect
 
 # Early versions of TensorFlow stored each layer's configuration, for information only.
 _NOT_STATE = "OBJECT_CONFIG_JSON"
-_NAME_AND_NODE = operator.attrgetter("local_name", "node_id")
+_SLOT = operator.attrgetter(*SlotReference._fields)
 NO_CHILDREN: dict[str, int] = {}
 NOWHERE = -1  # Stands for the node of a live object that has none, but may hold named variables.
 
@@ -70,35 +71,22 @@ class SavedGraph:
     def from_proto(cls, proto: TrackableObjectGraph, subject: str) -> SavedGraph:
         graph = cls(TYPED_OBJECTS if proto.forms_version else OBJECTS)
         graph._proto = proto
-        children, attributes = graph.children, graph.attributes
-        form_texts = {}
-        for node_id, node in enumerate(proto.nodes):
-            edges = NO_CHILDREN
-            # Asking for the fields that are set is much cheaper than looking at each.
-            for field, value in node.ListFields():
-                number = field.number
-                if number == 2:
-                    named = {}
-                    for each in value[:]:  # For one item, a loop is faster than a comprehension.
-                        if (name := each.name) != _NOT_STATE:
-                            named[name] = each.checkpoint_key
-                    if named:
-                        attributes[node_id] = named
-                elif number == 1:
-                    edges = dict(map(_NAME_AND_NODE, value[:]))
-                elif number == 1000:
-                    form_texts[node_id] = value
-                elif number == 3:
-                    graph.slots[node_id] = [
-                        SlotReference(
-                            s.original_variable_node_id, s.slot_name, s.slot_variable_node_id
-                        )
-                        for s in value
-                    ]
-                elif number == 4 and value.name:
-                    graph.savers[node_id] = value.name, value.object_name
-            children.append(edges)
-        used = [0, *itertools.chain.from_iterable(map(dict.values, filter(None, children)))]
+        columns, attributes = columns_of(proto), graph.attributes
+        edges = zip(columns.edge_names, columns.edge_nodes, strict=True)
+        graph.children = children = [
+            dict(itertools.islice(edges, count)) if count else NO_CHILDREN
+            for count in columns.edge_counts
+        ]
+        for node, name, key in columns.attributes:
+            if name != _NOT_STATE:
+                attributes.setdefault(node, {})[name] = key
+        for node in columns.with_slots_or_saver:
+            whole = proto.nodes[node]
+            if slots := list(map(SlotReference._make, map(_SLOT, whole.slot_variables))):
+                graph.slots[node] = slots
+            if (saver := whole.registered_saver).name:
+                graph.savers[node] = saver.name, saver.object_name
+        used = [0, *columns.edge_nodes]
         used += (node for slots in graph.slots.values() for v, _, s in slots for node in (v, s))
         if min(used) < 0 or max(used) >= len(children):
             raise CorruptCheckpointError(
@@ -106,7 +94,7 @@ class SavedGraph:
                 f"but refers to node {min(used) if min(used) < 0 else max(used)}"
             )
         if proto.forms_version:
-            graph.forms = _parsed_forms(proto.forms_version, form_texts, subject)
+            graph.forms = _parsed_forms(proto.forms_version, columns.forms, subject)
             graph.waiting_data = graph._children_named("waiting")
             graph.changed_data = graph._children_named("changed") | graph.waiting_data
         return graph
