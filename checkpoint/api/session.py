@@ -199,7 +199,8 @@ class Session:
     ) -> None:
         snapshot, owners = Snapshot(self.queue.spare_buffers()), owners_in(live, options)
         graph = serialize_live_graph(live, None, self._cache, options)
-        graph = graph._replace(tensors=snapshot.copy_all(graph.tensors))
+        views = graph.tensors
+        graph = graph._replace(tensors=snapshot.copy_all(views))
         snapshot.finish(Workers(attrs.evolve(options, progress=None)))
         prefix, started = absolute(destination.prefix), list[Task]()
         step, writer = destination.step, destination.writer
@@ -214,6 +215,7 @@ class Session:
             rendezvous.agree("calls", lambda: b"background save")
 
         def write() -> None:
+            views.clear()  # Freeing thousands of them need not be part of the pause.
             run_save(plan, destination.bookkeeping, destination.review, member)
             run_write_callbacks(options, destination.prefix)
 

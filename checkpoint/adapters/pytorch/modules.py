@@ -141,14 +141,11 @@ def _has_trackable_type(types: frozenset[type]) -> bool:
 
 def _members(module: Any) -> dict[str, Any]:
     _reshard(module)
-    buffers = dict(internals.buffers(module).items())
-    for name in internals.non_persistent_buffers(module):
-        buffers.pop(name, None)
-    children = (
-        dict(internals.parameters(module).items())
-        | buffers
-        | dict(internals.submodules(module).items())
-    )
+    children = dict(internals.parameters(module).items())
+    for name, buffer in internals.buffers(module).items():
+        if name not in internals.non_persistent_buffers(module):
+            children[name] = buffer
+    children.update(internals.submodules(module).items())
     held = vars(module)
     if _has_trackable_type(frozenset(map(type, held.values()))):
         children |= {name: value for name, value in held.items() if isinstance(value, Trackable)}

@@ -249,11 +249,15 @@ def _settings(optimizer: Any) -> dict[str, Any]:
 
 def _group_shapes(optimizer: Any) -> list[str]:
     """A digest of each group's parameters, by which groups that changed places are noticed."""
-    groups = [
-        sorted(map(tuple, [p.shape for p in group["params"] if not _is_lazy(p)]))
+    return [
+        _digest_of(tuple([p.shape for p in group["params"] if not _is_lazy(p)]))
         for group in optimizer.param_groups
     ]
-    return [hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] for shapes in groups]
+
+
+@functools.lru_cache(maxsize=16)
+def _digest_of(shapes: tuple[torch.Size, ...]) -> str:
+    return hashlib.sha256(repr(sorted(map(tuple, shapes))).encode()).hexdigest()[:8]
 
 
 def _is_lazy(parameter: Any) -> bool:

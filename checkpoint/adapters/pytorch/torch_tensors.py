@@ -54,10 +54,9 @@ def _needs_carrier(dtype: DType) -> bool:
 
 _ALSO_NUMPYS = {theirs for theirs, dtype in _DTYPES.items() if not _needs_carrier(dtype)}
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
-_NEEDS_GRAD, _DTYPE, _DEVICE, _IS_CPU = map(
-    operator.attrgetter, ["requires_grad", "dtype", "device", "is_cpu"]
-)
-_SMALL, _BATCH = 1 << 14, 1 << 24  # Bytes.
+_WHAT_A_TAG_SAYS = operator.attrgetter("__class__", "requires_grad", "dtype", "device")
+_SMALL = 1 << 14  # Bytes.
+_FETCHED_AT_ONCE = 1 << 25  # These bytes stay in memory for the whole save. The rest come singly.
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -75,19 +74,18 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 def _fetch_small(tensors: Sequence[Any], arrays: list[Array | None]) -> None:
     """Fill in the small tensors on other devices. Each transfer makes the processor wait."""
-    groups = collections.defaultdict(list)
+    groups, budget = collections.defaultdict(list), _FETCHED_AT_ONCE
     for place, t in enumerate(tensors):
         if type(t) not in _PLAIN_TYPES or t.is_cpu or t.is_meta or hasattr(t, internals.FSDP1_MARK):
             continue
-        if t.dtype in _DTYPES and t.layout is torch.strided and t.nbytes <= _SMALL:
-            groups[t.device, t.dtype].append(place)
-    for places in groups.values():
-        for start in range(0, len(places), _BATCH // _SMALL):
-            batch = [(place, tensors[place]) for place in places[start : start + _BATCH // _SMALL]]
-            with torch.no_grad():
-                joined, offset = to_numpy(torch.cat([t.reshape(-1) for _, t in batch])), 0
-            for place, t in batch:
-                arrays[place] = joined[offset : (offset := offset + t.numel())].reshape(t.shape)
+        if t.dtype in _DTYPES and t.layout is torch.strided and t.nbytes <= min(_SMALL, budget):
+            groups[t.device, t.dtype].append((place, t))
+            budget -= t.nbytes
+    for group in groups.values():
+        with torch.no_grad():
+            joined, offset = to_numpy(torch.cat([t.reshape(-1) for _, t in group])), 0
+        for place, t in group:
+            arrays[place] = joined[offset : (offset := offset + t.numel())].reshape(t.shape)
 
 
 def to_torch(array: Array) -> torch.Tensor:
@@ -203,12 +201,9 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
         return arrays
 
     def type_tags_in_bulk(self, objs: Sequence[Any]) -> Sequence[str]:
-        columns: list[Any] = [map(type, objs), map(_NEEDS_GRAD, objs)]
-        if not (all(map(_IS_CPU, objs)) and _AS_BITS.keys().isdisjoint(map(_DTYPE, objs))):
-            columns += map(_DTYPE, objs), map(_DEVICE, objs)
+        # One pass, because each visit to a tensor is likely to miss the processor's cache.
         tags: dict[Any, str] = {}
-        known = tags.get
-        kinds = zip(zip(*columns, strict=True), objs, strict=True)
+        known, kinds = tags.get, zip(map(_WHAT_A_TAG_SAYS, objs), objs, strict=True)
         return [known(kind) or tags.setdefault(kind, self.type_tag(obj)) for kind, obj in kinds]
 
     def local_parts(self, obj: Any) -> Iterable[tuple[Box, Any, int, int]]:

@@ -33,7 +33,7 @@ def forms_of(
 ) -> dict[int, str] | None:
     """Return the text of each node's form, or None if the file must be just TensorFlow's."""
     changed, traits = _changed_children(walk), SURVEY.get().traits
-    if not (frozen or changed or traits or _needs_forms(walk)):
+    if not (frozen or changed or traits or _needs_forms(walk, groups)):
         return None
     forms: dict[int, str] = {}
     for group in groups:
@@ -80,8 +80,10 @@ def _changed_children(walk: Walk) -> dict[int, dict[str, Any]]:
     return found
 
 
-def _needs_forms(walk: Walk) -> bool:
+def _needs_forms(walk: Walk, groups: Sequence[Group]) -> bool:
     """Tell whether the graph has something that TensorFlow has no word for."""
+    if any(group.adapter.type_family for group in groups):  # This spares a look at each node.
+        return True
     adapters = dict(zip(map(id, walk.adapters), walk.adapters, strict=True)).values()
     if any(a.has_own_rules or getattr(a, "type_family", None) for a in adapters):
         return True
