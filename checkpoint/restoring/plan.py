@@ -202,21 +202,24 @@ class _Planner:
 
     def add_all(self, pairs: Sequence[Pair]) -> None:
         attributes, find = self._graph.attributes, self._source.tensors.get
-        has_savers, as_is, new = self._graph.savers or SAVERS, dtypes.stored_as_is, tuple.__new__
+        has_savers, new = self._graph.savers or SAVERS, tuple.__new__
         direct, restored, reasons = self._plan.direct, self._restored, self._ledger.reasons
-        done = self._loaded.union(reasons)
+        done, variable = self._loaded.union(reasons), builtin.VARIABLE
+        dtype = stored_dtype = None
         for pair in [p for p in pairs if p not in done] if done else pairs:
             saved = attributes.get(pair.node)
-            if saved is None and not has_savers and pair.adapter.value_kind is Kind.NONE:
-                continue
-            if pair.adapter is builtin.VARIABLE and saved and len(saved) == 1 and not pair.variable:
+            if pair.adapter is variable and saved and len(saved) == 1 and not pair.variable:
                 # Most pairs are variables that fit. This does what `_add` would, in less time.
                 key, array = saved.get(keys.VARIABLE_VALUE, ""), memory_of(pair.obj)
+                if array.dtype is not dtype:
+                    stored_dtype = dtypes.stored_as_is(dtype := array.dtype)
                 info = find(key)
-                if info and info.shape == array.shape and info.dtype is as_is(array.dtype):
+                if info and info.shape == array.shape and info.dtype is stored_dtype:
                     direct.append(new(Read, (key, array, None)))
                     restored.append(pair)
                     continue
+            if saved is None and not has_savers and pair.adapter.value_kind is Kind.NONE:
+                continue
             if self._states and is_bare_tensor(pair.adapter):
                 holder = state_holding(pair.parent)
                 if holder and holder in self._states:

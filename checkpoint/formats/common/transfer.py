@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import io
 import itertools
 import math
 import threading
@@ -33,6 +34,7 @@ _MAPPED_STEP = 1 << 21
 # Checked bytes up to this total stay in memory, so that they need not be read a second time.
 _KEEP_BUDGET = 1 << 24
 _WORTH_MAPPING = 1 << 20
+_TINY = 1 << 10  # Python's work for a tensor of this size takes longer than a disk's.
 _MAX_LEASES = 32  # Each leased file takes two more descriptors.
 
 # A stored tensor or slice to read: its offset, entry and key, the target array, and the box that
@@ -78,6 +80,9 @@ class Transfer:
         for file, in_file in pieces.items():
             in_file.sort(key=itemgetter(0))
             self._arrange(file, in_file, tuning)
+        # Threads would only take turns at such work.
+        is_tiny = not self._large and self.size <= _TINY * sum(map(len, pieces.values()))
+        self._in_one_thread = is_tiny and tuning.cheap_to_open
 
     def _arrange(self, file: ReadFile, pieces: list[Piece], tuning: Tuning) -> None:
         gap, limit, small = tuning.read_gap, tuning.batch_size, tuning.small_read
@@ -172,7 +177,7 @@ class Transfer:
             (late if cold else jobs).append((size, job))
         always(self._close_caches)
         try:
-            workers.run(jobs)
+            workers.run(jobs, in_order=self._in_one_thread)
             workers.run(cold, in_streams=self._in_streams)
             workers.run(late)
         finally:
@@ -208,13 +213,20 @@ class Transfer:
             self._kept[number] = data
         if not fill:
             return
-        as_is, little_endian = dtypes.stored_as_is, self._order == "<"
+        source, dtype, is_as_stored = io.BytesIO(data), None, False
         for offset, entry, key, into, box in pieces:
             if into is None:
                 continue
-            dtype = into.dtype
-            if box is None and little_endian and as_is(dtype):
-                into[...] = np.ndarray(entry.shape, dtype, data, offset - start)
+            if into.dtype is not dtype:
+                dtype = into.dtype
+                is_as_stored = self._order == "<" and dtypes.stored_as_is(dtype) is not None
+            if box is None and is_as_stored:
+                # For numpy's own types, a copy of bytes takes a third of an assignment's time.
+                if dtype.isbuiltin == 1 and into.flags.carray and into.nbytes == entry.size:
+                    source.seek(offset - start)
+                    source.readinto(into)  # type: ignore[arg-type]
+                else:
+                    into[...] = np.ndarray(entry.shape, dtype, data, offset - start)
                 continue
             stored = data[offset - start : offset - start + entry.size]
             if entry.dtype.size:

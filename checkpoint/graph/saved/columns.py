@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +30,22 @@ class Columns(NamedTuple):
     forms: dict[int, str]
 
 
+class _Outline(NamedTuple):
+    edge_count: int
+    attribute_count: int
+    has_slots_or_saver: bool
+    form: str
+
+
 def columns_of(proto: TrackableObjectGraph) -> Columns:
-    serialized = _normalized(proto)
+    """The proto loses the fields that we do not know."""
+    proto.DiscardUnknownFields()
+    serialized = proto.SerializeToString()  # Unlike a file's bytes, these have no field twice.
     outlines, merged = _outlines(serialized), GraphColumns.FromString(serialized).nodes
-    edge_counts, attribute_counts, has_more, forms = (
-        list(map(itemgetter(place), outlines)) for place in range(4)
-    )
-    holders = np.repeat(np.arange(len(outlines)), np.array(attribute_counts, np.intp)).tolist()
+    edge_counts = list(map(attrgetter("edge_count"), outlines))
+    attribute_counts = np.fromiter(map(attrgetter("attribute_count"), outlines), np.intp)
+    forms = list(map(attrgetter("form"), outlines)) if proto.forms_version else []
+    holders = np.repeat(np.arange(len(outlines)), attribute_counts).tolist()
 
     def column(part: str, field: str, count: int) -> list[Any]:
         values: list[Any] = getattr(getattr(merged, part), field)[:]
@@ -51,20 +60,12 @@ def columns_of(proto: TrackableObjectGraph) -> Columns:
         column("children", "local_name", sum(edge_counts)),
         column("children", "node_id", sum(edge_counts)),
         zip(holders, names, keys, strict=True),
-        itertools.compress(itertools.count(), has_more),
-        dict(itertools.compress(enumerate(forms), forms)) if proto.forms_version else {},
+        itertools.compress(itertools.count(), map(attrgetter("has_slots_or_saver"), outlines)),
+        dict(itertools.compress(enumerate(forms), forms)),
     )
 
 
-def _normalized(proto: TrackableObjectGraph) -> bytes:
-    """Unlike a file's bytes, these cannot have a field twice, even in another encoding."""
-    known = TrackableObjectGraph()
-    known.CopyFrom(proto)
-    known.DiscardUnknownFields()
-    return known.SerializeToString()
-
-
-def _outlines(serialized: bytes) -> list[tuple[int, int, bool, str]]:
+def _outlines(serialized: bytes) -> list[_Outline]:
     stripped = NodeOutlines.FromString(serialized)
     stripped.DiscardUnknownFields()
     outlines = SerializedNodes.FromString(stripped.SerializeToString()).nodes[:]
@@ -72,5 +73,5 @@ def _outlines(serialized: bytes) -> list[tuple[int, int, bool, str]]:
     for outline in set(outlines):
         node = NodeOutline.FromString(outline)
         has_more = bool(node.slot_variables) or node.HasField("registered_saver")
-        distinct[outline] = len(node.children), len(node.attributes), has_more, node.form
+        distinct[outline] = _Outline(len(node.children), len(node.attributes), has_more, node.form)
     return list(map(distinct.__getitem__, outlines))

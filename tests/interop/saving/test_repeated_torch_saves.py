@@ -65,6 +65,15 @@ def test_tensors_in_bulk_are_saved_as_each_alone_would_be(device, tmp_path, monk
     assert files(tmp_path / "bulk") == files(tmp_path / "singly")
 
 
+def test_only_so_many_small_tensors_leave_a_device_at_once(device, tmp_path):  # noqa: F811
+    tensors = [torch.full((4096,), float(number)).to(device) for number in range(2050)]
+    arrays = TorchTensorAdapter().values_in_bulk(tensors)
+    assert sum(array is None for array in arrays) == (0 if tensors[0].is_cpu else 2)
+    fresh = [torch.zeros(4096) for _ in tensors]
+    Checkpoint(t=fresh).read(Checkpoint(t=tensors).write(tmp_path / "c")).assert_consumed()
+    assert [t.unique().item() for t in fresh] == list(range(2050))
+
+
 def test_conjugate_and_negative_views_are_not_all_copied_at_once():
     plain = torch.ones(2, dtype=torch.complex64)
     arrays = TorchTensorAdapter().values_in_bulk([plain, plain.conj(), plain.conj().imag])
