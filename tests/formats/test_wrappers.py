@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import pickle
+import shutil
 import struct
 import tarfile
 import tempfile
@@ -21,7 +22,7 @@ import checkpoint
 from checkpoint import Checkpoint, CorruptCheckpointError, TooLargeError, UsageError
 from checkpoint.formats.common import tar_directory
 from checkpoint.formats.wrappers import inflation
-from tests.helpers import FIXTURES, digest
+from tests.helpers import FIXTURES, digest, open_files
 
 WRAPPED, FOREIGN = FIXTURES / "wrapped", FIXTURES / "foreign"
 EXPECTED = json.loads((WRAPPED / "expected.json").read_text())
@@ -134,16 +135,18 @@ def test_a_model_parallel_nemo_archive_is_not_read_as_one_rank(write):
         checkpoint.load(write(tarred(members)))
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It counts Linux's descriptors.")
-def test_every_file_is_closed(write):
+def test_every_file_is_closed(write, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     cut = write(gzip.compress(TORCH_FILE[:-100]))
-    before = len(os.listdir("/proc/self/fd"))
-    readers = [checkpoint.load_checkpoint(WRAPPED / name) for name in EXPECTED]
+    copies = shutil.copytree(WRAPPED, tmp_path / "wrapped")
+    readers = [checkpoint.load_checkpoint(copies / name) for name in EXPECTED]
+    assert open_files(copies) and open_files(scratch)
     for reader in readers:
         reader.close()
     with pytest.raises(CorruptCheckpointError, match="zip archive that was cut short"):
         checkpoint.load(cut)
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert open_files(tmp_path) == []
 
 
 def test_no_member_is_written_under_its_name(write, tmp_path, monkeypatch):
