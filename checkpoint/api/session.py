@@ -27,7 +27,7 @@ from checkpoint.graph.live.walk import Walk
 from checkpoint.graph.serialization import BASE_DIGESTS, serialize_live_graph
 from checkpoint.options import CheckpointOptions, run_write_callbacks
 from checkpoint.protocol.adapter import TensorAdapter
-from checkpoint.restoring.ledger import SavedSide
+from checkpoint.restoring.ledger import Ledger, SavedSide
 from checkpoint.restoring.request import Request
 from checkpoint.restoring.restore import restore
 from checkpoint.restoring.status import RestoreStatus
@@ -245,16 +245,18 @@ class Session:
                 rendezvous = call.enter_context(self.rendezvous(request.options, live))
             ledger = restore(path, checkpoint, live, request, rendezvous)
         if not request.dry_run:
-            self.restored_paths.add(absolute(ledger.path))
-            self.own_series.note_resume(ledger.path)
-        if not request.dry_run and (base := ledger.graph.frozen_by_path()):
-            self._cache[BASE_DIGESTS] = base
-        if not request.dry_run and ledger.is_partial():
-            self.partly_restored = ledger.saved_side()
-        elif not request.dry_run and self.partly_restored:
-            is_same_file = self.partly_restored.path == ledger.path
-            self.partly_restored = None if is_same_file else self.partly_restored
+            self._note_restore(ledger)
         return RestoreStatus(ledger, functools.partial(_walk_now, checkpoint, live.lister.itemized))
+
+    def _note_restore(self, ledger: Ledger) -> None:
+        self.restored_paths.add(absolute(ledger.path))
+        self.own_series.note_resume(ledger.path)
+        if base := ledger.graph.frozen_by_path():
+            self._cache[BASE_DIGESTS] = base
+        if ledger.is_partial():
+            self.partly_restored = ledger.saved_side()
+        elif self.partly_restored and self.partly_restored.path == ledger.path:
+            self.partly_restored = None
 
     @guarded_context
     def with_counter(self) -> Iterator[None]:

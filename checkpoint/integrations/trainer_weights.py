@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from checkpoint.adapters.pytorch import dtensor
+from checkpoint.adapters.pytorch.module_rules import is_fully_sharded
 from checkpoint.api.save_and_load import load
 from checkpoint.errors import MismatchError
 from checkpoint.formats.format import library
@@ -25,7 +26,7 @@ def unwrapped(trainer: Any) -> Any:
 
 def is_sharded(model: Any) -> bool:
     # Between a forward pass and its backward pass, FSDP's parameters look whole.
-    is_fsdp = any(cls.__name__ == "FSDPModule" for cls in type(model).__mro__)
+    is_fsdp = is_fully_sharded(model.__class__)
     return is_fsdp or any(dtensor.local(each) is not each for each in model.parameters())
 
 

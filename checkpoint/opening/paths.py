@@ -12,14 +12,14 @@ from checkpoint.formats.bundle.index import (
     SAVED_MODEL_PREFIX,
     STATE_FILE,
 )
-from checkpoint.formats.common.model_shards import whole_of
+from checkpoint.formats.common.model_shards import RANK_SHARD, whole_of
 from checkpoint.formats.v1 import shard_names
 from checkpoint.runs.state_paths import exists, is_another_programs
 from checkpoint.storage import Storage, pathnames
 from checkpoint.support.phrases import did_you_mean, natural
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_OF_A_RANK = re.compile(r".*\.distcp|shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
+_OF_A_RANK = re.compile(rf".*\.distcp|{RANK_SHARD.pattern}")
 
 
 def resolve(storage: Storage, path: str, may_be_prefix: bool = True) -> str:

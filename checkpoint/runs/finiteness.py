@@ -7,7 +7,7 @@ was never finite never counts, and a run that has recovered is seen to have.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from checkpoint.errors import CheckpointError, CorruptCheckpointError
@@ -16,6 +16,7 @@ from checkpoint.graph.keys import VARIABLE_SUFFIX
 from checkpoint.graph.rank_keys import without_rank
 from checkpoint.options import CheckpointOptions
 from checkpoint.runs.resume import DAMAGE
+from checkpoint.runs.retention import not_turned
 from checkpoint.runs.saves import Kept, Save
 from checkpoint.storage import storage_for
 from checkpoint.support.phrases import natural
@@ -57,7 +58,7 @@ class Finiteness:
         also_turned: list[Save] = []
         damaged: list[Save] = []
         last_finite, is_compared = None, False
-        for other in itertools.islice(_candidates(earlier), _MOST_UNCHECKED):
+        for other in itertools.islice(not_turned(earlier), _MOST_UNCHECKED):
             try:
                 there = self._finite_in(other, suspects, options)
             except DAMAGE as error:
@@ -107,7 +108,7 @@ def still_turned(earlier: Iterable[Save], nonfinite: Collection[str]) -> set[str
 
 def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:
     """Read the newest saves if they were never checked, until the last finite one is known."""
-    if (newest := next(_candidates(saves), None)) is None or newest.nonfinite is not None:
+    if (newest := next(not_turned(saves), None)) is None or newest.nonfinite is not None:
         return saves
     try:
         with Bundle(storage_for(newest.path, options), newest.path) as bundle:
@@ -124,10 +125,6 @@ def checked(saves: list[Save], options: CheckpointOptions) -> list[Save]:
 def _amended(saves: list[Save], changed: list[Save]) -> list[Save]:
     by_path = {save.path: save for save in changed}
     return [by_path.get(save.path, save) for save in saves]
-
-
-def _candidates(saves: Iterable[Save]) -> Iterator[Save]:
-    return (save for save in saves if not save.turned and save.kept is not Kept.DAMAGED)
 
 
 def _is_finite(bundle: Bundle, key: str) -> bool:

@@ -119,9 +119,8 @@ class Listing:
         return {DATA_SUFFIX.sub("", name): name for name in self.names if DATA_SUFFIX.search(name)}
 
     def _is_index_of_a_save(self, name: str) -> bool:
-        if name.startswith("._") or not self._storage.is_file(
-            self._path(name)
-        ):  # macOS makes those.
+        is_macos_sidecar = name.startswith("._")
+        if is_macos_sidecar or not self._storage.is_file(self._path(name)):
             return False
         data = self._data_files.get(name.removesuffix(INDEX_SUFFIX), "")
         return not is_another_programs(self._storage, self._path(name), [data])

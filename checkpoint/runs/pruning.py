@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from checkpoint.errors import UsageError, storage_errors
@@ -19,7 +19,7 @@ from checkpoint.runs.history import SaveRecord, history_in, history_of
 from checkpoint.runs.notes import NOTES_FILE
 from checkpoint.runs.records import Records
 from checkpoint.runs.saves import Kept, Save
-from checkpoint.storage import Storage, pathnames, storage_for
+from checkpoint.storage import pathnames, storage_for
 
 
 def prune(
@@ -33,7 +33,7 @@ def prune(
 
     `rules` has fields of `Rules`. The others are as the folder remembers them.
     """
-    storage = storage_for(folder, options)
+    storage, notes = storage_for(folder, options), pathnames.join(folder, NOTES_FILE)
     with storage_errors(f"prune {folder}"):
         # This may read tensors, for which a live run should not have to wait.
         before = [save for save, _ in reversed(history_in(folder, options))]
@@ -43,11 +43,11 @@ def prune(
         with contextlib.nullcontext() if dry_run else storage.lock(folder):
             # In a bucket a run goes on meanwhile, so a plan holds only while the notes do.
             while True:
-                version = _version_of_notes(storage, folder)
+                version = storage.version_of(notes)
                 history = _planned(Records(storage, folder), rules, keep_every, learnt)
                 for save, record in () if dry_run else history:
                     if not record.kept:
-                        if _version_of_notes(storage, folder) != version:
+                        if storage.version_of(notes) != version:
                             break
                         remove_bundle(storage, pathnames.join(folder, save.name))
                         deleted[save.identity] = save, record
@@ -70,15 +70,6 @@ def _planned(
     records.take_out([save for save in records.saves if save.kept is Kept.DAMAGED])
     records.mark_milestones(keep_every)
     return history_of(records, records.folder)
-
-
-def _version_of_notes(storage: Storage, folder: str) -> Hashable:
-    with (
-        contextlib.suppress(FileNotFoundError),
-        contextlib.closing(storage.open(pathnames.join(folder, NOTES_FILE), fetch_whole=0)) as file,
-    ):
-        return file.version
-    return None
 
 
 def _time_of(entry: tuple[Save, SaveRecord]) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from checkpoint.runs.saves import Kept, Save
@@ -47,8 +47,13 @@ def kept_for_good(leaving: Sequence[Save], rules: Rules, last_preserved: float) 
     return [save for save in marked if save.kept]
 
 
+def not_turned(saves: Iterable[Save]) -> Iterator[Save]:
+    """Yield the saves that are whole and finite, as far as is known."""
+    return (save for save in saves if not save.turned and save.kept is not Kept.DAMAGED)
+
+
 def last_finite(saves: Iterable[Save]) -> Save | None:
-    return next((s for s in saves if not s.turned and s.kept is not Kept.DAMAGED), None)
+    return next(not_turned(saves), None)
 
 
 def pin(saves: Sequence[Save]) -> Save | None:

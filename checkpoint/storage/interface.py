@@ -6,7 +6,7 @@ import abc
 import mmap
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -303,6 +303,12 @@ class Storage(abc.ABC):
             return file.read(0, file.size)
         finally:
             file.close()
+
+    def version_of(self, path: str) -> Hashable:
+        """Return a file's `version`, or None if there is no such file."""
+        with suppress(FileNotFoundError), closing(self.open(path, fetch_whole=0)) as file:
+            return file.version
+        return None
 
     def write_copy(self, path: str, source: ReadFile) -> None:
         """Create a file with the bytes of one that may be in any storage."""

@@ -109,3 +109,8 @@ def call(method: Callable[..., Any], *arguments: Any, **optional: Any) -> Any:
     parameters = inspect.signature(method).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return method(*arguments, **{k: v for k, v in optional.items() if takes_all or k in parameters})
+
+
+@functools.lru_cache(maxsize=4096)
+def is_fully_sharded(cls: Any) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)

@@ -10,7 +10,12 @@ from torch import nn
 
 from checkpoint.adapters.methods import StatePart
 from checkpoint.adapters.pytorch import internals, state_dicts
-from checkpoint.adapters.pytorch.module_rules import loads_itself, saves_itself, unwrapped
+from checkpoint.adapters.pytorch.module_rules import (
+    is_fully_sharded,
+    loads_itself,
+    saves_itself,
+    unwrapped,
+)
 from checkpoint.adapters.pytorch.torch_tensors import NoneBufferAdapter
 from checkpoint.graph.saved.saved_node import SavedNode
 from checkpoint.protocol.adapter import Adapted, Adapter, SavedValues
@@ -124,13 +129,8 @@ def _none_buffers(module: Any, saved: SavedNode) -> dict[str, Adapted]:
     }
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_fully_sharded(cls: Any) -> bool:
-    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
-
-
 def _reshard(module: Any) -> None:
-    if _is_fully_sharded(module.__class__):
+    if is_fully_sharded(module.__class__):
         module.reshard()  # After a forward pass it may hold gathered copies of its parameters.
 
 

@@ -40,7 +40,8 @@ def attributes_of(optimizer: Any) -> Attributes:
     }
     # An inner optimizer may train copies of the parameters, such as master weights in float32.
     copies = set().union(*map(_parameter_ids, inner))
-    copies -= _parameter_ids(optimizer) if copies else set()
+    if copies:
+        copies -= _parameter_ids(optimizer)
     for name, value in held.items():
         if id(value) in known and value is not None:
             continue

@@ -179,21 +179,18 @@ class TorchTensorAdapter(TensorAdapter, TorchTraits):
         return Lazy(functools.partial(to_numpy, obj), dtype, shape) if view is None else view
 
     def values_in_bulk(self, objs: Sequence[Any]) -> Sequence[Array | None]:
-        view = torch.Tensor.numpy
         is_plain = set(map(type, objs)).issubset(_PLAIN_TYPES)
         if is_plain and not any(map(hasattr, objs, itertools.repeat(internals.FSDP1_MARK))):
             # torch refuses any tensor that is elsewhere or that numpy cannot show as it is.
             with contextlib.suppress(TypeError, RuntimeError), torch.no_grad():
-                return list(map(view, objs))
+                return list(map(torch.Tensor.numpy, objs))
         # These have no memory to show, and copies of them all must not be held at once.
         if any(map(torch.Tensor.is_conj, objs)) or any(map(torch.Tensor.is_neg, objs)):
             objs = [None if t.is_conj() or t.is_neg() else t for t in objs]
         arrays = [
-            None
-            if type(t) not in _PLAIN_TYPES or not t.is_cpu or hasattr(t, internals.FSDP1_MARK)
-            else view(t, force=True)
-            if t.dtype in _ALSO_NUMPYS
-            else to_numpy(t)
+            to_numpy(t)
+            if type(t) in _PLAIN_TYPES and t.is_cpu and not hasattr(t, internals.FSDP1_MARK)
+            else None
             for t in objs
         ]
         if any(array is None for array in arrays):

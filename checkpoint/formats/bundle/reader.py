@@ -157,12 +157,11 @@ class Bundle(Source):
         located = {}
         for shard, pieces in sorted(by_shard.items()):
             file = self.shard_file(shard, pieces[0][2])
-            file_size, count_of = file.size, math.prod
             for offset, entry, key, _, _ in pieces:
                 size, width = entry.size, entry.dtype.size
-                if not width or size != width * count_of(entry.shape) or offset < 0:
+                if not width or size != width * math.prod(entry.shape) or offset < 0:
                     self._check_unusual(key, entry)
-                if offset + size > file_size:
+                if offset + size > file.size:
                     raise CorruptCheckpointError(diagnosis.too_short(file, key, offset + size))
             located[file] = pieces
         return located

@@ -44,7 +44,7 @@ class Series:
     def earlier(self, storage: Storage) -> Earlier | None:
         """Return the newest save that nobody has deleted or overwritten since."""
         for prefix, version in reversed(self._saves):
-            if (found := _index_version(storage, prefix)) and version in (None, found):
+            if (found := storage.version_of(prefix + INDEX_SUFFIX)) and version in (None, found):
                 return Earlier(prefix, self._is_one_run and version is not None)
         return None
 
@@ -84,7 +84,8 @@ class Member(NamedTuple):
         """Make the save, which has been committed at `written`, the newest of its series."""
         version = None
         with contextlib.suppress(OSError):  # The save has succeeded, whatever happens here.
-            version = _index_version(storage, written) or _index_version(storage, self.prefix)
+            version = storage.version_of(written + INDEX_SUFFIX)
+            version = version or storage.version_of(self.prefix + INDEX_SUFFIX)
         self.series.add(self.prefix, version)
 
 
@@ -126,15 +127,6 @@ _of_functions = OwnSeries()
 def of_function(prefix: str) -> Member:
     """A function has no object to remember its saves, so the process does, for each folder."""
     return _of_functions.named(prefix, across_folders=False)
-
-
-def _index_version(storage: Storage, prefix: str) -> Hashable:
-    with (
-        contextlib.suppress(FileNotFoundError),
-        contextlib.closing(storage.open(prefix + INDEX_SUFFIX, fetch_whole=0)) as file,
-    ):
-        return file.version
-    return None
 
 
 def _split(path: str) -> tuple[str, str]:

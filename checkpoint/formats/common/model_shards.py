@@ -18,6 +18,8 @@ from checkpoint.storage import Storage, pathnames
 _NUMBERED = re.compile(
     r"(.+?)(?:-new)?-[0-9]{5,6}-of-([0-9]{5,6})(?:\.[\w-]+)?(\.safetensors|\.bin)"
 )
+# torch.distributed.checkpoint gives each rank such files of its own slices.
+RANK_SHARD = re.compile(r"shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
 _OF_KERAS = re.compile(r"(.+)_([0-9]{5})\.weights\.h5")
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import collections
 import json
-import re
 from collections.abc import Callable, Sequence
 
+from checkpoint.formats.common.model_shards import RANK_SHARD
 from checkpoint.formats.common.streams import blaming
 from checkpoint.formats.format import Format
 from checkpoint.formats.leaves import Chunked, Leaf, checked_shape
@@ -20,7 +20,6 @@ from checkpoint.storage import Storage, pathnames
 from checkpoint.tensor import regions
 from checkpoint.tensor.regions import Box
 
-_OF_A_RANK = re.compile(r"shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
@@ -30,7 +29,7 @@ class RankShards(Source):
     def __init__(self, storage: Storage, path: str, names: Sequence[str]) -> None:
         super().__init__(storage, path)
         slices: dict[str, list[tuple[Box, Leaf]]] = collections.defaultdict(list)
-        for name in sorted(filter(_OF_A_RANK.fullmatch, names)):
+        for name in sorted(filter(RANK_SHARD.fullmatch, names)):
             header = read_header(file := self.open_file(pathnames.join(path, name)))
             with blaming(file.path, "the offsets of its slices"):
                 places = json.loads(header.metadata[_OFFSETS])
@@ -59,9 +58,9 @@ def _constant(leaf: Leaf) -> Callable[[], Leaf]:
 
 
 FORMAT = Format(
-    lambda candidate: any(map(_OF_A_RANK.fullmatch, candidate.names)),
+    lambda candidate: any(map(RANK_SHARD.fullmatch, candidate.names)),
     lambda candidate: RankShards(candidate.storage, candidate.path, candidate.names),
     checkpoint_in=lambda _, folder, names: (
-        folder if any(map(_OF_A_RANK.fullmatch, names)) else None
+        folder if any(map(RANK_SHARD.fullmatch, names)) else None
     ),
 )
